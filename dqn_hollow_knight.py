@@ -1,0 +1,1497 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "torch>=2.13",
+#     "numpy>=2.4",
+#     "matplotlib>=3.11",
+#     "mss>=10.2",
+#     "pydirectinput>=1.0.4; sys_platform == 'win32'",
+#     "python-xlib>=0.33; sys_platform == 'linux'",
+#     "pillow>=13.0",
+#     "pygame-ce>=2.5",
+#     "tqdm>=4.70",
+# ]
+# ///
+"""Branching DQN that learns a Hollow Knight boss fight from the screen, on a CPU.
+
+    python dqn_hollow_knight.py --practice --capture-video   # a built-in fight; needs no game
+    python dqn_hollow_knight.py --calibrate --masks 9        # check what it reads from the game
+    python dqn_hollow_knight.py --masks 9                    # stand at a Hall of Gods statue first
+
+The game needs the EnemyHPBar mod. To pause, click on another window. To stop, press Ctrl-C there
+or push the pointer into the top left corner of the screen.
+
+Papers: branching dueling heads (Tavakoli et al. 2018), double targets (van Hasselt et al. 2016),
+random shifts (Kostrikov et al. 2021).
+
+To change it, start at `ACTS` (the controls), `Referee` (the reward), `QNetwork` (the model) or
+`td_target` (the rule).
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import csv
+import ctypes
+import functools
+import io
+import itertools
+import json
+import math
+import os
+import re
+import shlex
+import signal
+import string
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+import mss
+import numpy as np
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from PIL import Image, ImageDraw
+from torch import Tensor, nn
+from tqdm import tqdm
+
+__all__ = ["Hud", "QNetwork", "load_policy", "main", "observe", "read_hud"]
+
+SCRIPT = "dqn_hollow_knight"
+PACKAGES = ["torch", "numpy"]  # their versions go into config.json
+# The settings that a resumed run may change.
+BUDGET = ["total_timesteps", "eval_episodes", "window_title", "keys", "masks", "hud_offset"]
+SMOKE = {"practice": True, "total_timesteps": 400, "learning_starts": 100, "eval_episodes": 2}
+SMOKE |= {"channels": 4, "buffer_size": 32, "batch_size": 8}
+
+# Each step, the agent picks one move and one act. Each of them lists the buttons that it presses.
+MOVES = ["", "left", "right"]
+ACTS = {"basic": ["", "attack", "jump", "long-jump", "jump attack", "long-jump attack"]}
+ACTS["full"] = [*ACTS["basic"], "up attack", "cast", "up cast", "down cast", "dash"]
+KEYS = {"left": "left", "right": "right", "up": "up", "down": "down"}
+KEYS |= {"jump": "z", "attack": "x", "dash": "c", "cast": "f"}
+
+STEP_SECONDS, PRESS_SECONDS = 0.165, 0.12  # an act lets go early, so that the next is a new press
+MAX_FIGHT_STEPS = 2000
+STACK, HEIGHT, WIDTH = 4, 72, 128  # what the agent sees: the last few frames, small and grey
+
+
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = Parser(description=__doc__)
+    count, share = number(int, 1), number(float, 0, 1)
+
+    flag = parser.add_argument_group("task").add_argument
+    flag("--practice", action="store_true", help="fight the built-in boss, as fast as possible")
+    flag("--actions", choices=list(ACTS), default="basic", help="full adds up-slash, spells, dash")
+    flag("--total-timesteps", type=count, default=100_000, help="the game gives 6 a second")
+    flag("--eval-episodes", type=count, help="final greedy fights: 100 in practice, otherwise 10")
+
+    flag = parser.add_argument_group("the game").add_argument
+    flag("--masks", type=number(int, 1, 11), default=9, help="the knight's full health")
+    flag("--keys", nargs="+", default=[], metavar="BUTTON=KEY", help=f"in place of {KEYS}")
+    flag("--window-title", default="Hollow Knight", help="the whole title")
+    shift = number(int, -14, 14)
+    flag("--hud-offset", nargs=2, type=shift, default=[0, 0], metavar=("X", "Y"), help="at 720p")
+    flag("--calibrate", nargs="?", const="", metavar="SCREENSHOT", help="write calibration.png")
+
+    flag = parser.add_argument_group("learning").add_argument
+    flag("--channels", type=number(int, 2), default=32, help="width of the trunk")
+    flag("--learning-rate", type=number(float, 1e-12), default=5e-4, help="of Adam")
+    flag("--buffer-size", type=count, default=100_000, help="steps in replay, 9 kB each")
+    flag("--batch-size", type=count, default=32, help="transitions in an update")
+    flag("--gamma", type=share, default=0.95, help="discount")
+    flag("--n-step", type=count, default=5, help="rewards in a target before it bootstraps")
+    flag("--tau", type=share, default=0.01, help="how far the target network moves per update")
+    flag("--start-e", type=share, default=1.0, help="first exploration rate")
+    flag("--end-e", type=share, default=0.03, help="last exploration rate")
+    flag("--exploration-fraction", type=share, default=0.2, help="of the budget, to reach end-e")
+    flag("--learning-starts", type=number(int, 0), default=2000, help="steps before any update")
+    flag("--train-frequency", type=count, default=4, help="steps for each update")
+
+    flag = parser.add_run_flags()
+    flag("--render", action="store_true", help="show the practice fights at their true speed")
+    flag("--capture-video", action="store_true", help="write a practice fight to policy.gif")
+
+    args = parser.parse_run(argv)
+    args.eval_episodes = args.eval_episodes or (100 if args.practice else 10)
+    bind_keys(args.keys)
+    if args.total_timesteps < args.learning_starts + args.train_frequency:
+        parser.error("the budget ends before learning starts: raise --total-timesteps")
+    if args.buffer_size < max(args.batch_size, 2 * STACK):
+        parser.error(f"--buffer-size must be at least --batch-size, and at least {2 * STACK}")
+    if (args.render or args.capture_video) and not args.practice:
+        parser.error("--render and --capture-video show the built-in fight: add --practice")
+    return args
+
+
+# ---- Reading the screen --------------------------------------------------------------------------
+# Positions are in the pixels of a 1280x720 client area, and are scaled to the frame's true size.
+
+MASK_X, MASK_Y = 190.5 + 38.85 * np.arange(11), 69  # the middle of each mask's forehead
+BAR_X, BAR_Y = np.arange(320, 960), 693
+STOCK_RED = np.linspace((96, 0, 5), (54, 12, 28), len(BAR_X))  # the stock bar, from left to right
+
+
+class Hud(NamedTuple):
+    masks: int
+    boss: float | None  # the share of its health that is left; None when there is no bar
+
+
+def sample_pixels(frame: np.ndarray, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
+    """The colours on a grid of positions: (len(ys), len(xs), 3)."""
+    rows = ((ys + 0.5) * frame.shape[0] / 720).astype(int)
+    columns = ((xs + 0.5) * frame.shape[1] / 1280).astype(int)
+    return frame[rows].take(columns, axis=1).astype(np.float32)
+
+
+def read_hud(frame: np.ndarray, total_masks: int, offset: tuple[int, int] = (0, 0)) -> Hud:
+    """Both fighters' health, from an RGB picture of the game's client area."""
+    return Hud(read_masks(frame, total_masks, *offset), read_bar(frame, *offset))
+
+
+def read_masks(frame: np.ndarray, total: int, dx: int, dy: int) -> int:
+    spread = np.arange(-3, 4)
+    xs = MASK_X[:total, None] + spread + dx
+    foreheads = sample_pixels(frame, xs.ravel(), MASK_Y + spread + dy)
+    colour = foreheads.reshape(len(spread), total, len(spread), 3).mean(axis=(0, 2))
+    # A mask is bright and has little hue, which tells it from sunlit scenery.
+    paleness = colour.min(axis=1) - np.ptp(colour, axis=1)
+    # A flash lifts the empty masks too, so the threshold rises with the blackest of the eyes.
+    eyes = sample_pixels(frame, np.arange(180, MASK_X[total - 1] + 12) + dx, np.array([78 + dy]))
+    black = eyes.min()
+    full = paleness > max(100, black + 0.28 * (255 - black))
+    return int(full.cumprod().sum())  # masks empty from the right, so a stray glint is not one
+
+
+def read_bar(frame: np.ndarray, dx: int, dy: int) -> float | None:
+    rows = sample_pixels(frame, BAR_X + dx, BAR_Y + np.arange(-1, 2) + dy)
+    line = np.ascontiguousarray(rows.mean(axis=0).T)  # (3, columns)
+    darkest, brightest = line.min(axis=0), line.max(axis=0)
+    # The stock skin is red, then scenery at half of its brightness.
+    red = np.abs(line - STOCK_RED.T).max(axis=0) < 11
+    if filled := filled_columns(red, ~red & (brightest < 140)):
+        return filled / len(BAR_X)
+    # The other is black, then white. Without any white, it is only a dark floor.
+    white = darkest > 200
+    filled = filled_columns(brightest < 30, white)
+    return filled / len(BAR_X) if filled and white[filled:].sum() >= 2 else None
+
+
+def filled_columns(full: np.ndarray, empty: np.ndarray) -> int:
+    """Where a line turns from full to empty; 0 if it does not look like such a line."""
+    edge = int(np.cumsum(full.astype(int) - empty).argmax()) + 1
+    fits_left, fits_right = full[:edge].sum(), (full | empty)[edge:].sum()
+    is_bar = fits_left >= max(2, edge / 2) and fits_left + fits_right >= 0.95 * len(full)
+    return edge if is_bar else 0
+
+
+def observe(frame: np.ndarray) -> np.ndarray:
+    """An RGB frame of any size as the agent sees it: (HEIGHT, WIDTH) uint8."""
+    stride = max(frame.shape[0] // (3 * HEIGHT), 1)  # so that 4K takes no longer than 720p
+    grey = Image.fromarray(frame[::stride, ::stride]).convert("L")
+    return np.asarray(grey.resize((WIDTH, HEIGHT), Image.Resampling.BOX, reducing_gap=1))
+
+
+def shows_menu(frame: np.ndarray) -> bool:
+    """The difficulty menu is white lettering on the dark right side of the hall."""
+    panel = sample_pixels(frame, np.arange(740, 1140, 5), np.arange(130, 560, 5))[..., 2]
+    return bool((panel > 170).mean() > 0.01 and (panel < 60).mean() > 0.75)
+
+
+def shows_loading(frame: np.ndarray) -> bool:
+    return bool((observe(frame) > 150).mean() > 0.95)
+
+
+# ---- The game ------------------------------------------------------------------------------------
+
+Idle = Callable[[float], None]  # is offered the seconds that a wait has to spare
+
+
+class Game(Protocol):
+    """All that the rest of this file knows of the real game, or of the practice arena."""
+
+    def grab(self) -> np.ndarray:
+        """The client area, as (height, width, 3) RGB."""
+
+    def hold(self, buttons: set[str]) -> None:
+        """Keep these buttons down, and no others."""
+
+    def wait(self, seconds: float, idle: Idle) -> None:
+        """Let the game run until this long after the end of the last wait."""
+
+
+class BrokenFight(Exception):
+    """The fight was disturbed, so nothing may be learnt from it."""
+
+
+class FocusLost(BrokenFight):
+    pass
+
+
+# The key names that work on both systems, as pydirectinput spells them and as X11 does.
+KEY_NAMES = {key: key for key in [*string.ascii_lowercase, *string.digits, "space"]}
+KEY_NAMES |= {key: key.title() for key in ["left", "right", "up", "down", "tab"]}
+KEY_NAMES |= {"enter": "Return", "shift": "Shift_L", "ctrl": "Control_L", "alt": "Alt_L"}
+KEY_NAMES |= {",": "comma", ".": "period", "/": "slash", ";": "semicolon", "'": "apostrophe"}
+
+
+def bind_keys(changes: list[str]) -> dict[str, str]:
+    keys = dict(KEYS)
+    for change in changes:
+        button, _, key = change.partition("=")
+        if button not in KEYS:
+            raise UsageError(f"--keys {change}: the buttons are {' '.join(KEYS)}, as in jump=space")
+        if key not in KEY_NAMES:  # pydirectinput would silently press nothing
+            raise UsageError(f"--keys {change}: the keys are {' '.join(KEY_NAMES)}")
+        keys[button] = key
+    if len(set(keys.values())) < len(keys):
+        raise UsageError(f"two buttons share a key in {keys}: rebind one with --keys")
+    return keys
+
+
+class X11Desktop:
+    def __init__(self) -> None:
+        import Xlib.display
+        import Xlib.error
+        import Xlib.XK
+
+        if os.environ.get("WAYLAND_DISPLAY") or os.environ.get("XDG_SESSION_TYPE") == "wayland":
+            raise UsageError("Wayland forbids screen capture: log in to an X11 (Xorg) session")
+        try:
+            self.display = Xlib.display.Display()
+        except Xlib.error.DisplayError as error:
+            raise UsageError("no X11 display: run on the game's desktop, or --practice") from error
+        self.root, self.keysym = self.display.screen().root, Xlib.XK.string_to_keysym
+        self.gone = Xlib.error.XError  # any window may close between two requests
+
+    def find(self, title: str, parent: Any = None) -> Iterator[Any]:
+        for window in (parent or self.root).query_tree().children:
+            with suppress(self.gone):
+                name = window.get_full_text_property(self.display.get_atom("_NET_WM_NAME"))
+                if title in (name, window.get_wm_name()):
+                    yield window
+                yield from self.find(title, window)
+
+    def area(self, window: Any) -> Area | None:
+        with suppress(self.gone):
+            size, corner = window.get_geometry(), self.root.translate_coords(window, 0, 0)
+            return Area(corner.x, corner.y, size.width, size.height)
+        return None
+
+    def has_focus(self, window: Any) -> bool:
+        focus = self.display.get_input_focus().focus
+        with suppress(self.gone):
+            while not isinstance(focus, int) and focus != window:  # it may be on a child
+                focus = focus.query_tree().parent
+        return focus == window
+
+    def pointer(self) -> tuple[int, int]:
+        pointer = self.root.query_pointer()
+        return pointer.root_x, pointer.root_y
+
+    def press(self, key: str, down: bool) -> None:
+        code = self.display.keysym_to_keycode(self.keysym(KEY_NAMES[key]))
+        self.display.xtest_fake_input(2 if down else 3, code)  # KeyPress or KeyRelease
+        self.display.sync()
+
+
+class WindowsDesktop:
+    def __init__(self) -> None:
+        import pydirectinput
+
+        pydirectinput.PAUSE = 0  # or else each key costs 100 ms
+        pydirectinput.FAILSAFE = False  # it refuses to release keys too; `Window` has its own
+        self.input, self.user32 = pydirectinput, ctypes.windll.user32  # type: ignore[attr-defined]
+
+    def find(self, title: str) -> Iterator[int]:
+        window = None
+        while window := self.user32.FindWindowExW(None, window, None, title):
+            yield window
+
+    def area(self, window: int) -> Area | None:
+        size, corner = (ctypes.c_long * 4)(), (ctypes.c_long * 2)()
+        if not self.user32.GetClientRect(window, size):
+            return None
+        self.user32.ClientToScreen(window, corner)
+        return Area(corner[0], corner[1], size[2], size[3])
+
+    def has_focus(self, window: int) -> bool:
+        return self.user32.GetForegroundWindow() == window
+
+    def pointer(self) -> tuple[int, int]:
+        return self.input.position()
+
+    def press(self, key: str, down: bool) -> None:
+        (self.input.keyDown if down else self.input.keyUp)(key)
+
+
+class Area(NamedTuple):
+    left: int
+    top: int
+    width: int
+    height: int
+
+
+def is_16_by_9(width: int, height: int) -> bool:
+    return abs(9 * width - 16 * height) < 0.16 * height  # to 1%
+
+
+class Window:
+    """The real game: screen capture in, key events out, and only while it has the focus."""
+
+    def __init__(self, title: str, keys: dict[str, str]) -> None:
+        if sys.platform not in ("linux", "win32"):
+            raise UsageError("the game can be played on Windows or Linux only: try --practice")
+        self.desktop = WindowsDesktop() if sys.platform == "win32" else X11Desktop()
+        self.screen = mss.MSS()  # first, since on Windows it makes sizes count true pixels
+        self.title, self.keys, self.due = title, keys, 0.0
+        self.held: set[str] = set()
+        self.candidates = list(self.desktop.find(title))  # a folder may have the game's name too
+        if not self.candidates:
+            raise UsageError(f"no window is called {title!r}: start the game, or use --practice")
+
+    def focused_area(self) -> Area:
+        """Where the game is now. If keys would not reach it, let go of them all and raise."""
+        areas = {window: self.desktop.area(window) for window in self.candidates}
+        if not any(areas.values()):
+            raise UsageError(f"the window {self.title!r} has closed: start the game again")
+        for window, area in areas.items():
+            if area and area.height and self.desktop.has_focus(window):
+                if self.desktop.pointer() != (0, 0):
+                    return area
+                self.hold(set())
+                signal.raise_signal(signal.SIGINT)  # the fail-safe corner is a Ctrl-C
+        self.hold(set())
+        raise FocusLost
+
+    def grab(self) -> np.ndarray:
+        area = self.focused_area()
+        if not is_16_by_9(area.width, area.height):
+            size = f"{area.width}x{area.height}"
+            raise UsageError(f"the window is {size}: pick a 16:9 resolution, such as 1280x720")
+        try:
+            return np.asarray(self.screen.grab(area._asdict()))[..., 2::-1]  # from BGRA
+        except mss.ScreenShotError as error:
+            raise UsageError("cannot capture the window: move all of it onto the screen") from error
+
+    def hold(self, buttons: set[str]) -> None:
+        if buttons:
+            self.focused_area()
+        for button in self.held - buttons:
+            self.desktop.press(self.keys[button], down=False)
+            self.held.remove(button)
+        for button in sorted(buttons - self.held, reverse=True):  # "up" goes before "attack"
+            self.held.add(button)
+            self.desktop.press(self.keys[button], down=True)
+
+    def wait(self, seconds: float, idle: Idle) -> None:
+        # Counting from the last deadline keeps the beat. After a stall, start a new beat instead,
+        # or the key just pressed would come up before the game had seen it.
+        now = time.perf_counter()
+        self.due = (self.due if now - self.due < seconds / 2 else now) + seconds
+        while (spare := self.due - time.perf_counter()) > 0:
+            if self.held:
+                self.focused_area()
+            idle(spare)
+            time.sleep(min(max(self.due - time.perf_counter(), 0), 0.01))
+
+
+@contextmanager
+def open_window(title: str, keys: dict[str, str]) -> Iterator[Window]:
+    """A key stays down when its process dies, so every signal becomes an exit through here."""
+    window = Window(title, keys)
+    before = {signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))}
+    for stop in signal.Signals:
+        if (
+            stop.name in ("SIGHUP", "SIGQUIT", "SIGBREAK")
+            and signal.getsignal(stop) != signal.SIG_IGN
+        ):
+            before[stop] = signal.signal(stop, lambda *_: signal.raise_signal(signal.SIGTERM))
+    try:
+        yield window
+    finally:
+        window.hold(set())
+        window.screen.close()
+        for stop, handler in before.items():
+            signal.signal(stop, handler)
+
+
+# ---- The practice arena --------------------------------------------------------------------------
+# Lengths are in the same 720p pixels, with y as the height above the floor; times are in seconds.
+
+TICK, FLOOR, WALLS, GRAVITY = 0.015, 620, (100, 1180), 2400
+ZOOM = 0.3  # it is drawn at 384x216
+Colour = tuple[int, int, int]
+Script = Iterator[None]  # something that unfolds, and yields once a tick
+WHITE, BLACK = (240, 240, 245), (10, 10, 15)
+POSES = {  # the boss's width, height and colour
+    "rest": (110, 120, (200, 110, 60)),
+    "crouch": (150, 70, (255, 200, 70)),  # it is about to charge: jump over it
+    "rear": (80, 190, (240, 130, 210)),  # it is about to leap: walk away
+    "swell": (140, 140, (120, 240, 230)),  # it is about to roll a ball: jump
+    "slam": (230, 60, (240, 130, 210)),
+}
+
+
+@dataclass
+class Body:
+    x: float
+    y: float
+    width: float
+    height: float
+    vx: float = 0
+    vy: float = 0
+
+    def move(self) -> None:
+        self.x = min(max(self.x + self.vx * TICK, WALLS[0]), WALLS[1])
+        self.y = max(self.y + self.vy * TICK, 0)
+        self.vy = self.vy - GRAVITY * TICK if self.y else 0
+
+    def touches(self, other: Body) -> bool:
+        beside = abs(self.x - other.x) < (self.width + other.width) / 2
+        return beside and -self.height < self.y - other.y < other.height
+
+
+def pause(seconds: float) -> Script:
+    for _ in range(round(seconds / TICK)):
+        yield
+
+
+class Duel:
+    """The rules of one practice fight."""
+
+    BOSS_HEALTH = 42  # in slashes
+
+    def __init__(self, rng: np.random.Generator, masks: int) -> None:
+        self.rng, self.masks, self.health, self.soul = rng, masks, self.BOSS_HEALTH, 0
+        self.knight = Body(rng.uniform(200, 500), 0, 40, 70)
+        self.boss = Body(rng.uniform(800, 1100), 0, 0, 0)
+        self.ball: Body | None = None
+        self.blade = Body(0, 0, 0, 0)
+        self.facing, self.pose, self.boss_script = 1, "rest", self.run_boss()
+        self.since = dict.fromkeys(["strike", "hit", "hurt", "dash"], math.inf)
+
+    def tick(self, held: set[str], pressed: set[str]) -> None:
+        self.since = {event: seconds + TICK for event, seconds in self.since.items()}
+        self.move_knight(held, pressed)
+        if self.since["strike"] > 0.3 and pressed & {"attack", "cast"}:
+            self.strike(held, spell="cast" in pressed)
+        next(self.boss_script)
+        self.boss.move()
+        if self.ball:
+            self.ball.move()
+            self.ball = None if self.ball.x in WALLS else self.ball
+        touched = self.knight.touches(self.boss) or (self.ball and self.knight.touches(self.ball))
+        if touched and self.health and self.since["hurt"] > 1:
+            self.masks, self.since["hurt"] = self.masks - 1, 0
+
+    def move_knight(self, held: set[str], pressed: set[str]) -> None:
+        knight, direction = self.knight, ("right" in held) - ("left" in held)
+        self.facing = direction or self.facing
+        if "dash" in pressed and self.since["dash"] > 0.6:
+            self.since["dash"] = 0
+        knight.vx = 900 * self.facing if self.since["dash"] < 0.2 else 350 * direction
+        if "jump" in pressed and knight.y == 0:
+            knight.vy = 1050
+        if "jump" not in held:
+            knight.vy = min(knight.vy, 200)  # letting go cuts a jump short
+        knight.move()
+
+    def strike(self, held: set[str], spell: bool) -> None:
+        """Three slashes that land earn a spell, which goes three times as far and hits twice."""
+        if spell and self.soul < 3:
+            return
+        x, y, reach = self.knight.x, self.knight.y, 450 if spell else 150
+        if "up" in held:
+            self.blade = Body(x, y + 70, 80, reach)
+        elif "down" in held:
+            self.blade = Body(x, 0, reach, 40)
+        else:
+            self.blade = Body(x + self.facing * reach / 2, y + 15, reach, 40)
+        self.since["strike"] = 0
+        self.soul -= 3 * spell
+        if self.blade.touches(self.boss):
+            self.health, self.since["hit"] = max(self.health - 1 - spell, 0), 0
+            self.soul = min(self.soul + (not spell), 9)
+
+    def run_boss(self) -> Script:
+        yield from self.hold_pose("rest", 2.5)
+        while True:
+            yield from [self.charge, self.leap, self.roll][self.rng.integers(3)]()
+            self.boss.vx = 0
+            yield from self.hold_pose("rest", self.rng.uniform(0.6, 1.0))
+
+    def hold_pose(self, pose: str, seconds: float) -> Script:
+        self.pose = pose
+        self.boss.width, self.boss.height, _ = POSES[pose]
+        yield from pause(seconds)
+
+    def towards_knight(self, speed: float) -> float:
+        return math.copysign(speed, self.knight.x - self.boss.x)
+
+    def charge(self) -> Script:
+        yield from self.hold_pose("crouch", 0.6)
+        self.boss.vx = self.towards_knight(800)
+        yield from pause((abs(self.knight.x - self.boss.x) + 250) / 800)
+
+    def leap(self) -> Script:
+        yield from self.hold_pose("rear", 0.6)
+        self.boss.vx, self.boss.vy = (self.knight.x - self.boss.x) / 0.9, GRAVITY * 0.9 / 2
+        yield from pause(0.9)
+        self.boss.vx = 0
+        yield from self.hold_pose("slam", 0.2)
+
+    def roll(self) -> Script:
+        yield from self.hold_pose("swell", 0.6)
+        self.ball = Body(self.boss.x, 0, 60, 60, vx=self.towards_knight(600))
+
+
+@functools.cache
+def oval(rows: int, columns: int) -> np.ndarray:
+    y, x = np.ogrid[0.5:rows, 0.5:columns]
+    return (2 * y / rows - 1) ** 2 + (2 * x / columns - 1) ** 2 <= 1
+
+
+def paint(
+    frame: np.ndarray, x: float, y: float, width: float, height: float, colour: Colour
+) -> None:
+    """An oval around a point of the screen, cut off at the screen's edges."""
+    shape = oval(round(height * ZOOM), round(width * ZOOM))
+    top, left = round((y - height / 2) * ZOOM), round((x - width / 2) * ZOOM)
+    shape = shape[max(-top, 0) :, max(-left, 0) :]
+    area = frame[max(top, 0) :, max(left, 0) :][: shape.shape[0], : shape.shape[1]]
+    area[shape[: area.shape[0], : area.shape[1]]] = colour
+
+
+def paint_body(frame: np.ndarray, body: Body, colour: Colour, gaze: float = 0) -> None:
+    middle = FLOOR - body.y - body.height / 2
+    paint(frame, body.x, middle, body.width, body.height, colour)
+    if gaze:
+        paint(frame, body.x + gaze * body.width / 4, middle - body.height / 6, 16, 20, BLACK)
+
+
+@functools.cache
+def scenery(scene: str, masks: int, total_masks: int) -> np.ndarray:
+    """All that does not move."""
+    rng = np.random.default_rng(0)
+    blotches = Image.fromarray(rng.integers(25, 75, (9, 40), np.uint8)).resize((384, 216))
+    rock = np.asarray(blotches) + rng.integers(12, size=(216, 384))
+    frame = (rock[..., None] * [0.8, 1.0, 1.4]).astype(np.uint8)
+    for x, y in rng.uniform((0, 140), (1280, 560), (30, 2)):
+        paint(frame, x, y, 14, 14, (110, 140, 160))
+    frame[round(FLOOR * ZOOM) :] //= 2
+    if scene != "fight":
+        frame //= 3
+        paint_body(frame, Body(640, 0, 110, 200), (70, 70, 80), gaze=-1)
+        paint_body(frame, Body(560, 0, 40, 70), WHITE, gaze=1)
+    if scene == "menu":
+        for y in (330, 400, 470):
+            paint(frame, 900, y, 200, 24, WHITE)
+    for slot, x in enumerate(MASK_X[:total_masks]):
+        paint(frame, x, 73, 26, 30, WHITE if slot < masks else (28, 28, 50))
+        paint(frame, x, 80, 14, 7, BLACK)
+    return np.full_like(frame, 235) if scene == "loading" else frame
+
+
+class Arena:
+    """A stand-in for the game, from the statue through the menu to the end of a fight."""
+
+    def __init__(self, seed: int | list[int], masks: int) -> None:
+        self.rng, self.total_masks = np.random.default_rng(seed), masks
+        self.held: set[str] = set()
+        self.pressed: set[str] = set()  # the buttons that went down since the last tick
+        self.polled: set[str] = set()
+        self.spectators: list[Callable[[np.ndarray], None]] = []  # each is shown every 4th tick
+        self.ticks = 0
+        self.scene, self.duel, self.script = "hall", Duel(self.rng, masks), self.run_scenes()
+
+    def hold(self, buttons: set[str]) -> None:
+        self.held = set(buttons)
+
+    def wait(self, seconds: float, idle: Idle) -> None:
+        idle(0)
+        for _ in pause(seconds):
+            self.pressed, self.polled = self.held - self.polled, self.held
+            next(self.script)
+            self.ticks += 1
+            for spectator in self.spectators if self.ticks % 4 == 0 else []:
+                spectator(self.grab())
+
+    def run_scenes(self) -> Script:
+        while True:
+            # The first Up only gets the knight off the floor.
+            for self.scene, button in [("hall", "up"), ("hall", "up"), ("menu", "jump")]:
+                yield from pause(0.3)
+                while button not in self.pressed:
+                    yield
+            self.scene = "loading"
+            yield from pause(1)
+            self.scene = "fight"
+            while self.duel.masks and self.duel.health:
+                self.duel.tick(self.held, self.pressed)
+                yield
+            self.duel.since = dict.fromkeys(self.duel.since, math.inf)
+            yield from pause(1.5)
+            self.scene, self.duel = "loading", Duel(self.rng, self.total_masks)
+            yield from pause(0.5)
+
+    def grab(self) -> np.ndarray:
+        duel = self.duel
+        still = scenery(self.scene, duel.masks, self.total_masks)
+        frame = still.copy()
+        if self.scene == "fight":
+            self.paint_fight(frame)
+            frame[:30] = still[:30]  # the masks stay on top
+        if 0 < duel.health < duel.BOSS_HEALTH:  # as in the game, it shows only in between
+            bar, red = frame[206:212, 96:288], STOCK_RED[np.arange(192) * 10 // 3]
+            filled = round(192 * duel.health / duel.BOSS_HEALTH)
+            bar //= 2
+            bar[:, :filled] = red[:filled]
+        if duel.since["hurt"] < 0.06:
+            frame += (255 - frame) // 3  # a flash, which the HUD reader has to see through
+        return frame
+
+    def paint_fight(self, frame: np.ndarray) -> None:
+        duel = self.duel
+        if duel.health:
+            colour = WHITE if duel.since["hit"] < 0.06 else POSES[duel.pose][2]
+            paint_body(frame, duel.boss, colour, gaze=duel.towards_knight(1))
+        if duel.ball:
+            paint_body(frame, duel.ball, POSES["swell"][2])
+        if duel.since["strike"] < 0.2:
+            paint_body(frame, duel.blade, (150, 170, 210))
+        colour = (190, 170, 190) if duel.since["hurt"] < 1 else WHITE
+        paint_body(frame, duel.knight, colour, gaze=duel.facing)
+
+
+# ---- Environment ---------------------------------------------------------------------------------
+
+
+class Referee:
+    """Turns one fight's HUD readings into rewards and an outcome. No single frame is believed."""
+
+    BOSS_REWARD, MASK_REWARD, END_REWARD = 25.0, 1.0, 1.0  # for the whole bar; for each mask
+
+    def __init__(self, masks: int) -> None:
+        self.masks, self.boss = masks, 1.0
+        self.won: bool | None = None
+        self.recent = deque([Hud(masks, None)] * 12, maxlen=12)
+        self.bars = deque([1.0], maxlen=2)  # the last readings in which there was a bar
+
+    def judge(self, hud: Hud) -> float:
+        self.recent.append(hud)
+        if hud.boss is not None:
+            self.bars.append(hud.boss)
+        ending = list(self.recent)[-4:]
+        # Health only falls, and only as far as two readings agree. No masks at all may be a menu
+        # or a flash: it is death only if it lasts, and if one blow could have done it.
+        masks = min(self.masks, max(hud.masks for hud in ending[-2:]) or self.masks)
+        boss = min(self.boss, max(self.bars))
+        bonus = 0.0
+        if self.masks <= 2 and not any(hud.masks for hud in ending):
+            self.won, masks, bonus = False, 0, -self.END_REWARD
+        elif self.bars[-1] < 0.25 and all(hud.masks and hud.boss is None for hud in ending):
+            self.won, boss, bonus = True, 0.0, self.END_REWARD
+        elif not any(hud.masks for hud in self.recent):
+            raise BrokenFight
+        dealt, taken = self.boss - boss, self.masks - masks
+        self.masks, self.boss = masks, boss
+        return self.BOSS_REWARD * dealt - self.MASK_REWARD * taken + bonus
+
+
+class BossFight:
+    """A `Game` as an environment: it starts each fight, presses the buttons and keeps score."""
+
+    def __init__(self, game: Game, args: argparse.Namespace) -> None:
+        self.game, self.acts = game, ACTS[args.actions]
+        self.name = "practice" if args.practice else "hollow-knight"
+        self.branches = [len(MOVES), len(self.acts)]
+        self.total_masks, self.offset = args.masks, args.hud_offset
+        self.folder = Path()  # for the frame that a failure was looking at
+        self.idle: Idle = lambda spare: None
+        self.frame: np.ndarray | None = None
+        self.referee, self.started, self.jump_steps = Referee(args.masks), 0, 0
+        self.bar_seen = args.practice  # there, it is a poor policy that hides the bar, not a mod
+
+    def reset(self) -> np.ndarray:
+        self.game.hold(set())
+        if self.started >= 5 and not self.bar_seen:
+            self.fail("no boss bar in 5 fights: install the EnemyHPBar mod, or run --calibrate")
+        self.wait_for_focus()
+        # Once a fight has started the set-up is right, so bad luck need not end the night.
+        for _ in range(2 if self.started else 0):
+            with suppress(UsageError):
+                return self.start_fight()
+        return self.start_fight()
+
+    def start_fight(self) -> np.ndarray:
+        def healthy(frame: np.ndarray) -> bool:
+            return read_hud(frame, self.total_masks, self.offset).masks == self.total_masks
+
+        # If a fight is still going on, the knight stands there until it is lost.
+        self.expect(shows_menu, 180, "the difficulty menu: stand at a statue; see --keys", "up")
+        self.expect(shows_loading, 20, "a white loading screen: check jump in --keys", "jump")
+        self.expect(lambda frame: not shows_loading(frame), 60, "loading to end: check the game")
+        self.game.wait(2.25, self.idle)  # until the knight can move
+        self.expect(healthy, 2, f"{self.total_masks} full masks: check --masks with --calibrate")
+        self.referee, self.jump_steps = Referee(self.total_masks), 0
+        self.started += 1
+        return observe(self.frame)
+
+    def expect(
+        self, shows: Callable[[np.ndarray], bool], seconds: float, what: str, tap: str = ""
+    ) -> None:
+        """Wait until two frames in a row show something, tapping a button once a second."""
+        streak = 0
+        for look in range(round(seconds / 0.09)):
+            self.frame = self.game.grab()
+            streak = streak + 1 if shows(self.frame) else 0
+            if streak == 2:
+                return
+            # Never tap at what is already there: in the menu, Up would change the difficulty.
+            self.game.hold({tap} if tap and look % 11 == 2 and not streak else set())
+            self.game.wait(0.09, self.idle)
+            self.game.hold(set())
+        self.fail(f"waited {seconds} s for {what}")
+
+    def wait_for_focus(self) -> np.ndarray:
+        for look in range(4 * 3600):
+            with suppress(FocusLost):
+                self.frame = self.game.grab()
+                return self.frame
+            if look == 0:
+                tqdm.write("Paused: click on the game's window.")
+            self.game.wait(0.25, self.idle)
+        self.fail("waited an hour for the game to have the focus: click on its window")
+
+    def fail(self, message: str) -> NoReturn:
+        if self.frame is not None:
+            save_picture(self.folder / "last_frame.png", Image.fromarray(self.frame))
+            message += f"\nWhat it last saw is in {self.folder / 'last_frame.png'}"
+        raise UsageError(message)
+
+    def step(self, action: Action) -> tuple[np.ndarray, float, bool]:
+        """Play one step: the next frame, the reward, and whether the fight is over."""
+        kept, tapped = set(MOVES[action[0]].split()), set(self.acts[action[1]].split())
+        if "long-jump" in tapped and not self.jump_steps:
+            self.jump_steps = 3  # the key stays down into the third step
+        if self.jump_steps:
+            self.jump_steps -= 1
+            (kept if self.jump_steps else tapped).add("jump")
+        self.game.hold(kept | tapped - {"long-jump"})
+        self.game.wait(PRESS_SECONDS, self.idle)
+        self.game.hold(kept)
+        self.game.wait(STEP_SECONDS - PRESS_SECONDS, self.idle)
+        self.frame = self.game.grab()
+        hud = read_hud(self.frame, self.total_masks, self.offset)
+        reward = self.referee.judge(hud)
+        self.bar_seen |= self.referee.boss < 1
+        return observe(self.frame), reward, self.referee.won is not None
+
+    def stop(self) -> bool:
+        """Let go of everything, and say whether the fight was won."""
+        self.game.hold(set())
+        return bool(self.referee.won)
+
+
+Action = tuple[int, ...]  # (move, act)
+Policy = Callable[[np.ndarray], Action]  # from (STACK, HEIGHT, WIDTH) uint8, oldest frame first
+
+
+class Episode(NamedTuple):
+    frames: list[np.ndarray]  # one more than there are actions
+    actions: list[Action]
+    rewards: list[float]
+    terminated: bool
+    won: bool
+
+
+def play(env: BossFight, policy: Policy, limit: int = MAX_FIGHT_STEPS) -> Episode | None:
+    """One fight, or None if it was disturbed."""
+    actions: list[Action] = []
+    rewards, terminated = [], False
+    try:
+        frames = [env.reset()]
+        stack = deque(frames * STACK, maxlen=STACK)
+        while not terminated and len(actions) < limit:
+            actions.append(policy(np.stack(stack)))
+            frame, reward, terminated = env.step(actions[-1])
+            stack.append(frame)
+            frames.append(frame)
+            rewards.append(reward)
+    except BrokenFight:
+        env.stop()
+        return None
+    return Episode(frames, actions, rewards, terminated, won=env.stop())
+
+
+# ---- Network -------------------------------------------------------------------------------------
+
+
+class QNetwork(nn.Module):
+    """Frames (batch, STACK, HEIGHT, WIDTH) to a (batch, choices) tensor of values per branch."""
+
+    def __init__(self, branches: list[int], channels: int) -> None:
+        super().__init__()
+        # Shrinking the picture early is what makes an update fit into a step's wait on a CPU.
+        self.shrink = nn.Sequential(
+            nn.Conv2d(STACK, channels // 2, 4, stride=4),
+            nn.ReLU(),
+            nn.Conv2d(channels // 2, channels, 3, stride=2, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(channels, channels, 3, stride=2, padding=1),
+        )
+        self.residual = nn.Sequential(
+            nn.ReLU(),
+            nn.Conv2d(channels, channels, 3, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(channels, channels, 3, padding=1),
+        )
+        cells, hidden = math.ceil(HEIGHT / 16) * math.ceil(WIDTH / 16), 8 * channels
+        self.dense = nn.Sequential(
+            nn.ReLU(),
+            nn.Flatten(),
+            nn.Linear(channels * cells, hidden),
+            nn.LayerNorm(hidden),
+            nn.ReLU(),
+        )
+        self.value = nn.Linear(hidden, 1)
+        self.advantages = nn.ModuleList(nn.Linear(hidden, choices) for choices in branches)
+
+    def forward(self, frames: Tensor) -> list[Tensor]:
+        x = frames.contiguous(memory_format=torch.channels_last).float()
+        x = self.shrink(x.sub_(64).div_(32))
+        x = self.dense(x + self.residual(x))
+        value, advantages = self.value(x), [head(x) for head in self.advantages]
+        return [value + each - each.mean(dim=1, keepdim=True) for each in advantages]
+
+
+@torch.no_grad()
+def greedy(network: QNetwork, obs: np.ndarray) -> Action:
+    device = next(network.parameters()).device
+    return tuple(int(q.argmax()) for q in network(torch.tensor(obs, device=device)[None]))
+
+
+# ---- Replay --------------------------------------------------------------------------------------
+
+
+class Batch(NamedTuple):
+    obs: Tensor
+    action: Tensor  # (batch, branches)
+    reward: Tensor  # the discounted sum of up to n rewards
+    next_obs: Tensor  # the observation after the last of them
+    discount: Tensor  # what the value of next_obs counts for
+
+
+class ReplayBuffer:
+    """A ring of whole fights. Each frame is stored once, and stacks are put together on demand."""
+
+    def __init__(self, size: int, n_step: int, gamma: float) -> None:
+        self.columns = {
+            "frame": np.zeros((size, HEIGHT, WIDTH), np.uint8),
+            "action": np.zeros((size, 2), np.int64),
+            "reward": np.zeros(size, np.float32),
+            "discount": np.zeros(size, np.float32),
+            "age": np.zeros(size, np.int64),  # steps since the fight began
+            "ahead": np.zeros(size, np.int64),  # steps to next_obs; 0 where no transition starts
+        }
+        self.size, self.n_step, self.gamma, self.added = size, n_step, gamma, 0
+        self.starts = np.zeros(0, np.int64)  # the rows that can be sampled
+
+    def add(self, episode: Episode) -> None:
+        steps = len(episode.actions)
+        age = np.arange(steps + 1)
+        ahead = np.minimum(self.n_step, steps - age)
+        rewards = np.pad(episode.rewards, (0, self.n_step))
+        fields = {
+            "frame": np.stack(episode.frames),
+            "action": np.pad(episode.actions, ((0, 1), (0, 0))),
+            "reward": np.correlate(rewards, self.gamma ** np.arange(self.n_step)),
+            "discount": np.where(episode.terminated & (age + ahead == steps), 0, self.gamma**ahead),
+            "age": age,
+            "ahead": ahead,
+        }
+        rows = (self.added + age) % self.size
+        for name, field in fields.items():
+            self.columns[name][rows[-self.size :]] = field[-self.size :]
+        self.added += steps + 1
+        # The oldest rows have just lost the earlier frames of their stacks.
+        self.columns["ahead"][(self.added + np.arange(STACK - 1)) % self.size] = 0
+        self.starts = np.flatnonzero(self.columns["ahead"])
+
+    def stacks(self, rows: np.ndarray) -> np.ndarray:
+        """A fight's first frame stands in for those before it, as it does in `play`."""
+        back = np.minimum(np.arange(STACK)[::-1], self.columns["age"][rows, None])
+        return self.columns["frame"][(rows[:, None] - back) % self.size]
+
+    def sample(self, count: int, rng: np.random.Generator, device: torch.device) -> Batch:
+        rows = rng.choice(self.starts, count)
+        next_rows = (rows + self.columns["ahead"][rows]) % self.size
+        obs, next_obs = (random_shift(self.stacks(each), rng) for each in (rows, next_rows))
+        action, reward, discount = (self.columns[k][rows] for k in ("action", "reward", "discount"))
+        fields = obs, action, reward, next_obs, discount
+        return Batch(*(torch.from_numpy(field).to(device) for field in fields))
+
+    def state_dict(self) -> dict[str, Any]:
+        filled = {name: torch.from_numpy(rows[: self.added]) for name, rows in self.columns.items()}
+        return {"added": self.added, **filled}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.added = state["added"]
+        for name, column in self.columns.items():
+            column[: self.added] = state[name].numpy()
+        self.starts = np.flatnonzero(self.columns["ahead"])
+
+
+def random_shift(stacks: np.ndarray, rng: np.random.Generator, most: int = 2) -> np.ndarray:
+    """Move each stack by a few pixels, so that the network cannot learn frames by heart."""
+    padded = np.pad(stacks, [(0, 0), (0, 0), (most, most), (most, most)], mode="edge")
+    crops = np.lib.stride_tricks.sliding_window_view(padded, (HEIGHT, WIDTH), axis=(2, 3))
+    top, left = rng.integers(2 * most + 1, size=(2, len(stacks)))
+    return crops[np.arange(len(stacks)), :, top, left]
+
+
+# ---- Learning ------------------------------------------------------------------------------------
+
+
+@torch.no_grad()
+def td_target(batch: Batch, online: QNetwork, target: QNetwork) -> Tensor:
+    """Double DQN in each branch, then the mean over branches: one target for all of them."""
+    best = torch.stack([q.argmax(dim=1) for q in online(batch.next_obs)], dim=1)
+    # discount is 0 after a win or a loss but not after a time limit, where the state lives on.
+    return batch.reward + batch.discount * chosen(target(batch.next_obs), best).mean(dim=1)
+
+
+def chosen(values: list[Tensor], action: Tensor) -> Tensor:
+    """What each branch says of its own part of the action: (batch, branches)."""
+    return torch.cat([q.gather(1, action[:, [k]]) for k, q in enumerate(values)], dim=1)
+
+
+def update(
+    batch: Batch, online: QNetwork, target: QNetwork, optimizer: torch.optim.Optimizer, tau: float
+) -> dict[str, Tensor]:
+    """One gradient step towards the TD target; then the target network follows."""
+    q = chosen(online(batch.obs), batch.action)
+    loss = F.smooth_l1_loss(q, td_target(batch, online, target)[:, None].expand_as(q))
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    with torch.no_grad():
+        for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
+            follower.lerp_(leader, tau)
+    return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
+
+
+def train(args: argparse.Namespace, env: BossFight) -> tuple[Path, dict[str, Any]]:
+    device = pick_device(args.device, auto="cuda")
+    torch.manual_seed(args.seed)
+    shape = [env.branches, args.channels]
+    online = QNetwork(*shape).to(device, memory_format=torch.channels_last)
+    target, best = copy.deepcopy(online), copy.deepcopy(online)
+    optimizer = torch.optim.Adam(online.parameters(), args.learning_rate, fused=True)
+    replay = ReplayBuffer(args.buffer_size, args.n_step, args.gamma)
+    parts = {"online": online, "target": target, "best": best, "adam": optimizer, "replay": replay}
+    state = argparse.Namespace(steps=0, updates=0, epsilon=args.start_e, best_return=None)
+    run = Run(args, env.name, parts, state)
+
+    rng = np.random.default_rng([args.seed, state.steps])
+    losses: dict[str, Any] = {"td_loss": None, "q_values": None}
+    update_seconds = deque([0.05], maxlen=20)
+    exploring_steps = max(args.exploration_fraction * args.total_timesteps, 1)
+    epsilon_drop = (args.start_e - args.end_e) / exploring_steps
+
+    def explore(obs: np.ndarray) -> Action:
+        state.steps += 1
+        state.epsilon = max(state.epsilon - epsilon_drop, args.end_e)
+        choices = zip(greedy(online, obs), env.branches, strict=True)
+        return tuple(
+            int(rng.integers(n)) if rng.random() < state.epsilon else a for a, n in choices
+        )
+
+    def update_owed() -> bool:
+        owed = (state.steps - args.learning_starts) // args.train_frequency
+        return state.updates < owed and len(replay.starts) > 0
+
+    def learn() -> None:
+        began = time.perf_counter()
+        batch = replay.sample(args.batch_size, rng, device)
+        losses.update(update(batch, online, target, optimizer, args.tau))
+        state.updates += 1
+        update_seconds.append(time.perf_counter() - began)
+
+    def idle(spare: float) -> None:
+        """Use a wait for an update only if a slow one would fit. The rest come after the fight."""
+        if run.interrupted:
+            raise BrokenFight
+        if spare > 1.5 * max(update_seconds) and update_owed():
+            learn()
+
+    def save() -> None:
+        run.save({"shape": shape, "q": best.state_dict()})
+
+    env.idle, env.folder = idle, run.folder
+    with run.training(args.total_timesteps, state.steps):
+        while state.steps < args.total_timesteps and not run.interrupted:
+            try:
+                limit = min(MAX_FIGHT_STEPS, args.total_timesteps - state.steps)
+                episode = play(env, explore, limit)
+            except UsageError:  # the game has gone wrong, but the night's learning has not
+                save()
+                raise
+            if episode is None:
+                continue
+            replay.add(episode)
+            while update_owed() and not run.interrupted:
+                learn()
+
+            figures = {"episodic_return": sum(episode.rewards), "won": episode.won, **losses}
+            length = len(episode.actions)
+            run.log(state.steps, figures | {"episodic_length": length, "epsilon": state.epsilon})
+            # The target network is an average of recent weights, and so the steadier player.
+            score = float(np.mean([row["episodic_return"] for row in run.rows[-30:]]))
+            if len(run.rows) <= 30 or score >= state.best_return:
+                state.best_return = score
+                best.load_state_dict(target.state_dict())
+            if time.perf_counter() - run.saved_at > 300:  # a checkpoint grows to a gigabyte
+                save()
+        save()
+
+    env.idle = lambda spare: None
+    totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
+    return run.folder, {"best_training_return": state.best_return, **totals}
+
+
+# ---- Evaluation ----------------------------------------------------------------------------------
+
+
+def load_policy(run_dir: str | Path) -> Policy:
+    """The best policy of a run, as a function from a stack of frames to (move, act)."""
+    path = Path(run_dir, "policy.pt")
+    saved = load_file(path)
+    with restoring(path):
+        network = QNetwork(*saved["shape"])
+        network.load_state_dict(saved["q"])
+    return functools.partial(greedy, network)
+
+
+def evaluate(env: BossFight, policy: Policy, fights: int) -> dict[str, Any]:
+    scores: list[tuple[bool, float]] = []
+    while len(scores) < fights:
+        if episode := play(env, policy):
+            scores.append((episode.won, sum(episode.rewards)))
+    win_rate, mean_return = np.mean(scores, axis=0).tolist()
+    return {"win_rate": win_rate, "eval_return": mean_return, "eval_episodes": fights}
+
+
+def save_gif(path: Path, args: argparse.Namespace, policy: Policy) -> None:
+    arena = Arena([args.seed, 2], args.masks)
+    film: list[Image.Image] = []
+    arena.spectators.append(lambda frame: film.append(Image.fromarray(frame)))
+    play(BossFight(arena, args), policy)
+    save_picture(path, film[0], save_all=True, append_images=film[1:], duration=4000 * TICK, loop=0)
+
+
+def save_picture(path: Path, picture: Image.Image, **options: Any) -> None:
+    data = io.BytesIO()
+    picture.save(data, path.suffix[1:], **options)
+    write_atomically(path, data.getvalue())
+
+
+def open_viewer() -> Callable[[np.ndarray], None]:
+    """A spectator that shows the arena in a window, and slows it down to its true speed."""
+    import pygame
+
+    pygame.display.init()
+    if pygame.display.get_driver() == "offscreen":
+        raise UsageError("--render needs a display: use --capture-video")
+    screen, clock = pygame.display.set_mode((1152, 648)), pygame.time.Clock()
+
+    def show(frame: np.ndarray) -> None:
+        if any(event.type == pygame.QUIT for event in pygame.event.get()):
+            signal.raise_signal(signal.SIGINT)
+        picture = pygame.surfarray.make_surface(frame.swapaxes(0, 1))
+        screen.blit(pygame.transform.scale(picture, screen.get_size()))
+        pygame.display.flip()
+        clock.tick(1 / (4 * TICK))
+
+    return show
+
+
+@contextmanager
+def open_env(args: argparse.Namespace, stream: int) -> Iterator[BossFight]:
+    """Practice fights from different streams of random numbers have nothing in common."""
+    if args.practice:
+        arena = Arena([args.seed, stream], args.masks)
+        arena.spectators += [open_viewer()] if args.render else []
+        yield BossFight(arena, args)
+    else:
+        with open_window(args.window_title, bind_keys(args.keys)) as window:
+            yield BossFight(window, args)
+
+
+# ---- Calibration ---------------------------------------------------------------------------------
+
+
+def load_screenshot(path: Path) -> np.ndarray:
+    try:
+        frame = np.asarray(Image.open(path).convert("RGB"))
+    except (OSError, Image.DecompressionBombError) as error:
+        raise UsageError(f"cannot read {path}: give a PNG or JPEG screenshot") from error
+    height, width, _ = frame.shape
+    title_bar = height - round(width * 9 / 16)
+    if not is_16_by_9(width, height) and not 0 < title_bar < 0.08 * height:
+        raise UsageError(f"{path} is {width}x{height}: crop it to the game's 16:9 picture")
+    return frame if is_16_by_9(width, height) else frame[title_bar:]
+
+
+def calibrate(args: argparse.Namespace, output: Path) -> None:
+    if not args.calibrate:
+        with open_env(args, stream=0) as env:
+            env.wait_for_focus()
+            env.game.wait(1, env.idle)  # for the window to come to the front
+            frame = env.wait_for_focus()
+    elif Path(args.calibrate).resolve() == output.resolve():
+        raise UsageError(f"{output} would be overwritten: rename the screenshot")
+    else:
+        frame = load_screenshot(Path(args.calibrate))
+    hud = read_hud(frame, args.masks, args.hud_offset)
+    bar = "not seen (it shows after the first hit)" if hud.boss is None else f"{hud.boss:.1%}"
+    menu = "open" if shows_menu(frame) else "not seen"
+    report = f"Masks: {hud.masks} of {args.masks}\nBoss bar: {bar}\nDifficulty menu: {menu}"
+    if hud.masks < args.masks:
+        shifts = itertools.product(range(-14, 15), repeat=2)
+        fits = [shift for shift in shifts if read_masks(frame, args.masks, *shift) == args.masks]
+        mend = "try --hud-offset {:.0f} {:.0f}".format(*np.mean(fits, 0)) if fits else "set --masks"
+        report += f"\nIf the knight is at full health, {mend}"
+
+    picture = Image.fromarray(frame).resize((1280, 720))
+    pen, (dx, dy) = ImageDraw.Draw(picture), args.hud_offset
+    for slot, x in enumerate(MASK_X[: args.masks] + dx):
+        box = x - 5, MASK_Y + dy - 5, x + 5, MASK_Y + dy + 5
+        pen.rectangle(box, outline="lime" if slot < hud.masks else "red", width=2)
+    for share, colour in [(1, "red"), (hud.boss, "lime")][: 2 if hud.boss else 1]:
+        box = BAR_X[0] + dx, BAR_Y + dy - 3, BAR_X[0] + dx + share * len(BAR_X), BAR_Y + dy + 3
+        pen.rectangle(box, outline=colour, width=2)
+    pen.text((40, 180), report, "yellow", font_size=22, stroke_width=2, stroke_fill="black")
+    picture.paste(Image.fromarray(observe(frame)).resize((384, 216), 0), (880, 16))
+    save_picture(output, picture)
+    print(f"{report}\nSee {output}: each box belongs on a mask's forehead, or along the bar.")
+
+
+# ---- Flags and the run folder: the same text in every trainer, from here to main ----------------
+
+FORMAT_VERSION = 1
+THIS_CALL = ["run_dir", "resume", "evaluate", "device", "render", "capture_video"]  # not saved
+SAVE_EVERY = 30  # seconds
+
+
+class UsageError(ValueError):
+    """A bad flag, file or folder. The message names the cause and the mend."""
+
+
+def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callable[[str], Any]:
+    """An argparse type: a finite int or float from low to high."""
+
+    def parse(text: str) -> Any:
+        value = kind(text)
+        if not low <= value <= high or abs(value) == math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not a number from {low} to {high}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse puts this name in its own messages
+    return parse
+
+
+class Parser(argparse.ArgumentParser):
+    class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
+        pass
+
+    def __init__(self, description: str | None) -> None:
+        super().__init__(description=description, formatter_class=self.Help, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+    def add_run_flags(self) -> Callable[..., argparse.Action]:
+        flag = self.add_argument_group("run").add_argument
+        flag("--seed", type=number(int, 0, 2**31), default=1, help="the same seed, the same run")
+        flag("--smoke", action="store_true", help="a few steps of every stage, in seconds")
+        flag("--run-dir", metavar="DIR", help="in place of runs/ENV__SCRIPT__SEED__TIME")
+        flag("--resume", metavar="DIR", help="go on with this run")
+        flag("--evaluate", metavar="DIR", help="score this run's policy, without training")
+        flag("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="for torch")
+        flag("--tensorboard", action="store_true", help="also log to TensorBoard")
+        return flag
+
+    def parse_run(self, argv: list[str] | None) -> argparse.Namespace:
+        """Typed flags win over the settings of a saved run or of --smoke, and those over defaults."""
+        args = self.parse_args(argv)
+        if args.resume and (args.evaluate or args.run_dir):
+            self.error("--resume goes on in its own folder: leave out --evaluate and --run-dir")
+        if args.evaluate:
+            self.set_defaults(**load_file(Path(args.evaluate, "policy.pt"))["settings"])
+        elif args.resume:
+            self.set_defaults(**load_file(Path(args.resume, "config.json"))["settings"])
+        elif args.smoke:
+            self.set_defaults(**SMOKE)
+        return self.parse_args(argv)
+
+
+def pick_device(name: str, auto: str) -> torch.device:
+    available = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.mps.is_available()}
+    if name == "auto":
+        name = auto if available[auto] else "cpu"
+    if not available[name]:
+        raise UsageError(f"torch finds no {name} device here: use --device cpu")
+    return torch.device(name)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Whatever happens meanwhile, the path holds either all of the old file or all of the new."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def save_file(path: Path, content: dict[str, Any]) -> None:
+    """Write a .json or .pt file, stamped so that `load_file` knows it again."""
+    content = {"script": SCRIPT, "format_version": FORMAT_VERSION, **content}
+    data = io.BytesIO()
+    if path.suffix == ".json":
+        data.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+    else:
+        torch.save(content, data)
+    write_atomically(path, data.getvalue())
+
+
+def load_file(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UsageError(f"{path} does not exist: name the folder of a {SCRIPT} run")
+    try:
+        if path.suffix == ".json":
+            content = json.loads(path.read_bytes())
+        else:
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        script, newer = content["script"], content["format_version"] > FORMAT_VERSION
+    except Exception as error:  # torch has a different exception for each kind of damage
+        raise UsageError(f"{path} is damaged or is not from {SCRIPT}: restore it") from error
+    if script != SCRIPT:
+        raise UsageError(f"{path} is from {script}.py: open it with that script")
+    if newer:
+        raise UsageError(f"{path} is from a newer {SCRIPT}.py: update this one")
+    return content
+
+
+@contextmanager
+def restoring(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise UsageError(f"{path} does not fit: use the copy of the script that made it") from error
+
+
+def is_finite(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(is_finite, value.values()))
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return bool(value.isfinite().all())
+    return not isinstance(value, float) or math.isfinite(value)
+
+
+class Run:
+    """A run's folder, clock and progress bar.
+
+    A checkpoint holds `parts`, each with a state_dict, and `state`, a namespace of plain values.
+    With --resume, both are restored in place.
+    """
+
+    def __init__(
+        self, args: argparse.Namespace, task: str, parts: dict[str, Any], state: argparse.Namespace
+    ) -> None:
+        stamp = datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]
+        name = re.sub(r"[^\w-]", "-", f"{task}__{SCRIPT}__{args.seed}__{stamp}")
+        self.folder = Path(args.resume or args.run_dir or f"runs/{name}")
+        self.settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
+        self.parts, self.state, self.interrupted = parts, state, 0
+        self.rows: list[dict[str, Any]] = []
+        self.spent = {"train_seconds": 0.0, "cpu_seconds": 0.0}
+        held = {file.name for file in self.folder.glob("*")}
+        trained = held & {"checkpoint.pt", "policy.pt", "results.json"}
+        if not args.resume and (trained or held & {"config.json", "metrics.csv"}):
+            raise UsageError(f"{self.folder} holds a run: --resume it, or pick another --run-dir")
+        if args.resume and trained:  # a run that was killed before its first save starts afresh
+            self.restore(self.folder / "checkpoint.pt")
+        self.board = self.open_board() if args.tensorboard else None
+        self.folder.mkdir(parents=True, exist_ok=True)
+        versions = {"python": sys.version.split()[0]} | {name: version(name) for name in PACKAGES}
+        save_file(self.folder / "config.json", {"settings": self.settings, "versions": versions})
+        # Rows logged after the checkpoint are about to be played again, so they go.
+        write_atomically(self.folder / "metrics.csv", self.csv_from(0))
+
+    def restore(self, path: Path) -> None:
+        saved = load_file(path)
+        for key, value in saved["settings"].items():
+            if key not in [*BUDGET, "tensorboard"] and self.settings.get(key, value) != value:
+                flag = "--" + key.replace("_", "-")
+                raise UsageError(f"{path} was trained with {flag} {value}: start anew to change it")
+        with restoring(path):
+            for name, part in self.parts.items():
+                part.load_state_dict(saved["parts"][name])
+            vars(self.state).update(saved["state"])
+            self.rows, self.spent = saved["rows"], saved["clock"]
+
+    def open_board(self) -> Any:
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError as error:
+            raise UsageError("--tensorboard needs its package: pip install tensorboard") from error
+        return SummaryWriter(self.folder, purge_step=self.rows[-1]["step"] + 1 if self.rows else 0)
+
+    @contextmanager
+    def training(self, total: int, done: int) -> Iterator[None]:
+        """In here, Ctrl-C and SIGTERM only set `interrupted`, so that the loop can save first."""
+
+        def interrupt(signum: int, frame: object) -> None:
+            self.interrupted = signum
+
+        before = {stop: signal.signal(stop, interrupt) for stop in (signal.SIGINT, signal.SIGTERM)}
+        self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
+        self.started = {"train_seconds": time.perf_counter(), "cpu_seconds": time.process_time()}
+        self.saved_at = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.spent, self.started = self.clock(), {}
+            self.bar.close()
+            if self.board:
+                self.board.close()
+            for stop, handler in before.items():
+                signal.signal(stop, handler)
+        self.draw_curves()
+        if self.interrupted:
+            quote = (lambda text: f'"{text}"') if os.name == "nt" else shlex.quote
+            program = f"python {quote(sys.argv[0])}" if sys.argv[0].endswith(".py") else sys.argv[0]
+            print(f"Saved. To go on: {program} --resume {quote(str(self.folder))}")
+            raise SystemExit(128 + self.interrupted)
+
+    def clock(self) -> dict[str, float]:
+        """Seconds of training so far, on the wall and on the CPU, over all resumes."""
+        now = {"train_seconds": time.perf_counter(), "cpu_seconds": time.process_time()}
+        return self.spent | {k: self.spent[k] + now[k] - then for k, then in self.started.items()}
+
+    def log(self, step: int, figures: dict[str, Any]) -> None:
+        """Add a row to metrics.csv. Every row has the same keys; None leaves a cell empty."""
+        row = {key: None if value is None else float(value) for key, value in figures.items()}
+        if not is_finite(row):
+            raise FloatingPointError(f"the loss is not finite at step {step}")
+        clock = self.clock()
+        row["SPS"] = step / max(clock["train_seconds"], 1e-6)
+        self.rows.append({"step": step, **row, **clock})
+        with (self.folder / "metrics.csv").open("ab") as file:
+            file.write(self.csv_from(len(self.rows) - 1))
+        known = {key: value for key, value in row.items() if value is not None}
+        self.bar.set_postfix(dict(list(known.items())[:1]), refresh=False)
+        self.bar.update(min(step, self.bar.total) - self.bar.n)
+        for key, value in known.items() if self.board else ():
+            group = "losses" if "loss" in key or "q_values" in key else "charts"
+            self.board.add_scalar(f"{group}/{key}", value, step)
+
+    def csv_from(self, start: int) -> bytes:
+        header = [self.rows[0]] if self.rows and start == 0 else []
+        text = io.StringIO()
+        csv.writer(text).writerows([*header, *(row.values() for row in self.rows[start:])])
+        return text.getvalue().encode()
+
+    @property
+    def save_due(self) -> bool:
+        return self.interrupted > 0 or time.perf_counter() - self.saved_at > SAVE_EVERY
+
+    def save(self, policy: dict[str, Any] | None) -> None:
+        """Write checkpoint.pt, and policy.pt if there is a policy yet."""
+        parts = {name: part.state_dict() for name, part in self.parts.items()}
+        if not is_finite(parts):
+            raise FloatingPointError("the weights are not finite")
+        progress = {"state": vars(self.state), "rows": self.rows, "clock": self.clock()}
+        settings = {"settings": self.settings}
+        save_file(self.folder / "checkpoint.pt", settings | progress | {"parts": parts})
+        if policy is not None:
+            save_file(self.folder / "policy.pt", settings | policy)
+        (self.folder / "results.json").unlink(missing_ok=True)  # it scored an older policy
+        if time.perf_counter() - self.saved_at > SAVE_EVERY:
+            self.draw_curves()
+        self.saved_at = time.perf_counter()
+
+    def draw_curves(self) -> None:
+        figure = Figure(figsize=(12, 3.6))
+        figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15, wspace=0.25)
+        panels = {"return": "Return", "loss": "Loss", "q_values": "Q-values"}
+        for axes, (word, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+            for key in (key for row in self.rows[:1] for key in row if word in key):
+                points = [(row["step"], row[key]) for row in self.rows if row[key] is not None]
+                axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
+                axes.legend(fontsize=8)
+            axes.set(title=title, xlabel="step")
+            axes.ticklabel_format(axis="x", scilimits=(0, 4))
+            axes.grid(alpha=0.3)
+        picture = io.BytesIO()
+        figure.savefig(picture, format="png")
+        write_atomically(self.folder / "curves.png", picture.getvalue())
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Turn the failures that a user can mend into one line and an exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # any console can then print any path
+    try:
+        yield
+    except (UsageError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+    except FloatingPointError as error:
+        mend = "any earlier checkpoint is untouched; try a lower --learning-rate"
+        raise SystemExit(f"error: {error}; {mend}") from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+
+
+def main(argv: list[str] | None = None) -> None:
+    with plain_errors():
+        args = parse_args(argv)
+        torch.set_num_threads(1)  # the other cores are the game's
+        if args.calibrate is not None:
+            return calibrate(args, Path("calibration.png"))
+        if args.evaluate:
+            folder, totals = Path(args.evaluate), {}
+        else:
+            with open_env(args, stream=0) as env:
+                folder, totals = train(args, env)
+        with open_env(args, stream=1) as env:
+            env.folder = folder
+            results = evaluate(env, load_policy(folder), args.eval_episodes) | totals
+        if not args.evaluate:
+            save_file(folder / "results.json", results)
+        if args.capture_video:
+            save_gif(folder / "policy.gif", args, load_policy(folder))
+        for name, value in results.items():
+            print(f"{name:<20}{round(value, 2):>12,}")
+        print(f"Run folder: {folder}")
+
+
+if __name__ == "__main__":
+    main()
