@@ -1,0 +1,732 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "torch>=2.13",
+#     "numpy>=2.4",
+#     "gymnasium[classic-control]>=1.4",
+#     "matplotlib>=3.11",
+#     "pillow>=13.0",
+#     "tqdm>=4.70",
+# ]
+# ///
+"""Double DQN with n-step returns on vectorised Gymnasium environments.
+
+    python dqn_cartpole.py                                  # solves CartPole-v1 in seconds
+    python dqn_cartpole.py --env-id Acrobot-v1 --target-return -75
+    python dqn_cartpole.py --evaluate runs/NAME --capture-video
+
+Papers: DQN (Mnih et al. 2015), double targets (van Hasselt et al. 2016), n-step returns
+(Sutton and Barto 2018, chapter 7).
+
+To change it, start at `QNetwork` (the model), `td_target` (the rule) or `update` (the loss).
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import csv
+import io
+import json
+import math
+import os
+import re
+import shlex
+import signal
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from PIL import Image
+from torch import Tensor, nn
+from tqdm import tqdm
+
+__all__ = ["QNetwork", "load_policy", "main"]
+
+SCRIPT = "dqn_cartpole"
+PACKAGES = ["torch", "numpy", "gymnasium"]  # their versions go into config.json
+BUDGET = ["total_timesteps", "target_return"]  # the settings that a resumed run may change
+SMOKE = {"total_timesteps": 1024, "learning_starts": 256, "num_envs": 16, "check_every": 256}
+CHECK_EPISODES, FINAL_EPISODES = 50, 100
+
+
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = Parser(description=__doc__)
+    count, share = number(int, 1), number(float, 0, 1)
+
+    flag = parser.add_argument_group("task").add_argument
+    flag("--env-id", default="CartPole-v1", help="flat observations and discrete actions")
+    flag("--max-episode-steps", type=count, help="time limit, in place of the environment's own")
+    flag("--total-timesteps", type=count, default=1_000_000, help="budget, over all environments")
+    flag("--target-return", type=number(float), help="stop here; on CartPole, its time limit")
+    flag("--check-every", type=count, default=3200, help="steps between greedy checks")
+
+    flag = parser.add_argument_group("learning").add_argument
+    flag("--num-envs", type=count, default=64, help="environments stepped together")
+    flag("--hidden-size", type=count, default=64, help="width of the two hidden layers")
+    flag("--learning-rate", type=number(float, 1e-12), default=3e-3, help="of Adam")
+    flag("--buffer-size", type=count, default=100_000, help="transitions in replay")
+    flag("--batch-size", type=count, default=256, help="transitions in an update")
+    flag("--gamma", type=share, default=0.995, help="discount")
+    flag("--n-step", type=count, default=10, help="rewards in a target before it bootstraps")
+    flag("--tau", type=share, default=0.3, help="how far the target network moves per update")
+    flag("--start-e", type=share, default=1.0, help="first exploration rate")
+    flag("--end-e", type=share, default=0.05, help="last exploration rate")
+    flag("--exploration-fraction", type=share, default=0.02, help="of the budget, to reach end-e")
+    flag("--learning-starts", type=number(int, 0), default=2000, help="steps before any update")
+    flag("--updates", type=count, default=1, help="updates in each round of learning")
+
+    flag = parser.add_argument_group("the original recipes").add_argument
+    flag("--update-after", choices=["step", "episode"], default="step", help="when a round comes")
+    flag("--selective-replay", action="store_true", help="store only part of each episode")
+    flag("--shape-reward", action="store_true", help="CartPole: charge for nearing a limit")
+
+    flag = parser.add_run_flags()
+    flag("--render", action="store_true", help="show each new best policy, and the result")
+    flag("--capture-video", action="store_true", help="write policy.gif")
+
+    args = parser.parse_run(argv)
+    if args.total_timesteps <= args.learning_starts + args.n_step * args.num_envs:
+        parser.error("the budget ends before learning starts: raise --total-timesteps")
+    if args.buffer_size < max(args.batch_size, args.num_envs):
+        parser.error("--buffer-size must be at least --batch-size and --num-envs")
+    if args.selective_replay and args.num_envs > 1:
+        parser.error("--selective-replay follows one episode at a time: add --num-envs 1")
+    if args.shape_reward and "CartPole" not in args.env_id:
+        parser.error(f"--shape-reward is for CartPole only: leave it out for {args.env_id}")
+    return args
+
+
+# ---- Environment ---------------------------------------------------------------------------------
+
+
+def inspect_env(args: argparse.Namespace) -> tuple[int, int, int]:
+    """Refuse what DQN cannot play, and fill in the settings that depend on the environment.
+
+    Returns the size of an observation, the number of actions, and the first action's number.
+    """
+    try:
+        env = gym.make(args.env_id)
+    except (gym.error.Error, ImportError, ValueError) as error:
+        raise UsageError(f"cannot make --env-id {args.env_id}: {error}") from error
+    observations, actions = env.observation_space, env.action_space
+    env.close()
+    if not isinstance(actions, gym.spaces.Discrete):
+        kind = type(actions).__name__
+        raise UsageError(f"DQN needs discrete actions, but those of {args.env_id} are a {kind}")
+    if observations.shape is None or len(observations.shape) != 1:
+        kind = f"{type(observations).__name__} of shape {observations.shape}"
+        raise UsageError(f"observations must be flat vectors, but {args.env_id} gives a {kind}")
+    if args.capture_video and "rgb_array" not in env.metadata["render_modes"]:
+        raise UsageError(f"{args.env_id} draws no frames: leave out --capture-video")
+    # Without any time limit, a greedy check might never end.
+    own_limit = env.spec and env.spec.max_episode_steps
+    args.max_episode_steps = args.max_episode_steps or own_limit or 10_000
+    if args.target_return is None and "CartPole" in args.env_id:
+        args.target_return = float(args.max_episode_steps)
+    return observations.shape[0], int(actions.n), int(actions.start)
+
+
+def make_envs(args: argparse.Namespace, count: int) -> gym.vector.VectorEnv:
+    """Environments that reset on the step after an episode ends, as Gymnasium's do by default."""
+    return gym.make_vec(args.env_id, count, max_episode_steps=args.max_episode_steps)
+
+
+def shaped_reward(next_obs: np.ndarray, terminated: np.ndarray) -> np.ndarray:
+    """Position and angle each cost up to 1 once past half of their limit; failure pays -3."""
+    share_of_limit = np.abs(next_obs[:, [0, 2]]) / [2.4, math.radians(12)]
+    cost = 2 * np.maximum(share_of_limit - 0.5, 0).sum(axis=1)
+    return np.where(terminated, -3.0, 1 - cost)
+
+
+# ---- Network -------------------------------------------------------------------------------------
+
+
+class QNetwork(nn.Module):
+    """Observations (batch, obs_size) to the value of each action (batch, num_actions)."""
+
+    def __init__(self, obs_size: int, num_actions: int, hidden_size: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Linear(obs_size, hidden_size),
+            nn.LayerNorm(hidden_size),
+            nn.ReLU(),
+            nn.Linear(hidden_size, hidden_size),
+            nn.LayerNorm(hidden_size),
+            nn.ReLU(),
+        )
+        self.head = nn.Linear(hidden_size, num_actions)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.head(self.body(obs))
+
+
+@torch.no_grad()
+def greedy(network: QNetwork, obs: np.ndarray) -> np.ndarray:
+    device = next(network.parameters()).device
+    values = network(torch.as_tensor(obs, dtype=torch.float32, device=device))
+    return values.argmax(dim=1).cpu().numpy()
+
+
+# ---- Replay --------------------------------------------------------------------------------------
+
+
+class Step(NamedTuple):
+    """One step of every environment: each field has a row per environment."""
+
+    obs: np.ndarray
+    action: np.ndarray
+    reward: np.ndarray
+    next_obs: np.ndarray
+    terminated: np.ndarray
+    done: np.ndarray  # terminated, or cut by the time limit
+    keep: np.ndarray  # False for rows that must stay out of replay
+
+
+class Batch(NamedTuple):
+    obs: Tensor
+    action: Tensor
+    reward: Tensor  # the discounted sum of up to n rewards
+    next_obs: Tensor  # the observation after the last of them
+    discount: Tensor  # what the value of next_obs counts for
+
+
+class ReplayBuffer:
+    """A ring of n-step transitions. A step goes in once the n - 1 after it are known."""
+
+    def __init__(self, size: int, obs_size: int, n_step: int, gamma: float) -> None:
+        obs, scalar = np.zeros((size, obs_size), np.float32), np.zeros(size, np.float32)
+        action = np.zeros(size, np.int64)
+        self.columns: list[np.ndarray] = [obs, action, scalar, obs.copy(), scalar.copy()]
+        self.window: deque[Step] = deque(maxlen=n_step)
+        self.size, self.gamma, self.added = size, gamma, 0
+
+    def __len__(self) -> int:
+        return min(self.added, self.size)
+
+    def add(self, step: Step) -> None:
+        self.window.append(step)
+        if len(self.window) != self.window.maxlen:
+            return
+        # Fold the window from its end. Where an episode ended, forget all that came after.
+        reward, discount, next_obs = np.zeros(1), np.ones(1), step.next_obs
+        for later in reversed(self.window):
+            reward = later.reward + self.gamma * np.where(later.done, 0, reward)
+            discount = self.gamma * np.where(later.done, ~later.terminated, discount)
+            next_obs = np.where(later.done[:, None], later.next_obs, next_obs)
+        first = self.window[0]
+        fields = first.obs, first.action, reward, next_obs, discount
+        self.store([field[first.keep] for field in fields])
+
+    def store(self, fields: list[np.ndarray]) -> None:
+        rows = (self.added + np.arange(len(fields[0]))) % self.size
+        for column, field in zip(self.columns, fields, strict=True):
+            column[rows] = field
+        self.added += len(rows)
+
+    def sample(self, count: int, rng: np.random.Generator, device: torch.device) -> Batch:
+        rows = rng.integers(len(self), size=count)
+        return Batch(*(torch.from_numpy(column[rows]).to(device) for column in self.columns))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        oldest_first = np.arange(self.added - len(self), self.added) % self.size
+        fields = (torch.from_numpy(column[oldest_first]) for column in self.columns)
+        return dict(zip(Batch._fields, fields, strict=True))
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.store([state[name].numpy() for name in Batch._fields])
+
+
+def select_steps(episode: list[Step], rng: np.random.Generator) -> list[Step]:
+    """Selective replay: the last 3 steps, about sqrt(length) at random, and those near a cost."""
+    keep = rng.random(len(episode)) < len(episode) ** -0.5
+    costly = np.concatenate([step.reward for step in episode]) < 1
+    keep |= costly | np.append(costly[1:], False)
+    keep[-3:] = True
+    return [step._replace(keep=step.keep & k) for step, k in zip(episode, keep, strict=True)]
+
+
+# ---- Learning ------------------------------------------------------------------------------------
+
+
+@torch.no_grad()
+def td_target(batch: Batch, online: QNetwork, target: QNetwork) -> Tensor:
+    """Double DQN: the online network picks the action, the target network values it."""
+    best = online(batch.next_obs).argmax(dim=1, keepdim=True)  # (batch, 1)
+    # discount is 0 after a termination but not after a time limit, where the state lives on.
+    return batch.reward + batch.discount * target(batch.next_obs).gather(1, best).squeeze(1)
+
+
+def update(
+    batch: Batch, online: QNetwork, target: QNetwork, optimizer: torch.optim.Optimizer, tau: float
+) -> dict[str, Tensor]:
+    """One gradient step towards the TD target; then the target network follows."""
+    q = online(batch.obs).gather(1, batch.action[:, None]).squeeze(1)
+    loss = F.smooth_l1_loss(q, td_target(batch, online, target))
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    with torch.no_grad():
+        for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
+            follower.lerp_(leader, tau)
+    return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
+
+
+def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
+    obs_size, num_actions, first_action = inspect_env(args)
+    device = pick_device(args.device, auto="cpu")  # a network this small is fastest there
+    torch.manual_seed(args.seed)
+    shape = [obs_size, num_actions, args.hidden_size]
+    online = QNetwork(*shape).to(device)
+    target, best = copy.deepcopy(online), copy.deepcopy(online)
+    optimizer = torch.optim.Adam(online.parameters(), args.learning_rate, fused=True)
+    replay = ReplayBuffer(args.buffer_size, obs_size, args.n_step, args.gamma)
+    parts = {"online": online, "target": target, "best": best, "adam": optimizer, "replay": replay}
+    state = argparse.Namespace(steps=0, updates=0, epsilon=args.start_e, best_return=None)
+    run = Run(args, args.env_id, parts, state)
+
+    rng = np.random.default_rng([args.seed, state.steps])
+    envs, check_envs = make_envs(args, args.num_envs), make_envs(args, CHECK_EPISODES)
+    obs, _ = envs.reset(seed=int(rng.integers(2**31)))
+    resetting, returns = np.zeros(args.num_envs, bool), np.zeros(args.num_envs)
+    recent: deque[tuple[float, bool]] = deque(maxlen=100)  # episodes: (return, completed)
+    episode: list[Step] = []
+    losses: dict[str, Any] = {"td_loss": None, "q_values": None}
+    exploring_steps = max(args.exploration_fraction * args.total_timesteps, 1)
+    epsilon_drop = (args.start_e - args.end_e) * args.num_envs / exploring_steps
+
+    def finished() -> bool:
+        known = None not in (state.best_return, args.target_return)
+        solved = known and state.best_return >= args.target_return
+        return solved or state.steps >= args.total_timesteps
+
+    with run.training(args.total_timesteps, state.steps):
+        while not finished() and not run.interrupted:
+            # Act.
+            explore = rng.random(args.num_envs) < state.epsilon
+            random_action = rng.integers(num_actions, size=args.num_envs)
+            action = np.where(explore, random_action, greedy(online, obs))
+            next_obs, reward, terminated, truncated, _ = envs.step(action + first_action)
+            done = terminated | truncated
+            state.steps += args.num_envs
+            state.epsilon = max(state.epsilon - epsilon_drop, args.end_e)
+            returns += reward
+            recent.extend(zip(returns[done], ~terminated[done], strict=True))
+            returns[done] = 0
+
+            # Remember. The step after an episode's end only resets it, and is no transition.
+            if args.shape_reward:
+                reward = shaped_reward(next_obs, terminated)
+            step = Step(obs, action, reward, next_obs, terminated, done, keep=~resetting)
+            obs, resetting = next_obs, done
+            episode.append(step)
+            if done[0] or not args.selective_replay:
+                for step in select_steps(episode, rng) if args.selective_replay else episode:
+                    replay.add(step)
+                episode.clear()
+
+            # Learn.
+            if state.steps > args.learning_starts and len(replay) > 0:
+                rounds = done.sum() if args.update_after == "episode" else 1
+                for _ in range(rounds * args.updates):
+                    batch = replay.sample(args.batch_size, rng, device)
+                    losses = update(batch, online, target, optimizer, args.tau)
+                    state.updates += 1
+
+            # Check the greedy policy and keep the best, because DQN can unlearn what it had.
+            if state.steps % args.check_every < args.num_envs or finished() or run.interrupted:
+                score, _ = play(online, check_envs, seed=int(rng.integers(2**31)))
+                if state.best_return is None or score > state.best_return:
+                    state.best_return = score
+                    best.load_state_dict(online.state_dict())
+                    if args.render:
+                        watch(args, lambda obs: greedy(best, obs[None])[0] + first_action, "human")
+                mean_return, completed = np.mean(recent, axis=0) if recent else (None, None)
+                row = {"greedy_return": score, "episodic_return": mean_return, **losses}
+                run.log(state.steps, row | {"completed": completed, "epsilon": state.epsilon})
+                if run.save_due or finished():
+                    run.save({"shape": shape, "first_action": first_action, "q": best.state_dict()})
+
+    if state.updates == 0:
+        raise UsageError("no episode ended, so nothing was learnt: raise --total-timesteps")
+    totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
+    return run.folder, {"best_check_return": state.best_return, **totals}
+
+
+# ---- Evaluation ----------------------------------------------------------------------------------
+
+
+def play(network: QNetwork, envs: gym.vector.VectorEnv, seed: int) -> tuple[float, float]:
+    """One greedy episode in each environment: the mean return, and the share that lasted."""
+    assert isinstance(envs.single_action_space, gym.spaces.Discrete)
+    first_action = envs.single_action_space.start
+    obs, _ = envs.reset(seed=seed)
+    returns, playing = np.zeros(envs.num_envs), np.ones(envs.num_envs, bool)
+    completed = np.zeros(envs.num_envs, bool)
+    while playing.any():
+        obs, reward, terminated, truncated, _ = envs.step(greedy(network, obs) + first_action)
+        returns += reward * playing
+        completed |= playing & truncated & ~terminated
+        playing &= ~(terminated | truncated)
+    return float(returns.mean()), float(completed.mean())
+
+
+def watch(args: argparse.Namespace, policy: Callable[[Any], int], mode: str) -> list[Any]:
+    """Play one episode, in a window ("human") or into a list of frames ("rgb_array")."""
+    with gym.make(args.env_id, args.max_episode_steps, render_mode=mode) as env:
+        obs, _ = env.reset(seed=args.seed)
+        frames, done = [], False
+        while not done:
+            if mode == "rgb_array":
+                frames.append(env.render())
+            obs, _, terminated, truncated, _ = env.step(policy(obs))
+            done = terminated or truncated
+    return frames
+
+
+def load_network(run_dir: str | Path) -> tuple[QNetwork, int]:
+    path = Path(run_dir, "policy.pt")
+    saved = load_file(path)
+    with restoring(path):
+        network = QNetwork(*saved["shape"])
+        network.load_state_dict(saved["q"])
+    return network, saved["first_action"]
+
+
+def load_policy(run_dir: str | Path) -> Callable[[np.ndarray], int]:
+    """The best policy of a run, as a function from one observation to its greedy action."""
+    network, first_action = load_network(run_dir)
+    return lambda obs: int(greedy(network, np.asarray(obs)[None])[0]) + first_action
+
+
+def evaluate(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    # Training and its checks take seeds below 2**31, so these episodes are new to the policy.
+    seed = 2**31 + args.seed * FINAL_EPISODES
+    score, completed = play(load_network(folder)[0], make_envs(args, FINAL_EPISODES), seed)
+    if args.capture_video:
+        save_gif(folder / "policy.gif", watch(args, load_policy(folder), "rgb_array"), fps=50)
+    if args.render:
+        watch(args, load_policy(folder), "human")
+    return {"eval_return": score, "eval_completed": completed, "eval_episodes": FINAL_EPISODES}
+
+
+def save_gif(path: Path, frames: list[np.ndarray], fps: float) -> None:
+    first, *rest = (Image.fromarray(frame) for frame in frames)
+    data = io.BytesIO()
+    first.save(data, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
+    write_atomically(path, data.getvalue())
+
+
+# ---- Flags and the run folder: the same text in every trainer, from here to main ----------------
+
+FORMAT_VERSION = 1
+THIS_CALL = ["run_dir", "resume", "evaluate", "device", "render", "capture_video"]  # not saved
+SAVE_EVERY = 30  # seconds
+
+
+class UsageError(ValueError):
+    """A bad flag, file or folder. The message names the cause and the mend."""
+
+
+def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callable[[str], Any]:
+    """An argparse type: a finite int or float from low to high."""
+
+    def parse(text: str) -> Any:
+        value = kind(text)
+        if not low <= value <= high or abs(value) == math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not a number from {low} to {high}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse puts this name in its own messages
+    return parse
+
+
+class Parser(argparse.ArgumentParser):
+    class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
+        pass
+
+    def __init__(self, description: str | None) -> None:
+        super().__init__(description=description, formatter_class=self.Help, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+    def add_run_flags(self) -> Callable[..., argparse.Action]:
+        flag = self.add_argument_group("run").add_argument
+        flag("--seed", type=number(int, 0, 2**31), default=1, help="the same seed, the same run")
+        flag("--smoke", action="store_true", help="a few steps of every stage, in seconds")
+        flag("--run-dir", metavar="DIR", help="in place of runs/ENV__SCRIPT__SEED__TIME")
+        flag("--resume", metavar="DIR", help="go on with this run")
+        flag("--evaluate", metavar="DIR", help="score this run's policy, without training")
+        flag("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="for torch")
+        flag("--tensorboard", action="store_true", help="also log to TensorBoard")
+        return flag
+
+    def parse_run(self, argv: list[str] | None) -> argparse.Namespace:
+        """Typed flags win over the settings of a saved run or --smoke, and those over defaults."""
+        args = self.parse_args(argv)
+        if args.resume and (args.evaluate or args.run_dir):
+            self.error("--resume goes on in its own folder: leave out --evaluate and --run-dir")
+        if args.evaluate:
+            self.set_defaults(**load_file(Path(args.evaluate, "policy.pt"))["settings"])
+        elif args.resume:
+            self.set_defaults(**load_file(Path(args.resume, "config.json"))["settings"])
+        elif args.smoke:
+            self.set_defaults(**SMOKE)
+        return self.parse_args(argv)
+
+
+def pick_device(name: str, auto: str) -> torch.device:
+    available = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.mps.is_available()}
+    if name == "auto":
+        name = auto if available[auto] else "cpu"
+    if not available[name]:
+        raise UsageError(f"torch finds no {name} device here: use --device cpu")
+    return torch.device(name)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Whatever happens meanwhile, the path holds either all of the old file or all of the new."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def save_file(path: Path, content: dict[str, Any]) -> None:
+    """Write a .json or .pt file, stamped so that `load_file` knows it again."""
+    content = {"script": SCRIPT, "format_version": FORMAT_VERSION, **content}
+    data = io.BytesIO()
+    if path.suffix == ".json":
+        data.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+    else:
+        torch.save(content, data)
+    write_atomically(path, data.getvalue())
+
+
+def load_file(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UsageError(f"{path} does not exist: name the folder of a {SCRIPT} run")
+    try:
+        if path.suffix == ".json":
+            content = json.loads(path.read_bytes())
+        else:
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        script, newer = content["script"], content["format_version"] > FORMAT_VERSION
+    except Exception as error:  # torch has a different exception for each kind of damage
+        raise UsageError(f"{path} is damaged or is not from {SCRIPT}: restore it") from error
+    if script != SCRIPT:
+        raise UsageError(f"{path} is from {script}.py: open it with that script")
+    if newer:
+        raise UsageError(f"{path} is from a newer {SCRIPT}.py: update this one")
+    return content
+
+
+@contextmanager
+def restoring(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise UsageError(f"{path} does not fit: use the copy of the script that made it") from error
+
+
+def is_finite(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(is_finite, value.values()))
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return bool(value.isfinite().all())
+    return not isinstance(value, float) or math.isfinite(value)
+
+
+class Run:
+    """A run's folder, clock and progress bar.
+
+    A checkpoint holds `parts`, each with a state_dict, and `state`, a namespace of plain values.
+    With --resume, both are restored in place.
+    """
+
+    def __init__(
+        self, args: argparse.Namespace, task: str, parts: dict[str, Any], state: argparse.Namespace
+    ) -> None:
+        stamp = datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]
+        name = re.sub(r"[^\w-]", "-", f"{task}__{SCRIPT}__{args.seed}__{stamp}")
+        self.folder = Path(args.resume or args.run_dir or f"runs/{name}")
+        self.settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
+        self.parts, self.state, self.interrupted = parts, state, 0
+        self.rows: list[dict[str, Any]] = []
+        self.spent = {"train_seconds": 0.0, "cpu_seconds": 0.0}
+        held = {file.name for file in self.folder.glob("*")}
+        trained = held & {"checkpoint.pt", "policy.pt", "results.json"}
+        if not args.resume and (trained or held & {"config.json", "metrics.csv"}):
+            raise UsageError(f"{self.folder} holds a run: --resume it, or pick another --run-dir")
+        if args.resume and trained:  # a run that was killed before its first save starts afresh
+            self.restore(self.folder / "checkpoint.pt")
+        self.board: Any = self.open_board() if args.tensorboard else None
+        self.folder.mkdir(parents=True, exist_ok=True)
+        versions = {"python": sys.version.split()[0]} | {name: version(name) for name in PACKAGES}
+        save_file(self.folder / "config.json", {"settings": self.settings, "versions": versions})
+        # Rows logged after the checkpoint are about to be played again, so they go.
+        write_atomically(self.folder / "metrics.csv", self.csv_from(0))
+
+    def restore(self, path: Path) -> None:
+        saved = load_file(path)
+        for key, value in saved["settings"].items():
+            if key not in [*BUDGET, "tensorboard"] and self.settings.get(key, value) != value:
+                flag = "--" + key.replace("_", "-")
+                raise UsageError(f"{path} was trained with {flag} {value}: start anew to change it")
+        with restoring(path):
+            for name, part in self.parts.items():
+                part.load_state_dict(saved["parts"][name])
+            vars(self.state).update(saved["state"])
+            self.rows, self.spent = saved["rows"], saved["clock"]
+
+    def open_board(self) -> Any:
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError as error:
+            raise UsageError("--tensorboard needs its package: pip install tensorboard") from error
+        return SummaryWriter(self.folder, purge_step=self.rows[-1]["step"] + 1 if self.rows else 0)
+
+    @contextmanager
+    def training(self, total: int, done: int) -> Iterator[None]:
+        """In here, Ctrl-C and SIGTERM only set `interrupted`, so that the loop can save first."""
+
+        def interrupt(signum: int, frame: object) -> None:
+            self.interrupted = signum
+
+        before = {stop: signal.signal(stop, interrupt) for stop in (signal.SIGINT, signal.SIGTERM)}
+        self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
+        self.started = {"train_seconds": time.perf_counter(), "cpu_seconds": time.process_time()}
+        self.saved_at = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.spent, self.started = self.clock(), {}
+            self.bar.close()
+            if self.board:
+                self.board.close()
+            for stop, handler in before.items():
+                signal.signal(stop, handler)
+        self.draw_curves()
+        if self.interrupted:
+            quote = (lambda text: f'"{text}"') if os.name == "nt" else shlex.quote
+            program = f"python {quote(sys.argv[0])}" if sys.argv[0].endswith(".py") else sys.argv[0]
+            print(f"Saved. To go on: {program} --resume {quote(str(self.folder))}")
+            raise SystemExit(128 + self.interrupted)
+
+    def clock(self) -> dict[str, float]:
+        """Seconds of training so far, on the wall and on the CPU, over all resumes."""
+        now = {"train_seconds": time.perf_counter(), "cpu_seconds": time.process_time()}
+        return self.spent | {k: self.spent[k] + now[k] - then for k, then in self.started.items()}
+
+    def log(self, step: int, figures: dict[str, Any]) -> None:
+        """Add a row to metrics.csv. Every row has the same keys; None leaves a cell empty."""
+        row = {key: None if value is None else float(value) for key, value in figures.items()}
+        if not is_finite(row):
+            raise FloatingPointError(f"the loss is not finite at step {step}")
+        clock = self.clock()
+        row["SPS"] = step / max(clock["train_seconds"], 1e-6)
+        self.rows.append({"step": step, **row, **clock})
+        with (self.folder / "metrics.csv").open("ab") as file:
+            file.write(self.csv_from(len(self.rows) - 1))
+        known = {key: value for key, value in row.items() if value is not None}
+        self.bar.set_postfix(dict(list(known.items())[:1]), refresh=False)
+        self.bar.update(min(step, self.bar.total) - self.bar.n)
+        for key, value in known.items() if self.board else ():
+            group = "losses" if "loss" in key or "q_values" in key else "charts"
+            self.board.add_scalar(f"{group}/{key}", value, step)
+
+    def csv_from(self, start: int) -> bytes:
+        header = [self.rows[0]] if self.rows and start == 0 else []
+        text = io.StringIO()
+        csv.writer(text).writerows([*header, *(row.values() for row in self.rows[start:])])
+        return text.getvalue().encode()
+
+    @property
+    def save_due(self) -> bool:
+        return self.interrupted > 0 or time.perf_counter() - self.saved_at > SAVE_EVERY
+
+    def save(self, policy: dict[str, Any] | None) -> None:
+        """Write checkpoint.pt, and policy.pt if there is a policy yet."""
+        parts = {name: part.state_dict() for name, part in self.parts.items()}
+        if not is_finite(parts):
+            raise FloatingPointError("the weights are not finite")
+        progress = {"state": vars(self.state), "rows": self.rows, "clock": self.clock()}
+        settings = {"settings": self.settings}
+        save_file(self.folder / "checkpoint.pt", settings | progress | {"parts": parts})
+        if policy is not None:
+            save_file(self.folder / "policy.pt", settings | policy)
+        (self.folder / "results.json").unlink(missing_ok=True)  # it scored an older policy
+        if time.perf_counter() - self.saved_at > SAVE_EVERY:
+            self.draw_curves()
+        self.saved_at = time.perf_counter()
+
+    def draw_curves(self) -> None:
+        figure = Figure(figsize=(12, 3.6))
+        figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15, wspace=0.25)
+        panels = {"return": "Return", "loss": "Loss", "q_values": "Q-values"}
+        for axes, (word, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+            for key in (key for row in self.rows[:1] for key in row if word in key):
+                points = [(row["step"], row[key]) for row in self.rows if row[key] is not None]
+                axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
+                axes.legend(fontsize=8)
+            axes.set(title=title, xlabel="step")
+            axes.ticklabel_format(axis="x", scilimits=(0, 4))
+            axes.grid(alpha=0.3)
+        picture = io.BytesIO()
+        figure.savefig(picture, format="png")
+        write_atomically(self.folder / "curves.png", picture.getvalue())
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Turn the failures that a user can mend into one line and an exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # any console can then print any path
+    try:
+        yield
+    except (UsageError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+    except FloatingPointError as error:
+        mend = "any earlier checkpoint is untouched; try a lower --learning-rate"
+        raise SystemExit(f"error: {error}; {mend}") from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+
+
+def main(argv: list[str] | None = None) -> None:
+    with plain_errors():
+        args = parse_args(argv)
+        torch.set_num_threads(1)  # more threads only slow down matrices of this size
+        if args.evaluate:
+            inspect_env(args)
+            folder = Path(args.evaluate)
+            results = evaluate(args, folder)
+        else:
+            folder, totals = train(args)
+            results = evaluate(args, folder) | totals
+            save_file(folder / "results.json", results)
+        for name, value in results.items():
+            print(f"{name:<20}{round(value, 2):>12,}")
+        print(f"Run folder: {folder}")
+
+
+if __name__ == "__main__":
+    main()
