@@ -41,7 +41,7 @@ from contextlib import contextmanager
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 import gymnasium as gym
 import numpy as np
@@ -423,9 +423,8 @@ def evaluate(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
 
 def save_gif(path: Path, frames: list[np.ndarray], fps: float) -> None:
     first, *rest = (Image.fromarray(frame) for frame in frames)
-    data = io.BytesIO()
-    first.save(data, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
-    write_atomically(path, data.getvalue())
+    with atomic(path) as file:
+        first.save(file, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
 
 
 # ---- Flags and the run folder: the same text in every trainer, from here to main ----------------
@@ -496,15 +495,18 @@ def pick_device(name: str, auto: str) -> torch.device:
     return torch.device(name)
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
     """Whatever happens meanwhile, the path holds either all of the old file or all of the new."""
     partial = path.with_name(path.name + ".partial")
     try:
         with partial.open("wb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
+        raise OSError(f"cannot write {path}: is the disk full or read-only? ({error})") from error
     finally:
         partial.unlink(missing_ok=True)
 
@@ -512,12 +514,11 @@ def write_atomically(path: Path, data: bytes) -> None:
 def save_file(path: Path, content: dict[str, Any]) -> None:
     """Write a .json or .pt file, stamped so that `load_file` knows it again."""
     content = {"script": SCRIPT, "format_version": FORMAT_VERSION, **content}
-    data = io.BytesIO()
-    if path.suffix == ".json":
-        data.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
-    else:
-        torch.save(content, data)
-    write_atomically(path, data.getvalue())
+    with atomic(path) as file:
+        if path.suffix == ".json":
+            file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+        else:
+            torch.save(content, file)
 
 
 def load_file(path: Path) -> dict[str, Any]:
@@ -581,8 +582,8 @@ class Run:
         self.folder.mkdir(parents=True, exist_ok=True)
         versions = {"python": sys.version.split()[0]} | {name: version(name) for name in PACKAGES}
         save_file(self.folder / "config.json", {"settings": self.settings, "versions": versions})
-        # Rows logged after the checkpoint are about to be played again, so they go.
-        write_atomically(self.folder / "metrics.csv", self.csv_from(0))
+        with atomic(self.folder / "metrics.csv") as file:
+            file.write(self.csv_from(0))  # rows newer than the checkpoint will be played again
 
     def restore(self, path: Path) -> None:
         saved = load_file(path)
@@ -689,9 +690,8 @@ class Run:
             axes.set(title=title, xlabel="step")
             axes.ticklabel_format(axis="x", scilimits=(0, 4))
             axes.grid(alpha=0.3)
-        picture = io.BytesIO()
-        figure.savefig(picture, format="png")
-        write_atomically(self.folder / "curves.png", picture.getvalue())
+        with atomic(self.folder / "curves.png") as file:
+            figure.savefig(file, format="png")
 
 
 @contextmanager
