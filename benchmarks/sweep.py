@@ -77,7 +77,7 @@ def plan(argv: list[str]) -> tuple[argparse.Namespace, list[Job]]:
         action="append",
         default=[],
         metavar=("FLAG", "VALUE"),
-        help="a flag without its dashes, then its values (on and off for a switch); may be repeated",
+        help="a flag without dashes, then its values (on and off for a switch); repeatable",
     )
     flag("--metric", nargs="+", help="keys of results.json, nested ones as a.b; plots the first")
     flag("--jobs", type=int, help="runs at once (default: one for each core; on Slurm, all)")
@@ -181,7 +181,7 @@ def read_results(job: Job) -> dict[str, float]:
     """The numbers in a run's results.json, nested keys joined with dots."""
 
     def flatten(tree: dict[str, Any], prefix: str) -> dict[str, float]:
-        flat = {}
+        flat: dict[str, float] = {}
         for key, value in tree.items():
             if isinstance(value, dict):
                 flat |= flatten(value, f"{prefix}{key}.")
