@@ -1,0 +1,1816 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "astropy>=8.0",
+#     "matplotlib>=3.11",
+#     "numpy>=2.4",
+#     "pillow>=13.0",
+#     "scipy>=1.17",
+#     "tqdm>=4.70",
+# ]
+# ///
+"""From a folder of spectra to inspection sheets, radial velocities and grades.
+
+    python spectra_plot.py                                    # draw a few synthetic spectra
+    python spectra_plot.py night1/ --measure --out night1.pdf
+    python spectra_plot.py --table results.csv --review       # grade them, one key each
+
+Wavelength axes follow Greisen et al. (2006, A&A 446, 747) and IRAF's multispec format, air and
+vacuum Morton (2000, ApJS 130, 403), and velocities Tonry and Davis (1979, AJ 84, 1511).
+
+Where to start changing it: ROLES holds the column names that are understood, TEMPLATES the lines
+that measure a velocity, LINES and ZOOMS what is marked and enlarged, and Sheet the drawing.
+"""
+
+import argparse
+import bz2
+import csv
+import gzip
+import io
+import itertools
+import lzma
+import math
+import os
+import re
+import shutil
+import signal
+import sys
+import warnings
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, fields, replace
+from functools import cache, partial
+from glob import glob
+from pathlib import Path, PureWindowsPath
+from typing import Any, BinaryIO, NamedTuple, NoReturn, cast
+from unicodedata import normalize
+
+import numpy as np
+from astropy import units
+from astropy.io import fits
+from astropy.table import Table
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.backends.backend_pdf import PdfPages
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.polynomial import Chebyshev, Legendre
+from PIL import Image, PngImagePlugin
+from scipy import fft, ndimage
+from tqdm import tqdm
+
+__all__ = ["main", "measure_velocity", "plot_spectrum", "read_spectrum", "read_table"]
+
+Array = np.ndarray
+Row = dict[str, Any]  # one object of the results table, keyed by COLUMNS
+
+C = 299_792.458  # km/s
+MAX_BYTES = 200_000_000  # of one file, once unpacked
+MIN_PIXELS = 8  # anything shorter is a list of something else
+
+# Angstrom at rest and, as is the custom, in air above 2000 and in vacuum below.
+LINES = (
+    *[("Hβ", 4861.33), ("Mg b", 5175.0), ("Na D", 5892.0), ("Hα", 6562.8)],  # noqa: RUF001
+    *[("Ca II", 8498.02), ("Ca II", 8542.09), ("Ca II", 8662.14)],
+    *[("Ca K", 3933.66), ("Ca H", 3968.47), ("Hδ", 4101.73), ("Hγ", 4340.46)],  # noqa: RUF001
+    *[("[O II]", 3727.4), ("[O III]", 5006.84), ("[N II]", 6583.45), ("[S II]", 6723.6)],
+    *[("Lyα", 1215.67), ("C IV", 1549.06), ("C III]", 1908.73), ("Mg II", 2798.3)],  # noqa: RUF001
+    *[("Paβ", 12818.1), ("Paα", 18751.0), ("Brγ", 21655.3)],  # noqa: RUF001
+)
+ZOOMS = ((5800, 6700), (8400, 8750), (4800, 5300), (3680, 4400), (1170, 1600))  # best first
+
+
+class BadInput(ValueError):
+    """A fault in what the user gave us: reported in a line, without a traceback."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags that decide what a sheet shows; parse_args describes them."""
+
+    correct: bool = True
+    smooth: float = 1.0
+    zooms: Sequence[Sequence[float]] = ()
+    lines: Sequence[tuple[str, float]] = LINES
+    index: int | None = None
+    medium: str | None = None
+    measure: bool = False
+
+
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    def line(text: str) -> tuple[str, float]:
+        label, _, wavelength = text.rpartition("=")
+        return label or wavelength, float(wavelength)
+
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.error = fail  # type: ignore[method-assign]
+
+    add = parser.add_argument_group("input").add_argument
+    add("paths", nargs="*", type=Path, metavar="FILES_OR_FOLDERS", help="FITS or text spectra")
+    add("--table", type=Path, metavar="CSV", help="a results table that names the files")
+    add("--index", type=int, help="which spectrum of a file, from 0 (default: best or first)")
+    add("--medium", choices=["air", "vacuum"], help="for files that do not say (default: guess)")
+    add("--measure", action="store_true", help="measure even the velocities that are given")
+
+    add = parser.add_argument_group("sheet").add_argument
+    add("--smooth", type=float, default=1.0, help="Gaussian sigma in pixels (default: 1)")
+    add(
+        "--zoom",
+        dest="zooms",
+        action="append",
+        nargs=2,
+        type=float,
+        default=[],
+        metavar=("FROM", "TO"),
+        help="Angstrom as on the axis; once or twice (default: 5800 6700 and 8400 8750 at rest)",
+    )
+    add(
+        "--lines",
+        nargs="*",
+        type=line,
+        default=LINES,
+        metavar="[NAME=]ANGSTROM",
+        help="lines to mark, at rest and in air (default: the usual ones)",
+    )
+    add("--no-correct", dest="correct", action="store_false", help="stay in the observed frame")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--out", type=Path, help="a folder for PNGs, or NAME.pdf (default: sheets)")
+    add("--workers", type=int, help="processes that draw PNGs (default: one for each core)")
+    add("--smoke", action="store_true", help="run every stage on synthetic spectra, in seconds")
+
+    add = parser.add_argument_group("review").add_argument
+    add("--review", action="store_true", help="grade the sheets in a window")
+    add("--grades", type=Path, default="grades.csv", help="their file (default: %(default)s)")
+    add(
+        "--keys",
+        nargs="+",
+        default=["1=bad", "2=doubtful", "3=good", "4=certain"],
+        metavar="KEY=MEANING",
+        help="the grades (default: 1=bad 2=doubtful 3=good 4=certain)",
+    )
+
+    args = parser.parse_args(argv)
+    if bool(args.paths) + bool(args.table) + args.smoke > 1:
+        fail("give only one of FILES_OR_FOLDERS, --table and --smoke")
+    if not 0 <= args.smooth <= 1000:
+        fail("--smooth must be from 0 to 1000 pixels")
+    if len(args.zooms) > 2 or not all(0 < low < high < math.inf for low, high in args.zooms):
+        fail("--zoom takes two rising wavelengths, as in --zoom 6400 6700, at most twice")
+    if not all(0 < wavelength < math.inf for _, wavelength in args.lines):
+        fail("--lines takes positive wavelengths, as in --lines 6562.8 HeI=5875.6")
+    if args.index is not None and args.index < 0:
+        fail("--index must be 0 or more")
+    if args.workers is not None and args.workers < 1:
+        fail("--workers must be 1 or more")
+    if not all(re.fullmatch(r"(?![nbq])[a-zA-Z0-9](=.*)?", key) for key in args.keys):
+        fail("--keys takes letters or digits other than n, b and q, as in --keys s=star g=galaxy")
+    return args
+
+
+def fail(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    raise SystemExit(2)
+
+
+# ---- Wavelength axes ---------------------------------------------------------------------------
+
+
+class Axis(NamedTuple):
+    angstrom: Array
+    medium: str | None  # None where the file does not say
+    assumed_unit: str | None  # None where the file does say
+
+
+def refractive_index(vacuum: Any) -> Any:
+    """Vacuum wavelength / air wavelength. Below 2000 Angstrom nobody quotes air."""
+    s2 = (1e4 / np.maximum(vacuum, 2000)) ** 2
+    n = 1 + 8.34254e-5 + 2.406147e-2 / (130 - s2) + 1.5998e-4 / (38.9 - s2)
+    return np.where(vacuum > 2000, n, 1.0)
+
+
+def to_vacuum(air: Any) -> Any:
+    return air * refractive_index(air * refractive_index(air))
+
+
+def number(value: Any) -> float:
+    """A header card as a float, or NaN if it is missing, text or a placeholder."""
+    with suppress(TypeError, ValueError):
+        if not isinstance(value, bool) and float(value) not in (-999, -9999):
+            return float(value)
+    return math.nan
+
+
+def card(header: Any, *keys: str, default: float = math.nan) -> float:
+    """The first of these cards that holds a number."""
+    values = (number(header.get(key)) for key in keys)
+    return next(filter(math.isfinite, values), default)
+
+
+def make_axis(values: Array, unit: str, label: str) -> Axis:
+    """Convert to Angstrom. The label (a CTYPE, a column's name) may give the unit and medium."""
+    words = set(re.findall(r"[^\W\d_]+", f"{unit or label} ".lower()))
+    scales = {
+        1.0: {"a", "aa", "å", "ang", "angs", "angstrom", "angstroms", "angstroem", "ångström"},
+        10.0: {"nm", "nanometer", "nanometers", "nanometre", "nanometres"},
+        1e4: {"um", "µm", "μm", "mu", "micron", "microns", "micrometer", "micrometers"},
+    }
+    scale = next((scale for scale, names in scales.items() if words & names), None)
+    if unit and (scale is None or re.search(r"\d", unit)):  # m, 0.1 nm, km/s and the like
+        try:
+            scale = units.Unit(unit.lower() if unit.isupper() else unit).to("Angstrom")
+        except ValueError as cause:  # a unit that nobody knows counts as a missing one
+            foreign = re.search(r"(?i)pix|chan|deg|hz|ev$|/s|-1$", unit)
+            if foreign or isinstance(cause, units.UnitConversionError):
+                raise BadInput(f"its axis is in {unit}, which is not a wavelength") from None
+
+    known = values[np.isfinite(values) & (values > 0)]
+    if known.size < MIN_PIXELS or np.ptp(known) == 0:
+        raise BadInput("its wavelengths are missing, not positive or all the same")
+    if known.min() == 1 and np.all(np.diff(known) == 1):
+        raise BadInput("its axis is 1, 2, 3...: pixel numbers, with no wavelength calibration")
+
+    assumed = None
+    if scale is None:
+        ranges = [(912, 3e5, "Angstrom"), (200, 912, "nm"), (0.2, 30, "um"), (1e-8, 3e-5, "m")]
+        assumed = next((name for low, high, name in ranges if low <= np.median(known) < high), None)
+        if assumed is None:
+            raise BadInput(f"its axis has no unit, and {np.median(known):.4g} suggests none")
+        scale = units.Unit(assumed).to("Angstrom")
+
+    medium = None
+    if re.search(r"(?<![a-z])(air|awav)|obs\.atmos", label.lower()):
+        medium = "air"
+    elif "vac" in label.lower():
+        medium = "vacuum"
+    return Axis(values * scale, medium, assumed)
+
+
+def iraf_text(header: fits.Header, axis: int) -> str:
+    """IRAF cuts a long string into cards of 68 characters, whose trailing blanks matter."""
+    cards = header[f"WAT{axis}_*"]
+    return "".join(str(cards[key]).ljust(68) for key in sorted(cards))
+
+
+def iraf_unit(header: fits.Header) -> str:
+    found = re.search(r"units\s*=\s*(\S+)", iraf_text(header, 1))
+    return found[1] if found else ""
+
+
+def header_axis(header: fits.Header, k: int, size: int) -> Axis:
+    """The wavelengths along FITS axis k, from the standard's cards or IRAF's."""
+    ctype = str(header.get(f"CTYPE{k}") or "").upper()
+    unit = str(header.get(f"CUNIT{k}") or iraf_unit(header)).strip()
+    if re.match(r"RA\b|DEC\b|[GE]L(ON|AT)", ctype):
+        raise BadInput("it is an image of the sky, not a spectrum")
+    if re.match(r"VRAD|VOPT|VELO|FELO|FREQ|ENER|WAVN|ZOPT|BETA|TIME", ctype):
+        raise BadInput(f"its axis is {ctype} in {unit or 'no unit'}, which is not a wavelength")
+    if re.match(r"(WAVE|AWAV)-(TAB|GR.|.2.)", ctype):
+        raise BadInput(f"its {ctype} axis is not supported; resample it to a linear one")
+
+    start = card(header, f"CRVAL{k}", "COEFF0", "W0")
+    step = card(header, f"CDELT{k}", "COEFF1", "WPC") * card(header, f"PC{k}_{k}", default=1)
+    step = card(header, f"CD{k}_{k}", default=0) or step
+    counts_pixels = step in (1, 2, 4) and (0 <= start <= step or (ctype == "PIXEL" and not unit))
+    square_pixels = abs(step) < 0.01 and abs(step) == abs(card(header, "CD2_2", "CDELT2"))
+    if not math.isfinite(start + step) or counts_pixels or (square_pixels and not ctype + unit):
+        raise BadInput("it is a plain image: no wavelength axis (CRVAL1 with CD1_1 or CDELT1)")
+    # The standard's default for CRPIX is 0, but the programs that leave it out mean 1.
+    offset = step * (np.arange(1, size + 1) - card(header, f"CRPIX{k}", default=1))
+
+    logarithmic = card(header, "DC-FLAG") == 1 or "COEFF0" in header or "LOG" in ctype
+    if logarithmic and 2 < start < 5 and unit != "um":  # larger values are not logarithms
+        values, unit = 10 ** (start + offset), unit or "Angstrom"
+    elif ctype.endswith("-LOG"):
+        values = start * np.exp(offset / start)
+    elif "LOG" in ctype and 5 < start < 12:  # natural logarithms
+        values = np.exp(start + offset)
+    else:
+        values = start + offset
+
+    standard = {"WAVE": "vacuum", "AWAV": "air"}.get(ctype.split("-")[0], "")
+    if standard and not unit and abs(start) < 1e-3:  # a larger value is not the standard's metres
+        unit = "m"
+    return make_axis(values, unit, f"{ctype} {standard}")
+
+
+def multispec_axes(header: fits.Header, size: int) -> Iterator[Axis]:
+    """One axis for each order: "ap beam dtype w1 dw nw z low high [weight offset function]..."."""
+    pixel = np.arange(1, size + 1) - card(header, "LTV1", default=0)
+    pixel = pixel / card(header, "LTM1_1", default=1)
+    for text in re.findall(r'spec\d+\s*=\s*"([^"]*)"', iraf_text(header, 2)):
+        _, _, dtype, start, step, _, z, _, _, *rest = map(float, text.replace("D", "E").split())
+        if dtype < 0:
+            raise BadInput("its orders have no wavelength calibration (dtype -1)")
+        values = np.zeros(size) if dtype == 2 else start + step * (pixel - 1)
+        if dtype == 1 and start < 20:
+            values = 10**values
+        while dtype == 2 and rest:
+            weight, offset, kind, order, low, high, *rest = rest
+            if kind not in (1, 2, 3, 4):
+                raise BadInput(f"IRAF's function type {kind:g} is not supported; run dispcor on it")
+            count = int(order) + {3: 3, 4: 1}.get(int(kind), 0)
+            terms, rest = rest[:count], rest[count:]
+            if kind <= 2:
+                curve = (Chebyshev if kind == 1 else Legendre)(terms, domain=(low, high))(pixel)
+            else:
+                from scipy.interpolate import BSpline  # slow to import and seldom needed
+
+                degree, norm = (3, 6) if kind == 3 else (1, 1)
+                spline = BSpline(np.arange(-degree, count + 1), terms, degree)
+                curve = norm * spline((pixel - low) / (high - low) * order)
+            values += weight * (offset + curve)
+        yield make_axis(values / (1 + z), iraf_unit(header), "")
+
+
+# ---- Reading spectra ---------------------------------------------------------------------------
+
+# What a column, an HDU or a row of an image holds, by the words in its name. The first match wins.
+ROLES = {
+    "other": r"sky\w*|back\w*|bkg\w*|\w*mask|bad\w*|dq|qual\w*|model|cont|continuum|resolution",
+    "ivar": r"ivar\w*|invvar|inverse|weight",
+    "variance": r"var|variance|stat",
+    "error": r"\w*err|err\w*|\w*error|sig|sigma|noise|unc\w*|std\w*|e (flux|flam)|[de]flux",
+    "loglam": r"loglam\w*|logwave\w*|log (lam|wave)\w*",
+    "wave": r"wav\w*|awav|lam|lambda\w*|wl|wvl|λ|spectral axis|angstroms?",
+    "flux": r"flux\w*|flam\w*|fnu|f (lam|lambda|nu)|spec|spectrum|intensity|counts|sci|(sci)?data",
+}
+NOISE_POWERS = {"error": 1.0, "variance": 0.5, "ivar": -0.5}  # sigma = array ** power
+
+
+@dataclass
+class Spectrum:
+    """One spectrum, with every pixel as its file has it; `good` tells which can be believed."""
+
+    wavelength: Array  # Angstrom, ascending, in `medium`
+    flux: Array
+    noise: Array | None = None  # one sigma
+    flux_unit: str = ""
+    medium: str = "air"
+    medium_stated: bool = False
+    assumed_unit: str | None = None
+    choice: str = ""  # which one this is, where the file has several
+    header_row: Row = field(default_factory=dict)  # the COLUMNS that the file itself fills
+    strip: Array | None = None
+    slit_heights: dict[int, int] = field(default_factory=dict)  # END_n - START_n, by detection
+    thumbnail: Array | None = None
+
+    @property
+    def good(self) -> Array:
+        flux = self.flux
+        good = np.isfinite(flux) & ~np.isin(flux, (-999, -9999))
+        good &= ~ndimage.binary_opening(flux == 0, np.ones(8))  # runs of zeros are padding
+        if np.any(good & (flux != 0)):  # placeholders such as -2.5e30
+            good &= abs(flux) < 1e15 * np.percentile(abs(flux[good & (flux != 0)]), 10)
+        if self.noise is not None:
+            good &= np.isfinite(self.noise) & (self.noise > 0)
+        return good
+
+
+class Candidate(NamedTuple):
+    """A spectrum as it lies in a file, before one is chosen and tidied."""
+
+    axis: Axis
+    flux: Array
+    noise: Array | None
+    flux_unit: str
+    header: Any
+
+
+def role(name: str) -> str | None:
+    # Leave out a unit in brackets, and the remarks in "spectrum - background fit, weights none".
+    words = " ".join(re.findall(r"[^\W\d_]+", re.split(r"[:(\[]| - ", name.lower())[0]))
+    return next(
+        (role for role, names in ROLES.items() if re.search(rf"\b({names})\b", words)), None
+    )
+
+
+def as_sigma(kind: str, values: Array) -> Array:
+    return np.asarray(values, float) ** NOISE_POWERS[kind]
+
+
+def pixel_scatter(flux: Array) -> Array:
+    """Each pixel's departure from its neighbours, scaled so that the median is the noise.
+
+    This is DER_SNR (Stoehr et al. 2008). It skips the next pixel, which resampling correlates.
+    """
+    return 0.6052 * abs(ndimage.convolve1d(flux, [-1, 0, 2, 0, -1], mode="mirror"))
+
+
+def guess_noise(flux: Array, second: Array) -> str | None:
+    """Whether an unlabelled second row is error, variance or ivar: whichever fits the scatter."""
+    known = np.isfinite(flux) & np.isfinite(second) & (second > 0)
+    if known.sum() < max(100, known.size / 2):
+        return None
+    scatter, level = (
+        np.log([np.median(part) for part in np.array_split(values, 16)])
+        for values in (pixel_scatter(flux[known].astype(float)), second[known])
+    )
+    misses = {kind: scatter - power * level for kind, power in NOISE_POWERS.items()}
+    # Resampling and real lines bias the level of the scatter, so its shape counts for more.
+    costs = {kind: miss.std() + abs(miss.mean()) / 3 for kind, miss in misses.items()}
+    best = min(costs, key=lambda kind: costs[kind])
+    return best if costs[best] < 1 else None
+
+
+def table_spectra(data: Any, columns: dict[str, str], header: Any) -> Iterator[Candidate]:
+    """A table has a pixel in each row or a spectrum in each row. `columns` maps name to unit."""
+    names = list(columns)
+
+    def find(*roles: str, after: int = 0) -> str | None:
+        matches = [name for name in names[after:] + names[:after] if role(name) in roles]
+        return min(matches, key=lambda name: name.lower() != "flux", default=None)
+
+    wave, flux = find("wave", "loglam"), find("flux")
+    if not wave or not flux:
+        raise BadInput(f"no columns of wavelength and flux among {', '.join(names)[:80]}")
+    error = find(*NOISE_POWERS, after=names.index(flux))
+    label = f"{wave}: {header.get(f'TUCD{names.index(wave) + 1}', '')}"
+
+    def rows(name: str) -> Any:
+        column = data[name]
+        return column if column.dtype == object else np.atleast_2d(column.squeeze())
+
+    for i, (values, fluxes) in enumerate(zip(rows(wave), rows(flux), strict=True)):
+        axis = array_axis(values, columns[wave], label)
+        noise = as_sigma(str(role(error)), rows(error)[i]) if error else None
+        yield Candidate(axis, fluxes, noise, columns[flux], header)
+
+
+def array_axis(values: Array, unit: str, label: str) -> Axis:
+    values = np.asarray(values, float)
+    if role(label) == "loglam":
+        return make_axis(10**values, "Angstrom", label)
+    return make_axis(values, unit, label)
+
+
+def image_spectra(hdu: Any, others: list[Any]) -> Iterator[Candidate]:
+    """An image has a spectrum in each row, unless its rows are the flux, error and sky of one."""
+    header = hdu.header
+    spectral = (k for k in (2, 3) if re.match("WAVE|AWAV|LAMBDA", str(header.get(f"CTYPE{k}"))))
+    k = next((k for k in spectral if k <= len(hdu.shape)), 1)
+    if k == 3 and min(hdu.shape[-2:]) > 1:
+        raise BadInput("it is a data cube; extract a spectrum from it first")
+    data = np.moveaxis(hdu.data, -k, -1)
+    size = data.shape[-1]
+
+    def companion(*roles: str) -> Any:
+        """The next HDU that has such a role; B_FLUX goes with B_IVAR, not with R_IVAR."""
+        words = set(hdu.name.split("_"))
+        matches = [
+            other
+            for other in others
+            if role(other.name) in roles and other.shape in (hdu.shape, (size,))
+        ]
+        return max(matches, key=lambda x: len(words & set(x.name.split("_"))), default=None)
+
+    def rows(array: Array) -> Array:
+        return array.reshape(-1, size)
+
+    if wave := companion("wave", "loglam"):
+        unit = str(wave.header.get("BUNIT", ""))
+        label = f"{wave.name}: {wave.header.get('AIRORVAC', '')}"
+        axes = [array_axis(values, unit, label) for values in rows(wave.data)]
+    elif "multispec" in iraf_text(header, 2):
+        axes = list(multispec_axes(header, size))
+    else:
+        axes = [header_axis(header, k, size)]
+
+    labels = [
+        str(header.get(f"BANDID{n}") or header.get(f"ARRAY{n}") or header.get(f"ROW{n}") or "")
+        for n in range(1, min(len(data), 9) + 1)
+    ]
+    roles = [role(label) for label in labels]
+    few_rows = data.ndim == 2 and 2 <= len(data) <= 6 and len(axes) == 1
+    flux, noise = data, None
+    if error := companion(*NOISE_POWERS):
+        noise = np.moveaxis(as_sigma(str(role(error.name)), error.data), -k, -1)
+    elif data.ndim == 3 or (data.ndim == 2 and len(data) > 1 and labels[1] and len(axes) == 1):
+        flux = data[roles.index("flux") if "flux" in roles else 0]
+        kinds = [(kind, band) for kind, band in zip(roles, data, strict=False) if kind]
+        noise = next((as_sigma(*pair) for pair in kinds if pair[0] in NOISE_POWERS), None)
+    elif few_rows and "APNUM2" not in header and (kind := guess_noise(data[0], data[1])):
+        flux, noise = data[0], as_sigma(kind, data[1])
+
+    sigmas = itertools.repeat(None) if noise is None else itertools.cycle(rows(noise))
+    for axis, fluxes, sigma in zip(itertools.cycle(axes), rows(flux), sigmas, strict=False):
+        yield Candidate(axis, fluxes, sigma, str(header.get("BUNIT", "")), header)
+
+
+def fits_spectra(hdus: fits.HDUList) -> list[Candidate]:
+    images = [hdu for hdu in hdus if hdu.is_image and hdu.shape]
+    found: list[Candidate] = []
+    causes = []
+    for i, hdu in enumerate(hdus):
+        # In the original layout HDU 1 is the flux, whatever it is called.
+        original = i == 1 and bool(hdus[0].header["START_*"])
+        try:
+            if isinstance(hdu, fits.BinTableHDU | fits.TableHDU):
+                columns = {column.name: column.unit or "" for column in hdu.columns}
+                found += table_spectra(hdu.data, columns, hdu.header)
+            elif hdu in images and (original or holds_flux(hdu, first=not found)):
+                at = images.index(hdu)
+                found += image_spectra(hdu, images[at + 1 :] + images[:at][::-1])
+        except BadInput as cause:
+            causes.append(cause)
+    if not found:
+        raise causes[0] if causes else BadInput("it holds no spectrum")
+    return found
+
+
+def holds_flux(hdu: Any, first: bool) -> bool:
+    """Whether an image could be spectra. An unknown 2D one after a spectrum is a picture."""
+    if kind := role(hdu.name):
+        return kind == "flux"
+    return hdu.name not in ("2D", "THUMBNAIL") and (first or len(hdu.shape) == 1)
+
+
+def text_spectra(text: str) -> list[Candidate]:
+    """Columns of numbers. Unless a line above names them, they are wavelength, flux and error."""
+    if text.startswith("# %ECSV"):
+        table = Table.read(text, format="ascii.ecsv").filled(np.nan)
+        columns = {name: str(table[name].unit or "") for name in table.colnames}
+        return list(table_spectra(table, columns, {}))
+
+    lines = [line.strip() for line in text.replace("\u2212", "-").splitlines() if line.strip()]
+    body = [line for line in lines if line[0] not in "#%!"]
+    sample = body[len(body) // 2] if body else ""
+    spaced = re.fullmatch(r"\S+,\d+\s+[^,\s].*", sample)  # 4000,5 1,25 has decimal commas
+    separator = next((mark for mark in ";\t|," if mark in sample and not spaced), None)
+
+    def cells(line: str) -> list[str]:
+        return [cell.strip(" \"'") for cell in line.lstrip("#%! ").split(separator)]
+
+    def numbers(line: str) -> list[float]:
+        return [number(cell.replace(",", ".").replace("D", "E")) for cell in cells(line)]
+
+    width = len(cells(sample))
+    parsed = {i: numbers(line) for i, line in enumerate(lines) if line[0] not in "#%!"}
+    rows = {i: row for i, row in parsed.items() if len(row) == width and np.isfinite(row).any()}
+    if width < 2 or len(rows) < max(MIN_PIXELS, len(body) / 2):
+        raise BadInput("it is neither FITS nor a text table of wavelength and flux")
+    data = np.array(list(rows.values())).T
+
+    for line in reversed(lines[: min(rows)]):
+        names = cells(line) if separator else re.findall(r"[^\s#]+(?:\s*[(\[].*?[)\]])?", line)
+        if len(names) == width and {"wave", "loglam"} & set(map(role, names)):
+            if "flux" not in map(role, names) and role(names[1]) is None:
+                names[1] = f"flux ({names[1]})"
+            break
+    else:
+        steps = np.diff(data[0])
+        if max(np.mean(steps > 0), np.mean(steps < 0)) < 0.9:
+            raise BadInput("its first column is no wavelength; name the columns in a header line")
+        kind = guess_noise(data[1], data[2]) if width > 2 else None
+        names = ["wavelength", "flux", kind or "unknown"][:width]
+    columns = {name: "".join(re.findall(r"[(\[](.*)[)\]]", name)) for name in names}
+    return list(table_spectra(dict(zip(names, data, strict=False)), columns, {}))
+
+
+def read_bytes(path: Path) -> bytes:
+    """The unpacked contents of a file, once a pass that keeps nothing has shown that they fit."""
+    with path.open("rb") as file:
+        magic = file.read(3)
+    openers: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\xfd7z": lzma.open}
+    try:
+        with openers.get(magic, open)(path, "rb") as file:
+            while file.read(1 << 20):
+                check_size(file.tell())
+            file.seek(0)
+            return file.read()
+    except EOFError:
+        raise BadInput("it is truncated; copy or download it again") from None
+
+
+def check_size(size: float) -> None:
+    if size > MAX_BYTES:
+        raise BadInput(f"it is over the size limit of {MAX_BYTES / 1e6:g} MB unpacked (MAX_BYTES)")
+
+
+def decode(raw: bytes) -> str:
+    """Text as any editor or spreadsheet saves it."""
+    if raw.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return raw.decode("utf-16", errors="replace")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", errors="replace")
+
+
+def open_fits(raw: bytes) -> fits.HDUList:
+    truncated = BadInput("it is truncated; copy or download it again")
+    try:
+        hdus = fits.open(io.BytesIO(raw), lazy_load_hdus=False, ignore_missing_simple=True)
+    except OSError:
+        raise truncated from None
+    # Astropy only warns of a short file, and drops an HDU whose header is cut.
+    last = hdus[-1].fileinfo()
+    end = last["datLoc"] + last["datSpan"]
+    padding = -hdus[-1].size % 2880
+    if len(raw) < end - padding or raw[end : end + 1] == b"X":
+        raise truncated
+    check_size(sum(hdu.size for hdu in hdus))  # a tile-compressed image counts as unpacked
+    return hdus
+
+
+def graded_bad(header: Any) -> bool:
+    """Redshift surveys grade from 1, a failure, to 4; 3 is the lowest that they use."""
+    return 0 < card(header, "QUALITY", "NQ", "QOP") < 3
+
+
+def header_row(hdus: Any, header: Any) -> Row:
+    """The file's own redshift and statistics: in a header, or in a table of one row."""
+    tables = [hdu.data for hdu in hdus if getattr(hdu, "columns", None) and len(hdu.data) == 1]
+    catalogues = [
+        {name.upper(): table[name][0] for name in table.names if name[0] in "zZ"}
+        for table in tables
+    ]
+    row = {name: card(header, name) for name in ("SN1", "SN2", "SG")}
+    for cards in (header, *catalogues):
+        velocity = card(cards, "VREL", default=C * card(cards, "Z", "REDSHIFT"))
+        if velocity > -C / 2 and velocity != 0:  # -1, -9 and an exact 0 are placeholders
+            error = card(cards, "VERR", default=C * card(cards, "Z_ERR", "ZERR"))
+            warned = int(card(cards, "ZWARNING", "ZWARN", default=0)) & ~16  # 16 is harmless
+            row |= {"VREL": velocity, "VERR": error if error > 0 else math.nan}
+            return row | {"TDR": card(cards, "TDR"), "RELIABLE": not (warned or graded_bad(cards))}
+    return row
+
+
+def read_spectrum(path: Any, index: int | None = None, medium: str | None = None) -> Spectrum:
+    """Read a FITS or text spectrum, or raise a ValueError that gives the cause.
+
+    `index` picks one of several spectra, from 0. `medium` applies where the file states none.
+    """
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of untidy cards, and of 1 / 0 for ivar
+            raw = read_bytes(Path(path))
+            hdus = open_fits(raw) if raw.startswith(b"SIMPLE") else []
+            candidates = fits_spectra(hdus) if hdus else text_spectra(decode(raw))
+            return choose_spectrum(candidates, hdus, index, medium)
+    except BadInput as cause:
+        raise BadInput(f"{path}: {cause}") from None
+    except OSError as cause:
+        raise BadInput(f"{path}: {cause.strerror or cause}") from None
+    except Exception as cause:  # astropy and the unpackers fail in many ways on a damaged file
+        raise BadInput(f"{path}: it is damaged ({type(cause).__name__}: {cause})") from cause
+
+
+def choose_spectrum(
+    candidates: list[Candidate], hdus: Any, index: int | None, medium: str | None
+) -> Spectrum:
+    count = len(candidates)
+    if index is None:
+        # The first, but not a blank, a failed observation or one arm of a spliced spectrum.
+        longest = max(each.flux.size for each in candidates)
+        faults = [
+            (not np.nanstd(each.flux) > 0, graded_bad(each.header), each.flux.size < 0.7 * longest)
+            for each in candidates
+        ]
+        index = faults.index(min(faults))
+    if not 0 <= index < count:
+        raise BadInput(f"it has no spectrum {index}; --index goes from 0 to {count - 1}")
+    axis, flux, noise, flux_unit, own_header = candidates[index]
+    header = ChainMap(own_header, hdus[0].header if hdus else {})
+
+    order = np.argsort(axis.angstrom, kind="stable")
+    order = order[np.isfinite(axis.angstrom[order]) & (axis.angstrom[order] > 0)]
+    wavelength = axis.angstrom[order]
+    has_noise = noise is not None and np.any(np.isfinite(noise) & (noise > 0))
+
+    card_text = str(header.get("VACUUM", header.get("AIRORVAC"))).lower()
+    stated = {"true": "vacuum", "false": "air", "vac": "vacuum", "air": "air"}.get(card_text)
+    stated = stated or axis.medium
+    # Optical spectra from the ground are by custom in air, all others in vacuum.
+    usual = "air" if 2900 < wavelength[0] < 9500 and wavelength[-1] < 26000 else "vacuum"
+
+    spectrum = Spectrum(
+        wavelength,
+        np.asarray(flux, float)[order],
+        noise[order] if noise is not None and has_noise else None,
+        flux_unit=flux_unit or str(header.get("BUNIT", "")),
+        medium=stated or medium or usual,
+        medium_stated=bool(stated),
+        assumed_unit=axis.assumed_unit,
+        choice=f"spectrum {index} of 0-{count - 1}" if count > 1 else "",
+        header_row=header_row(hdus, header),
+    )
+    if spectrum.good.sum() < MIN_PIXELS:
+        raise BadInput("its flux is all zero, NaN or without a valid error")
+
+    for hdu in reversed([hdu for hdu in hdus if hdu.is_image and len(hdu.shape) == 2]):
+        rows, columns = hdu.shape
+        if hdu.name == "2D" and columns == flux.size:
+            spectrum.strip = np.array(hdu.data[:, order], float)
+        elif hdu.name == "THUMBNAIL" or (rows == columns and 1 < columns != flux.size):
+            spectrum.thumbnail = np.array(hdu.data, float)
+    for n in range(1, 100) if spectrum.strip is not None else ():
+        if (height := card(header, f"END_{n}") - card(header, f"START_{n}")) >= 0:
+            spectrum.slit_heights[n] = int(height)
+    return spectrum
+
+
+# ---- Velocities --------------------------------------------------------------------------------
+
+
+@dataclass
+class Template:
+    lines: dict[float, float]  # air wavelength: relative strength
+    widths: tuple[float, ...]  # sigmas to try, in km/s
+    max_redshift: float
+    broad: dict[float, float] = field(default_factory=dict)  # 450 km/s wide at any resolution
+    bands: dict[float, float] = field(default_factory=dict)  # heads that fade to the red
+    emission: bool = False
+
+
+# fmt: off
+TEMPLATES = {
+    "cool": Template(  # F, G and K stars, clusters and old galaxies; roughly the Sun's strengths
+        {
+            3734.87: 1.0, 3749.49: 0.8, 3820.43: 0.7, 3825.88: 0.6, 3832.30: 1.0, 3838.29: 1.1,
+            3859.91: 0.7, 3886.28: 0.6, 3933.66: 1.0, 3968.47: 1.0, 4045.81: 0.9, 4063.59: 0.6,
+            4071.74: 0.5, 4077.71: 0.4, 4101.73: 1.2, 4132.06: 0.4, 4143.87: 0.5, 4226.73: 1.3,
+            4250.50: 0.4, 4260.47: 0.4, 4271.60: 0.8, 4307.90: 0.5, 4325.76: 0.7, 4340.46: 1.2,
+            4383.55: 1.2, 4404.75: 0.8, 4415.12: 0.5, 4861.33: 1.5, 4891.20: 0.4, 4920.50: 0.5,
+            4957.50: 0.5, 5167.32: 1.1, 5172.68: 1.2, 5183.60: 1.3, 5206.04: 0.4, 5208.42: 0.4,
+            5227.00: 0.4, 5269.90: 0.8, 5328.20: 0.6, 5371.49: 0.3, 5405.77: 0.3, 5429.70: 0.3,
+            5446.92: 0.3, 5528.41: 0.2, 5889.95: 1.1, 5895.92: 0.9, 6122.22: 0.2, 6162.17: 0.3,
+            6562.80: 1.3, 8498.02: 0.6, 8542.09: 1.3, 8662.14: 1.1, 8806.76: 0.2,
+        },
+        widths=(75, 200), max_redshift=1.1,
+        broad={3933.66: 7.0, 3968.47: 6.0, 4304.0: 2.5, 5175.0: 1.5},
+    ),
+    "hot": Template(  # B and A stars, metal-poor stars and young galaxies
+        {
+            3797.90: 0.6, 3835.38: 0.8, 3889.05: 1.0, 3933.66: 0.8, 3968.47: 0.6, 3970.07: 1.0,
+            4101.73: 1.0, 4340.46: 1.0, 4861.33: 1.0, 6562.80: 1.0, 8498.02: 0.15, 8542.09: 0.3,
+            8662.14: 0.3,
+        },
+        widths=(100,), max_redshift=1.1,
+        broad={
+            3797.90: 2.0, 3835.38: 3.0, 3889.05: 3.5, 3970.07: 4.0, 4101.73: 3.5, 4340.46: 3.5,
+            4861.33: 3.0, 6562.80: 1.5,
+        },
+    ),
+    "M star": Template(
+        {
+            4226.73: 2.0, 5206.04: 1.0, 5208.42: 1.0, 5889.95: 2.0, 5895.92: 2.0, 6102.72: 0.4,
+            6122.22: 0.7, 6162.17: 0.7, 7698.96: 1.0, 8183.26: 0.8, 8194.82: 1.0, 8498.02: 0.3,
+            8542.09: 0.7, 8662.14: 0.5,
+        },
+        widths=(75,), max_redshift=0.004,
+        broad={5892.0: 5.0},
+        bands={
+            4761.0: 0.2, 4954.6: 0.3, 5166.7: 0.3, 5448.2: 0.2, 6158.5: 0.2, 6651.3: 0.07,
+            6680.8: 0.07, 6714.5: 0.07, 7054.2: 0.2, 7087.6: 0.17, 7125.5: 0.17, 8432.0: 0.07,
+            8859.6: 0.06,
+        },
+    ),
+    "emission": Template(
+        {
+            3726.03: 1.2, 3728.82: 1.5, 3868.76: 0.2, 4101.73: 0.2, 4340.46: 0.4, 4861.33: 1.0,
+            4958.91: 0.5, 5006.84: 1.4, 6548.05: 0.3, 6562.80: 3.0, 6583.45: 1.0, 6716.44: 0.7,
+            6730.82: 0.5,
+        },
+        widths=(75, 180), max_redshift=10, emission=True,
+    ),
+}
+# fmt: on
+AIRGLOW = ((5567, 5590), (6296, 6306))  # Angstrom; never used
+TELLURIC = ((6862, 6925), (7590, 7690))  # the B and A bands; not used for absorption lines
+CELL = 30.0  # km/s: the step of a grid in ln(wavelength), on which a redshift is a shift
+REST_GRID = np.arange(math.log(3600), math.log(9100), CELL / C)
+MIN_VELOCITY = -3000  # km/s
+CORE_WIDTHS = (60, 100, 160, 260, 420, 700)  # km/s: the sigmas that centre a peak
+
+
+class Velocity(NamedTuple):
+    vrel: float = math.nan  # cz in km/s, in the frame of the file's wavelengths
+    verr: float = math.nan
+    tdr: float = math.nan
+    reliable: bool = False
+
+
+class Signal(NamedTuple):
+    """A gridded spectrum: correlate(values, t) / sqrt(correlate(variance, t^2)) is in sigmas."""
+
+    values: Array
+    variance: Array
+
+
+class Peak(NamedTuple):
+    score: float  # in sigmas
+    support: float  # significance without the strongest features
+    tdr: float
+    shift: int  # REST_GRID's first cell lies on this cell of the spectrum's grid
+    name: str
+
+
+@cache
+def build_template(name: str, width: float, cores_only: bool = False) -> tuple[Array, Array]:
+    """The template on REST_GRID, and the cells at which its separate features begin."""
+    template = TEMPLATES[name]
+
+    def offset(air: float) -> Array:
+        return C * (REST_GRID - np.log(to_vacuum(air)))
+
+    profile = np.zeros_like(REST_GRID)
+    broad = {} if cores_only else template.broad
+    for lines, sigma in ((template.lines, width), (broad, math.hypot(width, 450))):
+        for air, strength in lines.items():
+            profile += strength * CELL / sigma * np.exp(-0.5 * (offset(air) / sigma) ** 2)
+    for air, depth in template.bands.items():
+        profile += depth * (1 + np.tanh(offset(air) / width)) / 2 * np.exp(-abs(offset(air)) / 4000)
+    # With no mean of its own, a template is blind to what is left of the continuum.
+    profile -= ndimage.gaussian_filter1d(profile, (5 * width if cores_only else 1500) / CELL)
+
+    centres = np.log(to_vacuum(np.array(sorted([*template.lines, *template.bands]))))
+    apart = C * np.diff(centres) > max(700, 4 * width)  # a blend is one feature
+    starts = np.searchsorted(REST_GRID, [0, *((centres[1:] + centres[:-1]) / 2)[apart]])
+    return profile if template.emission else -profile, starts
+
+
+def running_median(values: Array, window: float) -> Array:
+    size = int(np.clip(window, 15, values.size)) | 1
+    return ndimage.uniform_filter1d(ndimage.median_filter(values, size), size // 2 | 1)
+
+
+def inside(wavelength: Array, bands: Iterable[tuple[float, float]]) -> Array:
+    return np.any([(low < wavelength) & (wavelength < high) for low, high in bands], axis=0)
+
+
+def flatten(x: Array, flux: Array, noise: Array) -> tuple[Array, Array]:
+    """Each pixel's (flux - continuum) / noise, and its weight."""
+    pixel = max(C * np.percentile(np.diff(x), 75), 0.01)  # km/s
+    continuum = running_median(flux, 10_000 / pixel)
+    residual = flux - continuum
+    # Error arrays are often off by a factor, so they give only the noise's shape: its level is
+    # the local scatter. That also counts the lines that no template has as noise.
+    noise = noise * 1.4826 * running_median(abs(residual / noise), max(40_000 / pixel, 101))
+    level = np.hypot(continuum, np.median(noise))
+    noise = np.maximum(noise, 1e-3 * level) + 1e-300  # a model spectrum has none
+    weight = np.minimum(level / noise, 2 * np.median(level / noise))
+    # No line is darker than black: such pixels are badly subtracted sky.
+    weight[flux < np.minimum(continuum, 0) - 4 * noise] = 0
+    residual /= noise
+    weight[residual > 8] = np.median(weight)  # or a bright line, being noisy, would be hollow
+    # A cosmic ray is sharper than any line that came through the spectrograph.
+    beside = ndimage.maximum_filter(abs(residual), footprint=[1, 0, 1])
+    weight[abs(residual) > 3 + 4 * beside] = 0
+    return residual, weight
+
+
+def on_grid(x: Array, residual: Array, weight: Array, emission: bool, limit: float) -> Signal:
+    """Share each pixel between its two cells. Unlike interpolation, this counts a gap as nothing.
+
+    Residuals are compressed beyond `limit` sigmas, and cut at 3 where they have the wrong sign.
+    """
+    residual = limit * np.arcsinh(residual / limit)
+    residual = np.maximum(residual, -3) if emission else np.minimum(residual, 3)
+    if not emission:
+        weight = weight * ~inside(np.exp(x), TELLURIC)
+    cell, share = np.divmod((x - x[0]) * C / CELL, 1)
+    cells, shares = np.array([cell, cell + 1], int), np.array([1 - share, share])
+    sums = (np.bincount(cells.flat, (shares * v).flat) for v in (weight * residual, weight**2))
+    return Signal(*sums)
+
+
+def by_feature(signal: Signal, profile: Array, starts: Array, shifts: Any) -> tuple[Array, Array]:
+    """Each feature's correlation at each shift, and its variance: both (shifts, features)."""
+    first, count = min(shifts), max(shifts) - min(shifts) + profile.size
+    cells = np.arange(first, first + count)
+    present = (cells >= 0) & (cells < signal.values.size)
+    values, variance = (
+        sliding_window_view(array.take(cells, mode="clip") * present, profile.size)
+        for array in signal
+    )
+    height = np.add.reduceat(values * profile, starts, axis=1)
+    power = np.add.reduceat(variance * profile**2, starts, axis=1)
+    return height, power + 1e-6 * power.max() + 1e-300
+
+
+def find_peaks(signal: Signal, name: str, width: float, origin: float) -> Iterator[Peak]:
+    """The highest peaks of the cross-correlation with one template."""
+    profile, starts = build_template(name, width)
+    length = fft.next_fast_len(signal.values.size + profile.size, real=True)
+    shifts = np.arange(length) - profile.size
+
+    def correlate(data: Array, kernel: Array) -> Array:
+        product = fft.rfft(data, length) * fft.rfft(kernel, length).conj()
+        return np.roll(fft.irfft(product, length), profile.size)
+
+    power = correlate(signal.variance, profile**2)
+    covered = power > 1e-3 * power.max()
+    ccf = correlate(signal.values, profile) / np.sqrt(np.where(covered, power, np.inf))
+
+    redshift = np.expm1(origin + shifts * CELL / C)
+    allowed = (redshift > MIN_VELOCITY / C) & (redshift < TEMPLATES[name].max_redshift)
+    summits = np.flatnonzero(allowed & (ccf > 0) & (ccf == ndimage.maximum_filter1d(ccf, 41)))
+    for i in summits[np.argsort(ccf[summits])[-3:]]:
+        # One feature fits any line or glitch, and with enough redshifts to try, so do two. So a
+        # peak is also judged without its two strongest; or one, among the few shifts of a star.
+        (height,), (power,) = by_feature(signal, profile, starts, [shifts[i]])
+        others = np.argsort(height)[: -1 if abs(redshift[i]) < 0.002 else -2]
+        support = height[others].sum() / math.sqrt(power[others].sum() + 0.01 * power.sum())
+
+        # Tonry and Davis: a true peak is symmetric, so what is antisymmetric about it is noise.
+        left, right = (i - np.arange(1000)) % length, (i + np.arange(1000)) % length
+        antisymmetric = ((ccf[right] - ccf[left]) / 2)[covered[left] | covered[right]]
+        tdr = ccf[i] / (math.sqrt(2) * np.sqrt(np.mean(antisymmetric**2)))
+        yield Peak((ccf[i] + support) / 2, support, tdr, shifts[i], name)
+
+
+def centre_peak(signal: Signal, peak: Peak, width: float) -> tuple[float, float, float]:
+    """The significance, exact shift and error of a peak, from line cores of this width alone."""
+    profile, starts = build_template(peak.name, width, cores_only=True)
+    shifts = peak.shift + np.arange(-8, 9)
+    height, power = by_feature(signal, profile, starts, shifts)
+    sigmas = height / np.sqrt(power)  # (shifts, features)
+
+    # Weigh each feature by a mean of how strong it should be and how strong it is.
+    top = np.argmax(height.sum(axis=1) / np.sqrt(power.sum(axis=1)))
+    expected = np.sqrt(power[top]) * abs(height[top].sum()) / power[top].sum()
+    weight = np.clip((sigmas[top] + expected) / 2, 0, 3 * expected)
+    significance = sigmas[top] @ weight / (np.linalg.norm(weight) or 1)
+    # Blends leave any one real line uncertain by some 15 km/s, however strong it is.
+    _, (slope_power,) = by_feature(signal, np.gradient(profile), starts, [shifts[top]])
+    sharpness = slope_power / power[top]
+    weight /= 1 + sharpness * (weight * 15 / CELL) ** 2
+    weight /= np.linalg.norm(weight) or 1
+    i = 1 + np.argmax(sigmas[1:-1] @ weight)
+
+    # The top of a parabola through three points. Each feature pulls it its own way.
+    before, at, after = sigmas[i - 1 : i + 2] * weight
+    pull, stiffness = (after - before) / 2, 2 * at - before - after
+    if not abs(pull.sum()) < stiffness.sum():  # no top within reach
+        return 0.0, peak.shift, 8.0
+    nudge = pull.sum() / stiffness.sum()
+
+    # The error is what noise alone would give, or more where the features disagree by more.
+    from_noise = np.sum(weight**2 * sharpness)
+    from_disagreement = np.sum((pull - nudge * stiffness) ** 2)
+    error = math.sqrt(max(from_noise, from_disagreement)) / stiffness.sum()
+    return max(significance, 0), shifts[i] + nudge, error
+
+
+def measure_velocity(spectrum: Spectrum) -> Velocity:
+    """Cross-correlate with every template, blind, and judge whether the best peak is real."""
+    usable = np.flatnonzero(spectrum.good & ~inside(spectrum.wavelength, AIRGLOW))[3:-3]
+    if usable.size < 100:
+        return Velocity()
+    wavelength, flux = spectrum.wavelength[usable], spectrum.flux[usable]
+    noise = np.ones_like(flux) if spectrum.noise is None else spectrum.noise[usable]
+    x = np.log(wavelength if spectrum.medium == "vacuum" else to_vacuum(wavelength))
+    origin = x[0] - REST_GRID[0]  # ln(1 + z) at a shift of zero
+    residual, weight = flatten(x, flux, noise)
+
+    peaks: list[Peak] = []
+    for name, template in TEMPLATES.items():
+        signal = on_grid(x, residual, weight, template.emission, limit=4)
+        for width in template.widths:
+            peaks += find_peaks(signal, name, width, origin)
+    if not peaks:
+        return Velocity()
+    best = max(peaks)
+    rival = max((peak.score for peak in peaks if abs(peak.shift - best.shift) > 20), default=0)
+
+    signal = on_grid(x, residual, weight, TEMPLATES[best.name].emission, limit=300)
+    heights, shifts, errors = np.array([centre_peak(signal, best, w) for w in CORE_WIDTHS]).T
+    # Average the widths that fit well. The one that fits best is too broad: it follows the wings.
+    weights = (heights >= 0.7 * heights.max()) / errors**2
+    stretch = math.exp(origin + np.average(shifts, weights=weights) * CELL / C)  # 1 + z
+    error = CELL * float(np.average(errors, weights=weights))  # km/s at rest
+
+    stands_out = best.tdr > 6 and best.score > 6 and best.score > 1.6 * rival
+    reliable = stands_out and best.support > 3 and error < 50
+    return Velocity(C * (stretch - 1), error * stretch, float(best.tdr), bool(reliable))
+
+
+# ---- The results table -------------------------------------------------------------------------
+
+NUMBERS = ("VREL", "VERR", "TDR", "SN1", "SN2", "SG")
+COLUMNS = ("ID", "DETECT", "ORIGINALFILE", *NUMBERS, "SOURCE", "RELIABLE")
+BLANKS = {"", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "indef", "-", "--"}
+VERDICTS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True)
+VERDICTS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), False)
+SUFFIX = re.compile(r"\.(fits?|fts|csv|ecsv|tsv|txt|dat|ascii|asc)(\.(gz|bz2|xz|fz))?$", re.I)
+
+
+def column_name(text: str) -> str:
+    """ORIGINALFILE for "Original file", VREL for "v_rel (km/s)"; other names stay as they are."""
+    name = re.sub(r"[(\[].*|[\W_]", "", text).upper()
+    return name if name in (*COLUMNS, "GRADE") else text
+
+
+def tidy_row(cells: Mapping[str, Any], decimal: str = ".") -> Row:
+    """Give each column its type, with NaN or None where a cell is blank."""
+    row: Row = {column_name(name): str(value).strip() for name, value in cells.items()}
+    for name in ("DETECT", *NUMBERS):
+        text = row.get(name, "")
+        digits = re.sub(r"[\s'\u2019]|km/s", "", text).replace("\u2212", "-")
+        digits = re.sub(rf"[{',.'.replace(decimal, '')}](?=\d{{3}}(\D|$))", "", digits)
+        try:
+            row[name] = math.nan if text.lower() in BLANKS else float(digits.replace(decimal, "."))
+        except ValueError:
+            raise BadInput(f"{name} is {text!r}; give a number or leave it empty") from None
+    if row["VREL"] <= -C or math.isinf(row["VREL"]):
+        raise BadInput(f"VREL is {row['VREL']:g}; give cz in km/s or leave it empty")
+    if not (math.isnan(row["DETECT"]) or row["DETECT"].is_integer()):
+        raise BadInput(f"DETECT is {row['DETECT']:g}; give a whole number")
+    if row.get("ORIGINALFILE", "").lower() in BLANKS:
+        raise BadInput("ORIGINALFILE is empty; give the path of the spectrum")
+
+    stem = SUFFIX.sub("", PureWindowsPath(row["ORIGINALFILE"]).name)
+    numbered = re.fullmatch(r"(\d+)_([1-9]\d?)", stem)  # ID_DETECT
+    name, detect = numbered.groups() if numbered else (stem, 1)
+    # Undo the two ways of keeping a spreadsheet off a cell: '=text and ="0210080".
+    row["ID"] = re.sub(r"^'|^=\"(.*)\"$", r"\1", row.get("ID", "")) or name
+    row["DETECT"] = int(detect if math.isnan(row["DETECT"]) else row["DETECT"])
+    verdict = row.get("RELIABLE", "").lower()
+    if verdict not in {*VERDICTS, *BLANKS}:
+        raise BadInput(f"RELIABLE is {verdict!r}; give True or False, or leave it empty")
+    row["RELIABLE"] = VERDICTS.get(verdict)
+    return row
+
+
+def decimal_mark(cells: list[str], separator: str) -> str:
+    """Any number but one like 1,234 shows whether a table writes decimal points or commas."""
+    unclear = [cell for cell in cells if re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", cell)]
+    clear = [re.search(r"([.,])\d+([eE].*)?$", cell) for cell in cells if cell not in unclear]
+    if marks := [found[1] for found in clear if found]:
+        return max(".,", key=marks.count)
+    if separator != "," and (commas := [cell for cell in unclear if "," in cell]):
+        raise BadInput(f"{commas[0]} may be a decimal or a thousand; save it with decimal points")
+    return "."
+
+
+def locate(name: str, folder: Path) -> str:
+    """Find a file that a table in `folder` names, even by its path on somebody else's disk."""
+    parts = [part for part in PureWindowsPath(name).parts if part[-1] not in "\\:"]
+    tails = [folder.joinpath(*parts[i:]) for i in range(len(parts))]
+    places = [folder / name, Path(os.path.expanduser(name)), *tails]
+    # macOS and the others spell an accent differently.
+    spellings = (normalize(form, str(place)) for place in places for form in ("NFC", "NFD"))
+    return next(filter(os.path.isfile, spellings), name)
+
+
+def read_table(path: Any) -> list[Row]:
+    """Read a results table, a summary or a file of grades, as any spreadsheet saves it."""
+    path = Path(path)
+    lines = io.StringIO(decode(read_bytes(path)), newline=None).readlines()
+    for start, separator in itertools.product(range(min(len(lines), 50)), ",;\t| "):
+        reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
+        with suppress(csv.Error):
+            names = [column_name(name.strip()) for name in next(reader)]
+            # A comment or a title may mention the column too; a header has ID or nothing else.
+            if "ORIGINALFILE" in names and (separator != " " or "ID" in names):
+                break
+    else:
+        raise BadInput(f"{path} has no ORIGINALFILE column; a table needs one, to name the files")
+    if twice := [name for name in COLUMNS if names.count(name) > 1]:
+        raise BadInput(f"{path} has two {twice[0]} columns; remove one")
+
+    rows, where, column = [], str(path), names.index("ORIGINALFILE")
+    try:
+        records = [(start + reader.line_num, list(map(str.strip, cells))) for cells in reader]
+        pairs = (pair for _, cells in records for pair in zip(names, cells, strict=False))
+        decimal = decimal_mark([cell for name, cell in pairs if name in NUMBERS], separator)
+        for line, cells in records:
+            where = f"{path}, line {line}"
+            comment = any(cells) and cells[0].startswith("#") and len(cells) != len(names)
+            named = any(cells[column : column + 1])
+            # A blank row or a row of units has neither a file nor a digit.
+            has_data = named or any(re.search(r"\d", cell) for cell in cells)
+            if comment or not has_data or list(map(column_name, cells)) == names:
+                continue
+            if any(cells[len(names) :]):
+                raise BadInput(
+                    f"more cells than the header's {len(names)}; quote any {separator!r}"
+                )
+            row = tidy_row({n: c for n, c in zip(names, cells, strict=False) if n}, decimal)
+            rows.append(row | {"ORIGINALFILE": locate(row["ORIGINALFILE"], path.parent)})
+    except (BadInput, csv.Error) as cause:
+        raise BadInput(f"{where}: {cause}") from None
+    return rows
+
+
+def write_table(path: Path, rows: list[Row], columns: Sequence[str] = COLUMNS) -> None:
+    def cell(value: Any) -> Any:
+        if isinstance(value, float):
+            return "" if math.isnan(value) else f"{value:.10g}"
+        # A spreadsheet would run an ID such as =1+1.
+        return f"'{value}" if str(value).startswith(tuple("=+-@'")) else value
+
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows([cell(row.get(name, "")) for name in columns] for row in rows)
+    with replacing(path) as file:
+        file.write(text.getvalue().encode(errors="replace"))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole."""
+    partial_path = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with partial_path.open("wb") as file:
+            yield file
+        partial_path.replace(path)
+    finally:
+        partial_path.unlink(missing_ok=True)
+
+
+def find_files(paths: Iterable[Path]) -> list[Path]:
+    """The files named, and the spectra in and below the folders named, each of them once."""
+
+    def is_spectrum(file: Path) -> bool:
+        if not SUFFIX.search(file.name) or file.name.lower().startswith((".", "readme")):
+            return False
+        with suppress(OSError), file.open("rb") as start:  # our own tables may lie among them
+            return b"ORIGINALFILE" not in start.read(200).upper()
+        return not file.is_dir()
+
+    found: list[Path] = []
+    for path in paths:
+        if path.is_dir():
+            found += filter(is_spectrum, sorted(path.rglob("*")))
+        else:  # on Windows, the shell leaves wildcards to us
+            found += [path] if path.exists() else map(Path, sorted(glob(str(path))) or [str(path)])
+    return list({os.path.realpath(file): file for file in found}.values())
+
+
+def inspect(row: Row, options: Options) -> tuple[Row, Spectrum]:
+    """Read an object's spectrum and complete its row: from the table, the file or a measurement."""
+    spectrum = read_spectrum(row["ORIGINALFILE"], options.index, options.medium)
+    own = spectrum.header_row
+    row = row | {name: own[name] for name in ("SN1", "SN2", "SG") if math.isnan(row[name])}
+    row["ORIGINALFILE"] = os.path.abspath(row["ORIGINALFILE"])
+
+    if math.isfinite(row["VREL"]) and not options.measure:
+        # With no verdict in the table, keep the customary limit on r.
+        reliable = not row["TDR"] < 3 if row["RELIABLE"] is None else row["RELIABLE"]
+        return row | {"SOURCE": "table", "RELIABLE": reliable}, spectrum
+    if "VREL" in own and not options.measure:
+        source, velocity = "file", Velocity(own["VREL"], own["VERR"], own["TDR"], own["RELIABLE"])
+    else:
+        source, velocity = "measured", measure_velocity(spectrum)
+    figures = zip(("VREL", "VERR", "TDR"), velocity, strict=False)
+    row |= {name: round(float(value), 2) for name, value in figures}
+    return row | {"SOURCE": source, "RELIABLE": velocity.reliable}, spectrum
+
+
+# ---- The sheet ---------------------------------------------------------------------------------
+
+SIZE, DPI = (40 / 3, 7.5), 120  # 1600 x 900 pixels
+LEFT, RIGHT, TOP = 0.06, 0.79, 0.84  # of the plots, as fractions of the sheet
+INK, GREY, FAINT = "#14213d", "#5f6b7a", "#c3cad4"
+NOISE, TINT, ACCENT, WARNING = "#e9a03b", "#eaf3f7", "#12809b", "#c2410c"
+
+
+class Curve(NamedTuple):
+    """What is drawn: wavelength in the frame shown, then smoothed flux and noise, NaN in gaps."""
+
+    x: Array
+    flux: Array
+    noise: Array
+    calm: Array  # the flux without its spikes and noisy stretches, which sets the y range
+
+    @property
+    def limits(self) -> Array:
+        return self.x[np.isfinite(self.flux)][[0, -1]]
+
+    def between(self, low: float, high: float) -> "Curve":
+        first, last = np.searchsorted(self.x, (low, high))
+        return Curve(*(array[max(first - 1, 0) : last + 1] for array in self))
+
+    def covers(self, x: Any) -> Array:
+        return np.interp(x, self.x, np.isfinite(self.flux), left=0, right=0) > 0.5
+
+
+def calmed(flux: Array, noise: Array | None) -> Array:
+    """The flux with a median over its spikes, and NaN where there is little but noise."""
+    if noise is None:
+        noise = ndimage.maximum_filter1d(ndimage.median_filter(pixel_scatter(flux), 51), 25)
+    calm = ndimage.median_filter(flux, 5)
+    return np.where((noise <= 3 * np.median(noise)) | (calm > 2.5 * noise), calm, np.nan)
+
+
+def smoothed(spectrum: Spectrum, sigma: float, stretch: float) -> tuple[Curve, int]:
+    """The curve to draw, and the power of ten that was taken out of its flux."""
+    good, x = spectrum.good, spectrum.wavelength / stretch
+    flux, noise, calm = curves = np.full((3, x.size), np.nan)
+    flux[good] = spectrum.flux[good]
+    if spectrum.noise is not None:
+        noise[good] = spectrum.noise[good]
+    calm[good] = calmed(flux[good], None if spectrum.noise is None else noise[good])
+
+    blur = partial(ndimage.gaussian_filter1d, sigma=max(sigma, 0.01))
+    for values in (flux, calm):  # a gap neither spreads nor drags its edges to zero
+        known = np.isfinite(values)
+        values[known] = blur(np.nan_to_num(values))[known] / blur(known.astype(float))[known]
+    power = math.floor(math.log10(np.nanpercentile(abs(calm), 90) or 1))
+    power = 0 if -2 <= power <= 3 else power
+
+    # A jump in wavelength is a gap too, and a NaN keeps the line from crossing it.
+    step = np.diff(x)
+    jumps = np.flatnonzero(step > 5 * ndimage.percentile_filter(step, 70, 11))
+    x = np.insert(x, jumps + 1, x[jumps] + step[jumps] / 2)
+    return Curve(x, *np.insert(curves / 10.0**power, jumps + 1, np.nan, axis=1)), power
+
+
+def flux_range(curve: Curve, reach: float) -> tuple[float, float]:
+    """Limits that hold the bulk of the pixels, and lines up to `reach` times as far again."""
+    calm = curve.calm if np.isfinite(curve.calm).any() else curve.flux
+    least, low, middle, high, most = np.nanpercentile(calm, (0, 2, 50, 98, 100))
+    span = (high - low) or abs(high) or 1
+    # The median blunted real lines too, so allow them twice their calm height.
+    top = min(np.nanmax(curve.flux), 2 * most - middle, high + reach * span)
+    bottom = max(np.nanmin(curve.flux), 2 * least - middle, min(low, 0) - span / 4)
+    margin = 0.1 * max(top - bottom, span)
+    return bottom - margin, top + margin
+
+
+def choose_zooms(curve: Curve, asked: Any, usual: Any, lines: list[float]) -> list[Any]:
+    """Up to two windows. One that the spectrum does not cover gives way to one on a line."""
+    first, last = curve.limits
+
+    def coverage(low: float, high: float) -> float:
+        return float(curve.covers(np.linspace(low, high, 200)).mean())
+
+    zooms = [zoom for zoom in asked if coverage(*zoom) > 0]
+    half = (last - first) / 12
+    for low, high in [*usual, *((line - half, line + half) for line in lines)]:
+        useful = coverage(low, high) > 0.6 and high - low < (last - first) / 2
+        has_line = any(low < line < high for line in lines) or not lines
+        free = all(high < other[0] or low > other[1] for other in zooms)
+        if useful and has_line and free and len(zooms) < (len(asked) or 2):
+            zooms.append((max(low, first), min(high, last)))
+    return sorted(zooms, key=min)
+
+
+def signal_to_noise(spectrum: Spectrum) -> float:
+    flux = spectrum.flux[spectrum.good]
+    if spectrum.noise is not None:
+        return float(np.median(flux / spectrum.noise[spectrum.good]))
+    return float(np.median(flux)) / (float(np.median(pixel_scatter(flux))) or math.nan)
+
+
+def flux_label(unit: str, power: int) -> str:
+    unit = f"10^{power} {unit}" if power else unit
+    unit = re.sub(r"(?i)\b1(\.0)?e(-?\d+)", r"10^\2", unit)
+    unit = re.sub(r"(?i)\bang(stroms?)?\b", "Å", unit)
+    raised = str.maketrans("0123456789-+", "⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺")
+    unit = re.sub(r"(\^|\*\*)\(?([-+]?\d+)\)?", lambda m: m[2].translate(raised), unit)
+    return f"Flux ({unit.strip()[:40]})" if unit else "Flux"
+
+
+class Sheet:
+    """A figure that can be drawn on again and again: making axes costs more than filling them."""
+
+    def __init__(self, figure: Figure | None = None) -> None:
+        self.figure = figure or FigureCanvasAgg(Figure(SIZE, DPI)).figure
+        names = ("main", "blue zoom", "red zoom", "observed", "strip", "thumbnail")
+        axes = [self.figure.add_axes((0, 0, 1, 1), label=name) for name in names]
+        self.main, *self.zooms, self.observed, self.strip, self.thumbnail = axes
+        for ax in axes:
+            ax.set_autoscale_on(False)
+            ax.tick_params(labelsize=9, colors=GREY, length=3)
+            ax.ticklabel_format(useOffset=False, style="plain")
+            ax.spines[:].set_color(FAINT)
+            ax.spines[["top", "right"]].set_visible(False)
+            ax.xaxis.set_major_locator(
+                MaxNLocator(9 if ax not in self.zooms else 6, steps=[1, 2, 5])
+            )
+            ax.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5]))
+        self.observed.xaxis.tick_top()
+        self.observed.yaxis.set_visible(False)
+        self.strip.set_axis_off()
+        self.thumbnail.set_axis_off()
+
+    def write(self, x: float, y: float, text: str, size: float = 10, **style: Any) -> None:
+        style.setdefault("color", GREY)
+        self.figure.text(x, y, text, size=size, va="center", parse_math=False, **style)
+
+    def place(self, ax: Axes, left: float, bottom: float, right: float, top: float) -> None:
+        ax.set_position((left, bottom, right - left, top - bottom))
+        ax.set_visible(True)
+
+    def draw(self, row: Row, spectrum: Spectrum, options: Options) -> Figure:
+        self.figure.texts.clear()
+        for ax in self.figure.axes:
+            ax.set_visible(False)
+            for artist in (*ax.lines, *ax.collections, *ax.patches, *ax.texts, *ax.images):
+                artist.remove()
+
+        known = math.isfinite(row["VREL"])
+        shift = 1 + row["VREL"] / C if known else 1.0
+        # A guess of our own moves the line marks only: it may be wrong by any amount.
+        at_rest = known and options.correct and (row["RELIABLE"] or row["SOURCE"] != "measured")
+        stretch = shift if at_rest else 1.0
+        curve, power = smoothed(spectrum, options.smooth, stretch)
+
+        lines = []
+        for label, air in options.lines:  # they go to the file's medium, never the data to theirs
+            seen = to_vacuum(air) * shift
+            x = (seen / refractive_index(seen) if spectrum.medium == "air" else seen) / stretch
+            if curve.covers(x):
+                lines.append((label, float(x)))
+        usual = np.array(ZOOMS) * shift / stretch
+        zooms = choose_zooms(curve, options.zooms, usual, [x for _, x in lines])
+
+        top = TOP if at_rest else TOP + 0.04
+        if at_rest:
+            self.place(self.observed, LEFT, top, RIGHT, top + 1e-6)
+            self.observed.set_xlim(*curve.limits * stretch)
+            self.write(RIGHT, top + 0.045, "observed, Å", 9, ha="right")
+        if spectrum.strip is not None:
+            self.place(self.strip, LEFT, top - 0.09, RIGHT, top - 0.005)
+            self.draw_strip(spectrum, row["DETECT"], curve.limits, stretch)
+            top -= 0.09
+        self.place(
+            self.main, LEFT, 0.44 if zooms else 0.11, RIGHT, top - (0.055 if lines else 0.01)
+        )
+        self.draw_curve(self.main, curve, curve.limits)
+        self.draw_lines(self.main, lines, row["RELIABLE"])
+        for i, (ax, zoom) in enumerate(zip(self.zooms, zooms, strict=False)):
+            width = (RIGHT - LEFT + 0.045) / len(zooms)
+            self.place(ax, LEFT + i * width, 0.085, LEFT + (i + 1) * width - 0.045, 0.31)
+            self.draw_curve(ax, curve, zoom)
+            self.draw_lines(ax, lines, row["RELIABLE"])
+            self.main.axvspan(*zoom, color=TINT, lw=0, zorder=0)
+
+        frame = "Rest" if at_rest else "Observed"
+        medium = f"{spectrum.medium}, {'stated' if spectrum.medium_stated else 'assumed'}"
+        unit = f"; file's unit assumed: {spectrum.assumed_unit}" if spectrum.assumed_unit else ""
+        self.main.set_xlabel(f"{frame} wavelength in Å  ({medium}{unit})", color=INK)
+        self.main.set_ylabel(flux_label(spectrum.flux_unit, power), color=INK, parse_math=False)
+        self.draw_heading(row, spectrum, options.smooth)
+        self.draw_facts(row, spectrum)
+        return self.figure
+
+    def draw_curve(self, ax: Axes, curve: Curve, limits: Any) -> None:
+        x, flux, noise, _ = curve = curve.between(*limits)
+        if ax is self.main:
+            low, high = flux_range(curve, reach=3)
+            # Show zero, and with it the noise, unless that would flatten the spectrum.
+            low = min(low, 0) if low < 3 * (high - low) else low
+            ax.plot(x, noise, color=NOISE, lw=0.7, label="noise")
+        else:
+            low, high = flux_range(curve, reach=50)
+            ax.fill_between(x, flux - noise, flux + noise, color=NOISE, alpha=0.3, lw=0)
+        if low < 0 < high:
+            ax.axhline(0, color=FAINT, lw=0.8, zorder=1)
+        ax.plot(x, flux, color=INK, lw=0.6 if x.size > 1200 else 0.9, label="flux")
+        ax.set(xlim=limits, ylim=(low, high))
+
+    def draw_lines(self, ax: Axes, lines: list[tuple[str, float]], trusted: bool) -> None:
+        """Mark the lines, and label them in two rows above the panel, first come first served."""
+        (low, high), box = ax.get_xlim(), ax.get_position()
+        shown = [(label, x) for label, x in lines if low < x < high]
+        style: dict[str, Any] = {"color": ACCENT, "transform": ax.get_xaxis_transform()}
+        marks = [((x, 0), (x, 1)) for _, x in shown]
+        dashes = "-" if trusted else "--"
+        ax.add_collection(LineCollection(marks, alpha=0.4, lw=0.8, ls=dashes, zorder=1, **style))
+
+        style |= {"transform": self.figure.transFigure, "size": 8.5, "ha": "center"}
+        placed: list[tuple[float, float, str]] = []
+        for label, wavelength in shown:
+            x = box.x0 + box.width * (wavelength - low) / (high - low)
+            near = [p for p in placed if abs(x - p[0]) < 0.0026 * (len(label) + len(p[2]) + 1)]
+            free = {box.y1 + 0.008, box.y1 + 0.03} - {y for _, y, _ in near}
+            if free and label not in [other for _, _, other in near]:
+                placed.append((x, min(free), label))
+                ax.text(*placed[-1], parse_math=False, **style)
+
+    def draw_strip(self, spectrum: Spectrum, detect: int, limits: Array, stretch: float) -> None:
+        assert spectrum.strip is not None
+        rows, columns = spectrum.strip.shape
+        # An image has even columns, which the wavelengths need not be.
+        even = np.linspace(limits[0], limits[1], columns) * stretch
+        nearest = np.interp(even, spectrum.wavelength, np.arange(columns)).round().astype(int)
+        self.show(self.strip, spectrum.strip[:, nearest], (*limits, 0, rows), "auto")
+
+        # The strip was cut five rows either side of the window, which also tells whose it is.
+        heights = spectrum.slit_heights
+        height = rows - 10 if rows - 10 in heights.values() else heights.get(detect, 0)
+        for y in (5, 5 + height) if height else ():
+            self.strip.axhline(y, color="#5fd4f0", lw=0.9, ls=(0, (5, 4)))
+
+    def show(self, ax: Axes, image: Array, extent: Any, aspect: Any) -> None:
+        values = image[np.isfinite(image)]
+        low, high = np.percentile(values, (2, 99.5)) if values.size else (0, 1)
+        style: dict[str, Any] = {"cmap": "magma", "origin": "lower", "interpolation": "none"}
+        ax.imshow(image, vmin=low, vmax=high, extent=extent, aspect=aspect, **style)
+        ax.set(xlim=extent[:2], ylim=extent[2:])
+
+    def draw_heading(self, row: Row, spectrum: Spectrum, smooth: float) -> None:
+        title = f"{row['ID'][:100]}_{row['DETECT']}"
+        self.write(LEFT, 0.957, title, min(18, 1050 / len(title)), color=INK, weight="bold")
+        notes = (
+            Path(row["ORIGINALFILE"]).name[:80],
+            spectrum.choice,
+            f"smoothed by {smooth:g} px" if smooth else "",
+            "no error array" if spectrum.noise is None else "noise in amber",
+        )
+        self.write(LEFT, 0.917, "  ·  ".join(filter(None, notes)), 9.5)
+        if math.isfinite(row["VREL"]) and not row["RELIABLE"]:
+            badge = {"boxstyle": "round,pad=0.45", "color": WARNING}
+            self.write(0.83, 0.95, "UNTRUSTED VELOCITY", 11, color="w", weight="bold", bbox=badge)
+
+    def draw_facts(self, row: Row, spectrum: Spectrum) -> None:
+        left, right, y = 0.825, 0.975, TOP
+        if spectrum.thumbnail is not None:
+            y -= (right - left) * SIZE[0] / SIZE[1]
+            self.place(self.thumbnail, left, y, right, TOP)
+            rows, columns = spectrum.thumbnail.shape
+            self.show(self.thumbnail, spectrum.thumbnail, (0, columns, 0, rows), "equal")
+            y -= 0.03
+
+        def figure(value: float, digits: int, unit: str = "") -> str:
+            return f"{value:z.{digits}f}{unit}" if math.isfinite(value) else ""
+
+        digits = 1 if row["VERR"] < 10 else 0
+        velocity = figure(row["VREL"], digits, " km/s")
+        origin = {"table": "from the table", "file": "from the file", "measured": "measured"}
+        colour = INK if row["RELIABLE"] else WARNING
+        self.write(left, y - 0.015, velocity or "no velocity", 17, color=colour, weight="bold")
+        self.write(left, y - 0.055, f"cz, {origin[row['SOURCE']]}" if velocity else "no line found")
+
+        facts = {
+            "error": figure(row["VERR"], digits, " km/s"),
+            "z": figure(row["VREL"] / C, 5),
+            **{name: figure(row[name], 1) for name in ("TDR", "SN1", "SN2")},
+            "SG": figure(row["SG"], 0 if row["SG"] % 1 == 0 else 2),
+        }
+        if not (facts["SN1"] or facts["SN2"]):
+            facts["median S/N"] = figure(signal_to_noise(spectrum), 1)
+        for i, (name, value) in enumerate(item for item in facts.items() if item[1]):
+            self.write(left, y - 0.115 - 0.042 * i, name, 11)
+            self.write(right, y - 0.115 - 0.042 * i, value, 11, color=INK, ha="right")
+
+
+def plot_spectrum(
+    result: Any, correct: bool = True, interactive: bool = False, **options: Any
+) -> Figure:
+    """The sheet for one row of a results table: a dict, or a row from pandas or astropy.
+
+    `correct` draws it in the rest frame, and `interactive` also shows it in a window.
+    The other options are the fields of Options, such as smooth=3 or measure=True.
+    """
+    cells = result._asdict() if hasattr(result, "_asdict") else dict(result)
+    settings = Options(correct, **options)
+    row, spectrum = inspect(tidy_row(cells), settings)
+    if not interactive:
+        return Sheet().draw(row, spectrum, settings)  # unknown to pyplot, so it needs no closing
+    from matplotlib import pyplot
+
+    figure = Sheet(pyplot.figure(figsize=SIZE)).draw(row, spectrum, settings)
+    pyplot.show()
+    return figure
+
+
+# ---- Batches -----------------------------------------------------------------------------------
+
+
+def identity(row: Row) -> str:
+    return f"{row['ID']}_{row['DETECT']} {os.path.realpath(row['ORIGINALFILE'])!a}"
+
+
+def sheet_paths(rows: list[Row], folder: Path) -> list[Path]:
+    """ID_DETECT.png, or with -2, -3... where another object, of this run or an earlier, has it."""
+
+    def is_free(path: Path, row: Row) -> bool:
+        try:
+            with Image.open(path) as image:
+                return image.info.get("Source") == identity(row)
+        except OSError:
+            return not path.exists()
+
+    taken: dict[str, Path] = {}  # by lower case, which is all that some disks tell apart
+    for row in rows:
+        stem = re.sub(r"[^\w.+-]|^\.", "_", row["ID"])[:80] + f"_{row['DETECT']}"
+        names = (f"{stem}-{n}.png" if n > 1 else f"{stem}.png" for n in itertools.count(1))
+        name = next(n for n in names if n.lower() not in taken and is_free(folder / n, row))
+        taken[name.lower()] = folder / name
+    return list(taken.values())
+
+
+@cache
+def own_sheet() -> Sheet:
+    """The one sheet on which this process draws everything."""
+    return Sheet()
+
+
+def render(row: Row, save: Callable[[Row, Figure], None], options: Options) -> Row | str:
+    """Draw and save one object. Returns its completed row, or what is wrong with its file."""
+    try:
+        row, spectrum = inspect(row, options)
+        save(row, own_sheet().draw(row, spectrum, options))
+    except BadInput as cause:
+        return str(cause)
+    except (ArithmeticError, LookupError, ValueError) as cause:  # one oddity must not end a batch
+        return f"{row['ORIGINALFILE']}: it cannot be drawn ({type(cause).__name__}: {cause})"
+    return row
+
+
+def save_png(path: Path, row: Row, figure: Figure) -> None:
+    """As savefig would, but with no alpha channel and light compression, in a third of the time."""
+    figure.canvas.draw()
+    image = Image.fromarray(np.asarray(cast(FigureCanvasAgg, figure.canvas).buffer_rgba()))
+    info = PngImagePlugin.PngInfo()
+    info.add_text("Source", identity(row))
+    with replacing(path) as file:
+        image.convert("RGB").save(file, "png", pnginfo=info, compress_level=1)
+
+
+def render_pngs(rows: list[Row], folder: Path, options: Options, workers: int) -> Iterator[Any]:
+    savers = [partial(save_png, path) for path in sheet_paths(rows, folder)]
+    job = partial(render, options=options)
+    if workers == 1:
+        yield from map(job, rows, savers)
+        return
+    # Ctrl-C goes to every process; the workers leave it to this one.
+    pool = ProcessPoolExecutor(workers, None, signal.signal, (signal.SIGINT, signal.SIG_IGN))
+    try:
+        yield from pool.map(job, rows, savers)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def render_pdf(rows: list[Row], path: Path, options: Options) -> Iterator[Any]:
+    # PdfPages keeps every image until it closes, which for a thousand pages is most of our
+    # memory. So write each page's images at once and keep only their names for the index.
+    written: dict[int, Any] = {}
+
+    def save(row: Row, figure: Figure) -> None:
+        pages.savefig(figure)
+        pdf.writeImages()
+        written.update({ref.id: (None, name, ref) for _, name, ref in pdf._images.values()})
+        pdf._images.clear()
+
+    with replacing(path) as file, PdfPages(file) as pages:
+        pdf = cast(Any, pages)._ensure_file()
+        try:
+            yield from (render(row, save, options) for row in rows)
+        finally:
+            pdf._images, pdf.writeImages = written, lambda: None
+
+
+def run_batch(rows: list[Row], out: Path, options: Options, workers: int | None) -> int:
+    """Write the sheets and summary.csv, and return how many files were skipped."""
+    to_pdf = out.suffix.lower() == ".pdf"
+    summary = (out.parent if to_pdf else out) / "summary.csv"
+    summary.parent.mkdir(parents=True, exist_ok=True)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    workers = min(workers or cores or 1, len(rows), 61)  # Windows allows no more
+    results = render_pdf(rows, out, options) if to_pdf else render_pngs(rows, out, options, workers)
+
+    done: list[Row] = []
+    try:
+        for result in tqdm(results, total=len(rows), unit="sheet"):
+            if isinstance(result, str):
+                tqdm.write(f"skipped {result}", file=sys.stderr)
+            else:
+                done.append(result)
+    finally:
+        if done:
+            write_table(summary, done)
+    untrusted = sum(not row["RELIABLE"] for row in done)
+    print(f"{len(done)} of {len(rows)} drawn in {out}, {untrusted} with no trusted velocity")
+    return len(rows) - len(done)
+
+
+# ---- Review ------------------------------------------------------------------------------------
+
+
+def moved_to(old: Row, rows: list[Row]) -> str:
+    """Where a graded object's file is now: the one of its ID whose path ends most like the old."""
+    tail = PureWindowsPath(old["ORIGINALFILE"]).parts[::-1]
+    paths = {os.path.abspath(row["ORIGINALFILE"]) for row in rows if row["ID"] == old["ID"]}
+    for n in range(1, len(tail) + 1):
+        paths = {path for path in paths if Path(path).parts[::-1][:n] == tail[:n]}
+        if len(paths) == 1:
+            return paths.pop()
+    return old["ORIGINALFILE"]
+
+
+def read_grades(path: Path, rows: list[Row]) -> dict[str, Row]:
+    """The rows of a file of grades, by identity."""
+    graded = read_table(path) if path.exists() and path.stat().st_size else []
+    if graded and not any("GRADE" in row for row in graded):
+        raise BadInput(f"{path} has no GRADE column; name another file with --grades")
+    for row in graded:
+        if not os.path.exists(row["ORIGINALFILE"]):
+            row["ORIGINALFILE"] = moved_to(row, rows)
+    return {identity(row): row for row in graded}
+
+
+class Review:
+    """A window that steps through the sheets and keeps one grade for each."""
+
+    def __init__(self, rows: list[Row], options: Options, path: Path, keys: list[str]) -> None:
+        self.rows, self.options, self.path = list(rows), options, path
+        self.meanings = {key[0]: key[2:] for key in keys}
+        self.grades = read_grades(path, rows)
+        self.at = next((i for i, row in enumerate(rows) if not self.grade_of(row)), 0)
+        self.skipped = 0
+
+    def run(self) -> None:
+        from matplotlib import pyplot
+
+        with suppress(ImportError):  # of a backend that was asked for and cannot start
+            self.sheet = Sheet(pyplot.figure("spectra_plot", figsize=SIZE, dpi=96))
+        canvas: Any = self.sheet.figure.canvas if hasattr(self, "sheet") else None
+        if not canvas or not canvas.required_interactive_framework:
+            raise BadInput("--review needs a display and Tk or Qt; without them, use --out")
+        canvas.mpl_disconnect(canvas.manager.key_press_handler_id)  # it has its own s, q and 1
+        canvas.mpl_connect("key_press_event", lambda event: self.press(event.key))
+        self.go(0)
+        pyplot.show()
+
+    def grade_of(self, row: Row) -> str:
+        return self.grades.get(identity(row), {}).get("GRADE", "")
+
+    def graded(self) -> int:
+        return sum(bool(self.grade_of(row)) for row in self.rows)
+
+    def press(self, key: str | None) -> None:
+        if key in self.meanings:
+            self.save(key, then=1)
+        elif key in ("backspace", "delete"):
+            self.save("", then=0)
+        elif key in ("n", "right", " ", "b", "left"):
+            self.go(-1 if key in ("b", "left") else 1)
+        elif key in ("up", "down"):
+            smooth = self.options.smooth + (1 if key == "up" else -1)
+            self.options = replace(self.options, smooth=max(smooth, 0))
+            self.show()
+        elif key == "q":
+            cast(Any, self.sheet.figure.canvas.manager).destroy()
+
+    def save(self, grade: str, then: int) -> None:
+        try:
+            # Read it again first: another window or a spreadsheet may have added to it.
+            grades = read_grades(self.path, self.rows)
+            key = identity(self.row)
+            grades[key] = grades.get(key, {}) | {name: self.row[name] for name in COLUMNS}
+            grades[key]["GRADE"] = grade
+            columns = dict.fromkeys(itertools.chain(COLUMNS, ["GRADE"], *grades.values()))
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            write_table(self.path, list(grades.values()), list(columns))
+        except (BadInput, OSError) as cause:
+            self.show(f"NOT SAVED: {cause}")
+        else:
+            self.grades = grades
+            self.go(then)
+
+    def go(self, step: int) -> None:
+        """Move on or back, past any file that cannot be read."""
+        while self.rows:
+            self.at = min(max(self.at + step, 0), len(self.rows) - 1)
+            try:
+                self.row, self.spectrum = inspect(self.rows[self.at], self.options)
+                return self.show()
+            except BadInput as cause:
+                print(f"skipped {cause}", file=sys.stderr)
+                del self.rows[self.at]
+                self.skipped, step = self.skipped + 1, min(step, 0)
+        raise SystemExit(1)
+
+    def show(self, alarm: str = "") -> None:
+        canvas: Any = self.sheet.draw(self.row, self.spectrum, self.options).canvas
+        grade = self.grade_of(self.row)
+        verdict = f"grade {grade} {self.meanings.get(grade, '')}" if grade else "not graded"
+        progress = f"{self.at + 1} of {len(self.rows)}, {self.graded()} graded"
+        self.sheet.write(0.825, 0.135, verdict, 14, color=ACCENT if grade else GREY, weight="bold")
+        self.sheet.write(0.825, 0.095, progress)
+
+        keys = "   ".join(f"{key} {meaning}" for key, meaning in self.meanings.items())
+        moves = "n → next   b ← back   ↑↓ smooth   Backspace ungrade   q quit"
+        colour = WARNING if alarm else INK
+        self.sheet.write(0.06, 0.02, alarm or f"{keys}     |     {moves}", color=colour)
+        canvas.manager.set_window_title(f"spectra_plot: {self.row['ID']} ({progress})")
+        if canvas.toolbar:
+            canvas.toolbar.update()  # forget the last sheet's zoom history
+        canvas.draw_idle()
+
+
+# ---- Synthetic spectra -------------------------------------------------------------------------
+
+
+def write_synthetic(path: Path, kind: str, cz: float, snr: float, seed: int) -> None:
+    """A made-up object in the original layout: flux, NOISE, 2D and THUMBNAIL."""
+    rng = np.random.default_rng(seed)
+    wavelength = 4800 + 2.6 * np.arange(1790)
+    template = TEMPLATES[kind]
+    flux = (wavelength / 6500) ** (-2.5 if kind == "hot" else -0.7)
+    flux /= 1 + (4750 / wavelength) ** 25 + (wavelength / 9500) ** 40  # the spectrograph's ends
+    for air, strength in template.lines.items():
+        offset = C * np.log(wavelength / (air * (1 + cz / C)))
+        flux *= 1 + (0.9 if template.emission else -0.3) * strength * np.exp(-((offset / 200) ** 2))
+
+    airglow = np.zeros_like(flux)
+    airglow[rng.integers(900, flux.size, 60)] = rng.uniform(0, 5, 60)
+    noise = (1 + ndimage.gaussian_filter1d(airglow, 1.2)) / snr
+    rows = np.arange(22)[:, None]
+    strip = flux * np.exp(-(((rows - 10.5) / 2.8) ** 2)) + 2 * noise * rng.normal(size=(22, 1790))
+    y, x = np.mgrid[:50, :50]
+    sources = [(24.5, 24.5, 1.0), *rng.uniform((0, 0, 0.1), (50, 50, 0.6), (4, 3))]
+    sky = sum(light / (1 + ((x - a) ** 2 + (y - b) ** 2) / 12) ** 2 for a, b, light in sources)
+
+    header = fits.Header({"OBJECT": "synthetic", "START_1": 100, "END_1": 112, "TRUE_CZ": cz})
+    for name, band in {"SN1": (6000, 6700), "SN2": (8450, 8700)}.items():
+        header[name] = round(np.median((flux / noise)[inside(wavelength, [band])]), 1)
+    axis = fits.Header({"CRVAL1": 4800.0, "CD1_1": 2.6, "CTYPE1": "AWAV", "CUNIT1": "Angstrom"})
+    images = {
+        "FLUX": flux + noise * rng.normal(size=flux.size),
+        "NOISE": noise,
+        "2D": strip,
+        "THUMBNAIL": sky + 0.015 * rng.normal(size=(50, 50)),
+    }
+    hdus = [fits.ImageHDU(data.astype("f4"), name=name) for name, data in images.items()]
+    hdus[0].header.update(axis)
+    fits.HDUList([fits.PrimaryHDU(header=header), *hdus]).writeto(path, overwrite=True)
+
+
+def synthetic_files(folder: Path) -> list[Path]:
+    objects = {
+        "cluster": ("cool", 1425, 30),
+        "star": ("cool", -62, 60),
+        "galaxy": ("emission", 24_000, 10),
+        "faint": ("cool", 900, 0.7),
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [folder / f"synthetic-{name}.fits" for name in objects]
+    for seed, (path, settings) in enumerate(zip(paths, objects.values(), strict=True)):
+        write_synthetic(path, *settings, seed)
+    return paths
+
+
+# ---- Command line ------------------------------------------------------------------------------
+
+
+def run(args: argparse.Namespace) -> int:
+    """Do what the flags ask, and return how many files were skipped."""
+    options = Options(**{option.name: getattr(args, option.name) for option in fields(Options)})
+    out = args.out or Path("sheets")
+    folder = out.parent if out.suffix.lower() == ".pdf" else out
+    if args.table:
+        rows = read_table(args.table)
+        if args.table.resolve() == (folder / "summary.csv").resolve():  # edited, perhaps
+            shutil.copyfile(args.table, folder / "summary.csv.bak")
+    else:
+        if not args.paths:
+            print(f"No input given: writing synthetic spectra to {folder / 'synthetic'}")
+        files = find_files(args.paths or synthetic_files(folder / "synthetic"))
+        rows = [tidy_row({"ORIGINALFILE": file}) for file in files]
+        if args.index is not None:  # another spectrum of a file may be another object
+            rows = [row | {"ID": f"{row['ID']}-index{args.index}"} for row in rows]
+    if not any(os.path.isfile(row["ORIGINALFILE"]) for row in rows):
+        missing = f": {rows[0]['ORIGINALFILE']} does not exist" if rows else ""
+        raise BadInput(f"no spectra found in {args.table or args.paths[0]}{missing}")
+
+    skipped = run_batch(rows, out, options, args.workers) if args.out or not args.review else 0
+    if args.smoke:  # and once more from the summary, to a PDF
+        rows = read_table(folder / "summary.csv")
+        skipped += run_batch(rows, folder / "pdf" / "smoke.pdf", options, 1)
+    elif args.review:
+        review = Review(rows, options, args.grades, args.keys)
+        review.run()
+        skipped += review.skipped
+        print(f"{review.graded()} of {len(review.rows)} graded in {args.grades}")
+    return skipped
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    args = parse_args(argv)
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    try:
+        if run(args):
+            raise SystemExit(1)
+    except BadInput as cause:
+        fail(str(cause))
+    except OSError as cause:
+        fail(f"{cause.filename or args.out or 'sheets'}: {cause.strerror or cause}")
+    except BrokenExecutor:
+        fail("a worker was killed, perhaps for memory; try again with --workers 1")
+    except KeyboardInterrupt:
+        print("interrupted; finished PNGs and all grades are kept", file=sys.stderr)
+        raise SystemExit(130) from None
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+if __name__ == "__main__":
+    main()

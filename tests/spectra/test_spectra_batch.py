@@ -1,0 +1,166 @@
+import gc
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import tracemalloc
+
+import numpy as np
+import pytest
+from PIL import Image
+from spectra_files import FLUX, LINEAR, SCRIPT, original, rows_of, run, table, write
+
+from spectra_plot import Options, inspect, render_pdf, sheet_paths, tidy_row
+
+HEADER = "ID,DETECT,ORIGINALFILE,VREL,VERR,TDR,SN1,SN2,SG,SOURCE,RELIABLE"
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_smoke_on_a_lone_copy(tmp_path):
+    shutil.copy(SCRIPT, tmp_path)
+    env = {**os.environ, "PYTHONIOENCODING": "ascii", "DISPLAY": ""}
+    subprocess.run([sys.executable, SCRIPT.name, "--smoke"], check=True, env=env, timeout=300)
+    rows = {row["ID"]: row for row in rows_of("sheets/summary.csv")}
+    assert float(rows["synthetic-cluster"]["VREL"]) == pytest.approx(1425, abs=30)
+    assert float(rows["synthetic-galaxy"]["VREL"]) == pytest.approx(24000, abs=40)
+    assert [row["RELIABLE"] for row in rows.values()] == ["True", "True", "True", "False"]
+    for name in rows:
+        with Image.open(f"sheets/{name}_1.png") as sheet:
+            assert sheet.size == (1600, 900) and np.std(sheet) > 20
+    assert b"/Count 4" in (tmp_path / "sheets/pdf/smoke.pdf").read_bytes()
+
+
+def test_a_velocity_comes_from_the_table_then_the_file_then_a_measurement(tmp_path):
+    from astropy.io import fits
+
+    def velocity(measure=False, **cells):
+        row, _ = inspect(tidy_row({"ORIGINALFILE": path, **cells}), Options(measure=measure))
+        return row["SOURCE"], row["VREL"]
+
+    path = original(tmp_path / "a.fits", cz=1400)
+    measured = ("measured", pytest.approx(1400, abs=30))
+    assert velocity() == measured
+    fits.setval(path, "Z", value=0.01)
+    assert velocity() == ("file", 2997.92)
+    assert velocity(VREL=0) == ("table", 0)
+    assert velocity(VREL=0, measure=True) == measured
+
+
+@pytest.mark.parametrize(("warning", "reliable"), [(0, True), (16, True), (4, False)])
+def test_a_catalogue_row_in_the_file(tmp_path, warning, reliable):
+    catalogue = table(Z=[0.1], Z_ERR=[1e-4], ZWARNING=[warning])
+    path = write(tmp_path / "a.fits", FLUX, LINEAR | {"SN1": 4.5, "SG": 2}, catalogue)
+    row, _ = inspect(tidy_row({"ORIGINALFILE": path, "SG": 0}), Options())
+    found = [row[name] for name in ("VREL", "VERR", "RELIABLE", "SN1", "SG")]
+    assert found == [29979.25, 29.98, reliable, 4.5, 0]
+
+
+def test_a_bad_file_is_skipped_and_the_summary_feeds_back(tmp_path, capsys):
+    original(tmp_path / "night" / "0007_1.fits")
+    original(tmp_path / "night" / "deeper" / "faint.fits", snr=0.1)
+    (tmp_path / "night" / "bad.fits").write_bytes(b"SIMPLE  =  T")
+    (tmp_path / "night" / "results.csv").write_text("id,originalfile\n")
+    assert run("night", "night/0007_1.fits", "--out", "png", "--workers", 2) == 1
+    assert "bad.fits: it is truncated" in capsys.readouterr().err
+    assert sorted(os.listdir("png")) == ["0007_1.png", "faint_1.png", "summary.csv"]
+    first = rows_of("png/summary.csv")
+    assert ",".join(first[0]) == HEADER
+    assert [(row["ID"], row["RELIABLE"]) for row in first] == [("0007", "True"), ("faint", "False")]
+
+    assert run("--table", "png/summary.csv", "--out", "pdf/all.pdf") == 0
+    assert rows_of("pdf/summary.csv") == [row | {"SOURCE": "table"} for row in first]
+    if shutil.which("pdfimages"):
+        listing = subprocess.run(["pdfimages", "-list", "pdf/all.pdf"], capture_output=True)
+        assert len(listing.stdout.splitlines()) == 2 + 4 and not listing.stderr
+
+
+def test_two_objects_never_share_a_sheet(tmp_path):
+    names = ["a", "A", "a", "../a", "..\\a", "a-2", "x" * 300]
+    rows = [tidy_row({"ID": name, "ORIGINALFILE": f"{i}.fits"}) for i, name in enumerate(names)]
+    paths = sheet_paths(rows, tmp_path)
+    assert len({path.name.lower() for path in paths}) == len(names)
+    assert all(path.parent == tmp_path and len(path.name) < 100 for path in paths)
+
+
+def test_a_later_run_replaces_only_its_own_sheets(tmp_path):
+    for night in ("1", "2"):
+        (tmp_path / night).mkdir()
+        write(tmp_path / night / "a.fits", FLUX, LINEAR | {"Z": int(night) / 100})
+    assert run("1") == 0
+    kept = (tmp_path / "sheets" / "a_1.png").read_bytes()
+    assert run("2") == run("2") == 0
+    assert sorted(path.name for path in tmp_path.glob("sheets/*.png")) == ["a_1-2.png", "a_1.png"]
+    assert (tmp_path / "sheets" / "a_1.png").read_bytes() == kept
+    assert run("1", "--no-correct", "--smooth", 3, "--zoom", 5100, 5300, "--lines", "X=5200") == 0
+    assert (tmp_path / "sheets" / "a_1.png").read_bytes() != kept
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--smooth nan", "--smooth"),
+        ("--zoom 6000 5000", "--zoom"),
+        ("--lines Halpha", "--lines"),
+        ("--index -1", "--index"),
+        ("--workers 0", "--workers"),
+        ("--keys q=quasar", "--keys"),
+        ("--colour", "unrecognized"),
+        ("a.fits --table t.csv", "only one"),
+        ("missing.fits", "does not exist"),
+        ("empty", "no spectra"),
+        ("--table missing.csv", "missing.csv"),
+        ("--table a.fits", "ORIGINALFILE"),
+        ("a.fits --out a.fits", "a.fits"),
+    ],
+)
+def test_bad_arguments(tmp_path, capsys, arguments, cause):
+    write(tmp_path / "a.fits", FLUX, LINEAR)
+    (tmp_path / "empty").mkdir()
+    assert run(*arguments.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+@pytest.mark.slow
+def test_a_pdf_does_not_keep_its_images_in_memory(tmp_path):
+    row = tidy_row({"ORIGINALFILE": original(tmp_path / "a.fits"), "VREL": 1400})
+    used = []
+    tracemalloc.start()
+    for _ in render_pdf([row] * 10, tmp_path / "a.pdf", Options()):
+        gc.collect()
+        only_arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
+        used.append(
+            sum(t.size for t in tracemalloc.take_snapshot().filter_traces([only_arrays]).traces)
+        )
+    tracemalloc.stop()
+    assert used[-1] - used[2] < 100_000  # one strip is 150 kB
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_an_interrupted_batch_leaves_whole_sheets(tmp_path, stop, status):
+    original(tmp_path / "a.fits")
+    lines = ["ID,ORIGINALFILE", *(f"{i},a.fits" for i in range(500))]
+    (tmp_path / "t.csv").write_text("\n".join(lines))
+    with subprocess.Popen(
+        [sys.executable, SCRIPT, "--table", "t.csv", "--workers", "2"],
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        while len(list(tmp_path.glob("sheets/*.png"))) < 4 and process.poll() is None:
+            time.sleep(0.1)
+        os.killpg(process.pid, stop)
+        assert b"Traceback" not in process.communicate(timeout=120)[1]
+    assert process.returncode == status
+    for path in tmp_path.glob("sheets/*.png"):
+        with Image.open(path) as sheet:
+            sheet.load()
+    assert 0 < len(rows_of("sheets/summary.csv")) < 500
