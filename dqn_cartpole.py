@@ -59,6 +59,7 @@ PACKAGES = ["torch", "numpy", "gymnasium"]  # their versions go into config.json
 BUDGET = ["total_timesteps", "target_return"]  # the settings that a resumed run may change
 SMOKE = {"total_timesteps": 1024, "learning_starts": 256, "num_envs": 16, "check_every": 256}
 CHECK_EPISODES, FINAL_EPISODES = 50, 100
+VALUE_SCALE = 20  # on the network's output, so that Adam's small steps soon reach values of 100
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -158,6 +159,8 @@ class QNetwork(nn.Module):
 
     def __init__(self, obs_size: int, num_actions: int, hidden_size: int) -> None:
         super().__init__()
+        self.obs_mean = nn.Buffer(torch.zeros(obs_size))
+        self.obs_std = nn.Buffer(torch.ones(obs_size))
         self.body = nn.Sequential(
             nn.Linear(obs_size, hidden_size),
             nn.LayerNorm(hidden_size),
@@ -167,15 +170,22 @@ class QNetwork(nn.Module):
             nn.ReLU(),
         )
         self.head = nn.Linear(hidden_size, num_actions)
+        for parameter in self.head.parameters():
+            nn.init.zeros_(parameter)  # no action starts with a head start to unlearn
 
     def forward(self, obs: Tensor) -> Tensor:
-        return self.head(self.body(obs))
+        return VALUE_SCALE * self.head(self.body((obs - self.obs_mean) / self.obs_std))
+
+    def standardise_on(self, obs: Tensor) -> None:
+        """Give every input the same spread: raw, the pole's angle is drowned by its speed."""
+        std = obs.std(dim=0, correction=0)
+        self.obs_mean.copy_(obs.mean(dim=0))
+        self.obs_std.copy_(torch.where(std > 1e-6, std, 1))
 
 
 @torch.no_grad()
 def greedy(network: QNetwork, obs: np.ndarray) -> np.ndarray:
-    device = next(network.parameters()).device
-    values = network(torch.as_tensor(obs, dtype=torch.float32, device=device))
+    values = network(torch.as_tensor(obs, dtype=torch.float32, device=network.obs_mean.device))
     return values.argmax(dim=1).cpu().numpy()
 
 
@@ -273,7 +283,7 @@ def update(
 ) -> dict[str, Tensor]:
     """One gradient step towards the TD target; then the target network follows."""
     q = online(batch.obs).gather(1, batch.action[:, None]).squeeze(1)
-    loss = F.smooth_l1_loss(q, td_target(batch, online, target))
+    loss = F.mse_loss(q, td_target(batch, online, target))
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
@@ -338,6 +348,9 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
 
             # Learn.
             if state.steps > args.learning_starts and len(replay) > 0:
+                if state.updates == 0:
+                    online.standardise_on(replay.sample(4096, rng, device).obs)
+                    target.load_state_dict(online.state_dict())
                 rounds = done.sum() if args.update_after == "episode" else 1
                 for _ in range(rounds * args.updates):
                     batch = replay.sample(args.batch_size, rng, device)

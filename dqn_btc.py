@@ -1,0 +1,1324 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "torch>=2.13",
+#     "numpy>=2.4",
+#     "pandas>=3.1",
+#     "matplotlib>=3.11",
+#     "tqdm>=4.70",
+# ]
+# ///
+"""A DQN trades price candles, and a walk-forward test says whether it beat buy-and-hold.
+
+    python dqn_btc.py --epochs 100                 # Binance's daily BTCUSDT, downloaded and cached
+    python dqn_btc.py --data candles.csv --fee 0.002
+    python dqn_btc.py --predict runs/NAME          # its action for the next bar; places no orders
+
+Papers: DQN (Mnih et al. 2015), double targets (van Hasselt et al. 2016), the block bootstrap
+(Politis and Romano 1992).
+
+To change it, start at `make_features` (what it sees), `Market.reward` (what it is paid) or
+`update` (how it learns).
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import csv
+import gzip
+import http.client
+import io
+import itertools
+import json
+import math
+import os
+import re
+import shlex
+import signal
+import sys
+import time
+import urllib.error
+import urllib.request
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, NoReturn
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
+from torch import Tensor, nn
+from tqdm import tqdm
+
+__all__ = ["kdj", "load_candles", "load_policy", "main", "make_features"]
+
+SCRIPT = "dqn_btc"
+PACKAGES = ["torch", "numpy", "pandas"]  # their versions go into config.json
+BUDGET = ["epochs"]  # the settings that a resumed run may change
+SMOKE = {"epochs": 2, "folds": 2, "num_envs": 2, "hidden_size": 8}
+
+BUY, HOLD, SELL = 0, 1, 2
+NEXT_POSITION = np.array([[1, 0, 0], [1, 1, 0]])  # [position, action]; 0 is cash and 1 is long
+CASH = 1000.0
+SIMULATED = "SIMULATED market"
+EPISODE_BARS = 200
+REWARD_SCALE = 30  # brings a day's log return near 1, where the loss and the weights work best
+CHECK_EVERY = 10  # epochs between scores on the validation bars
+MIN_BARS, MIN_TEST_BARS = 520, 20  # the first fold trains on 40% of the bars: one episode
+MAX_BARS, MAX_BYTES = 5_000_000, 2**30
+
+
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = Parser(description=__doc__)
+    count, share, cost = number(int, 1), number(float, 0, 1), number(float, 0, 0.1)
+    intervals = "1s 1m 3m 5m 15m 30m 1h 2h 4h 6h 8h 12h 1d 3d 1w".split()  # noqa: SIM905
+
+    market = parser.add_argument_group("market")
+    flag = market.add_mutually_exclusive_group().add_argument
+    flag("--data", type=os.path.abspath, metavar="FILE", help="candles as CSV, zip or gzip")
+    flag("--symbol", type=str.upper, help="a pair to download from Binance, in place of BTCUSDT")
+    flag = market.add_argument
+    flag("--interval", choices=intervals, default="1d", metavar="BAR", help="of a download")
+    flag("--fee", type=cost, default=0.001, help="share of each fill that the exchange takes")
+    flag("--slippage", type=cost, default=0.0005, help="how much worse than the open a fill is")
+    flag("--folds", type=count, default=4, help="test periods, which share the later half")
+
+    flag = parser.add_argument_group("learning").add_argument
+    flag("--epochs", type=count, default=100, help="for each fold, and for the last model")
+    flag("--num-envs", type=count, default=8, help="episodes in an epoch")
+    flag("--updates", type=count, default=5, help="updates in an epoch")
+    flag("--ensemble", type=count, default=5, help="networks whose Q-values are averaged")
+    flag("--hidden-size", type=count, default=32, help="width of the two hidden layers")
+    flag("--learning-rate", type=number(float, 1e-12), default=1e-3, help="of AdamW")
+    flag("--buffer-size", type=count, default=50_000, help="transitions in replay")
+    flag("--batch-size", type=count, default=256, help="transitions in an update")
+    flag("--gamma", type=share, default=0.9, help="discount")
+    flag("--tau", type=share, default=0.05, help="how far the target network moves per update")
+    flag("--start-e", type=share, default=1.0, help="exploration rate in the first epoch")
+    flag("--end-e", type=share, default=0.01, help="exploration rate in the last epoch")
+
+    flag = parser.add_run_flags()
+    flag("--predict", metavar="DIR", help="print this run's action for the next bar")
+
+    typed = parser.parse_args(argv)
+    if typed.predict:
+        if typed.resume or typed.evaluate:
+            parser.error("--predict stands alone: leave out --resume and --evaluate")
+        parser.set_defaults(**load_file(Path(typed.predict, "policy.pt"))["settings"])
+    args = parser.parse_run(argv)
+    if typed.symbol:
+        args.data = None  # a saved run's file gives way to a symbol typed now
+        if not re.fullmatch(r"[A-Z0-9]{2,30}", typed.symbol):
+            parser.error(f"--symbol {typed.symbol} must be letters and digits, as in BTCUSDT")
+    return args
+
+
+# ---- Candles from a file -------------------------------------------------------------------------
+
+# Each column, in Binance's order, and the letters of the headings that mean it, best first.
+ALIASES = {
+    "time": "opentime timeopen unix unixtimestamp unixtime datetime date timestamp time "
+    "opentimestamp dateutc timeutc datetimeutc gmttime localtime start starttime ts t datum",
+    "open": "open openprice openingprice priceopen o",
+    "high": "high highprice pricehigh h",
+    "low": "low lowprice pricelow l",
+    "close": "close closeprice closingprice priceclose closelast last price c",
+    "volume": "volume vol basevolume volumefrom volumetraded tickvol tickvolume v",
+    "close_time": "closetime",
+    "quote_volume": "quotevolume quoteassetvolume volumeusdt volumeusd volumeto turnover",
+    "count": "count trades tradecount numberoftrades numtrades",
+    "taker_buy_volume": "takerbuyvolume takerbuybasevolume takerbuybaseassetvolume",
+    "taker_buy_quote_volume": "takerbuyquotevolume takerbuyquoteassetvolume",
+}
+PRICES = ["open", "high", "low", "close"]
+
+
+def load_candles(path: str | Path) -> pd.DataFrame:
+    """Open, high, low, close, volume and any other Binance columns, by UTC open time."""
+    try:
+        cells, time_columns = read_cells(read_bytes(Path(path)))
+        candles = parse_numbers(cells).set_axis(choose_times(time_columns))
+        return repair(candles)
+    except (ValueError, csv.Error) as error:
+        raise UsageError(f"{path}: {error}") from error
+
+
+def read_bytes(path: Path) -> bytes:
+    """The text of a plain, gzipped or zipped file, as UTF-8 with plain line ends."""
+    try:
+        with path.open("rb") as file:
+            magic = file.peek(4)[:4]
+            stream: Any = gzip.open(file) if magic[:2] == b"\x1f\x8b" else file  # noqa: SIM115
+            if magic == b"PK\x03\x04":
+                archive = zipfile.ZipFile(file)
+                names = [n for n in archive.namelist() if re.search(r"(?i)\.(csv|tsv|txt)$", n)]
+                names = [n for n in names if not re.search(r"(?i)__MACOSX|readme|licen[sc]e", n)]
+                if len(names) != 1:
+                    raise ValueError(f"holds {len(names)} CSV files: save or unpack it as one CSV")
+                stream = archive.open(names[0])
+            data = b"" if path.stat().st_size > MAX_BYTES else stream.read(MAX_BYTES + 1)
+    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from error
+    if max(len(data), path.stat().st_size) > MAX_BYTES or data.count(b"\n") > MAX_BARS + 10:
+        raise ValueError(f"is past the limit of {MAX_BARS:,} bars or 1 GiB: use longer bars")
+    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
+        data = data.decode("utf-16").encode()
+    return data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def match_headings(row: list[str]) -> dict[str, list[int]]:
+    """The columns that each name may mean, best first. Case, units and digits are ignored."""
+    words = [re.sub(r"\(.*?\)|\[.*?\]|\b\d\w*|[^a-z]", "", cell.lower()) for cell in row]
+    found = {
+        name: [i for alias in aliases.split() for i, word in enumerate(words) if word == alias]
+        for name, aliases in ALIASES.items()
+    }
+    found["volume"] += [i for i, word in enumerate(words) if word.startswith("volume")]
+    return {name: columns for name, columns in found.items() if columns}
+
+
+def find_table(data: bytes) -> tuple[int, str, list[str]]:
+    """Skip any title lines. Returns where the rows start, their separator and their headings."""
+    offset = 0
+    for line in data[:100_000].split(b"\n")[:100]:
+        for separator in "\t;|, ":
+            text = line.decode(errors="replace")
+            row = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
+            found = match_headings(row)
+            if "close" in found and len(found) > (3 if separator == " " else 1):
+                return offset + len(line) + 1, separator, row
+            if len(row) >= 5 and all(re.fullmatch(r"\d[\d\s.,:/+TZeE-]*", c) for c in row[:5]):
+                # No headings: Binance's order, or time, prices, volume and perhaps trades.
+                start = ["date", "time"] if ":" in row[1] else ["date"]
+                rest = list(ALIASES)[1:] if len(row) >= 11 else [*PRICES, "volume", "count"]
+                return offset, separator, [*start, *rest][: len(row)]
+        offset += len(line) + 1
+    raise ValueError("no candles found: it needs columns for time, open, high, low and close")
+
+
+def read_cells(data: bytes) -> tuple[pd.DataFrame, list[pd.Series]]:
+    """As text: the columns that have a Binance name, and those that may hold the time."""
+    offset, separator, headings = find_table(data)
+    found = match_headings(headings)
+    if missing := [name for name in PRICES if name not in found]:
+        raise ValueError(f"no {missing[0]} prices, so no honest fill: export whole OHLC candles")
+    if headings.count(headings[found["open"][0]]) > 1:
+        raise ValueError("has several columns of open prices: export one symbol")
+    table = pd.read_csv(
+        io.BytesIO(separator.join("x" * len(headings)).encode() + b"\n" + data[offset:]),
+        sep=separator,
+        usecols=range(len(headings)),
+        index_col=False,
+        dtype=object,
+        na_filter=False,
+        skipinitialspace=True,
+        encoding_errors="replace",
+    )
+    # Lines with no price and no time are further headings, notes or padding, and not bad bars.
+    time_columns, digit = found.pop("time", [0]), re.compile(r"\d").search
+    table = table[[bool(digit(cell)) for cell in table.iloc[:, time_columns[0]]]]
+    if table.empty:
+        raise ValueError("has headings but no bars with a time")
+    times = [table.iloc[:, column].astype(str).str.strip() for column in time_columns]
+    clocks = [t for t in times if re.fullmatch(r"(?i)\d\d?:\d\d(:\d\d)?( ?[AP]M)?", t.iloc[0])]
+    if clocks:  # the date and the time of day have a column each
+        times = [
+            t if t.iloc[0][:9].isdigit() and len(t.iloc[0]) > 8 else t + " " + clocks[0]
+            for t in times
+        ]
+    return pd.DataFrame({name: table.iloc[:, found[name][0]] for name in found}), times
+
+
+def parse_numbers(cells: pd.DataFrame) -> pd.DataFrame:
+    """Numbers such as 67211.9, "$67,211.90", "67.211,9" and 65.59K; NaN where there is none."""
+    sample = " ; ".join(cells[PRICES].iloc[:: len(cells) // 1000 + 1].to_numpy().ravel())
+    # A mark that is not followed by exactly three digits cannot be grouping thousands.
+    decimal = r"\{0}(?!\d{{3}}\b)\d|(?:\b0|\d{{4}}|[.,]\d{{3}})\{0}\d+(?![\d.,])"
+    commas, points = (len(re.findall(decimal.format(mark), sample)) for mark in ",.")
+    if not commas and not points and (unclear := re.search(r"\d+,\d{3}", sample)):
+        raise ValueError(f"is the comma in {unclear[0]} a decimal mark? Save it with points")
+    point, group = (",", ".") if commas > points else (".", ",")
+
+    def parse(column: pd.Series) -> pd.Series:
+        if point == ".":
+            try:
+                return column.astype(float)
+            except ValueError:
+                pass  # not all plain numbers, so take the slow way
+        text = column.str.replace(r"[\s'\u2019\ufffd$€£¥]|USDT?|EUR", "", regex=True)
+        text = text.str.replace(rf"\{group}(?=\d{{3}}(\D|$))", "", regex=True)
+        text = text.mask(text.str.contains(group, regex=False), "").str.replace(point, ".")
+        for suffix, power in {"K": "e3", "M": "e6", "B": "e9", "T": "e12"}.items():
+            text = text.str.replace(suffix, power, case=False)
+        return pd.to_numeric(text, errors="coerce").astype(float)
+
+    return cells.apply(parse).replace([np.inf, -np.inf], np.nan)
+
+
+def choose_times(columns: list[pd.Series]) -> pd.DatetimeIndex:
+    """The column that tells the most bars apart, since a spreadsheet may have ruined another."""
+    readable, problems = [], []
+    for column in columns:
+        try:
+            readable.append(pd.DatetimeIndex(parse_times(column), name="time").as_unit("us"))
+        except ValueError as problem:
+            problems.append(problem)
+    if not readable:
+        raise problems[0]
+    return max(readable, key=lambda times: times.nunique())
+
+
+def parse_times(text: pd.Series) -> pd.Series:
+    numbers = pd.to_numeric(text.str.replace(",", "."), errors="coerce")
+    if numbers.median() > 1e8:  # since 1970, in s, ms, us or ns, even mixed
+        seconds = numbers / 1000.0 ** np.digitize(numbers, [1e11, 1e14, 1e17])
+        rounded = (seconds % 1000 == 0) & (seconds % 60 != 0)
+        if rounded.mean() > 0.05:
+            example = text[rounded].iloc[0]
+            raise ValueError(f"a spreadsheet rounded the times ({example}): use the original file")
+        times = pd.to_datetime((seconds * 1000).round(), unit="ms", utc=True, errors="coerce")
+    elif 20_000 < numbers.median() < 80_000:  # a spreadsheet's days since 1900
+        times = pd.to_datetime(((numbers - 25_569) * 86_400).round(), unit="s", utc=True)
+    else:
+        text = year_first(text)
+        times = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
+        rest = text[times.isna() & text.str.contains(r"\d{4}|\d\W+[A-Za-z]{3,}\W+\d")]
+        times = times.fillna(pd.to_datetime(rest, format="mixed", utc=True, errors="coerce"))
+    times = times.where(times.dt.year.between(1900, 2200))
+    if times.isna().mean() > 0.1:
+        example = text[times.isna()].iloc[0]
+        raise ValueError(f"cannot read times such as {example!r}: write them as 2024-03-17 08:00")
+    return times
+
+
+def year_first(text: pd.Series) -> pd.Series:
+    """Rewrite 17/03/2024 or 3/17/24 as 2024-03-17. Some date must show which part is the day."""
+    pattern = r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)\b,?"
+    parts = text.str.extract(pattern).dropna().astype(int)
+    if parts.empty:
+        return text
+    day_first, month_first = (parts[0] > 12).any(), (parts[1] > 12).any()
+    if day_first == month_first:
+        example = text[parts.index[0]]
+        raise ValueError(f"is the day or the month first in {example}? Write dates as 2024-03-17")
+
+    def rewrite(date: re.Match[str]) -> str:
+        day, month = (date[1], date[2]) if day_first else (date[2], date[1])
+        century = "" if len(date[3]) == 4 else "20" if date[3] < "69" else "19"
+        return f"{century}{date[3]}-{month:0>2}-{day:0>2}"
+
+    return text.str.replace(pattern, rewrite, regex=True)
+
+
+def repair(candles: pd.DataFrame) -> pd.DataFrame:
+    """Drop bad rows and repeats, sort, and say so in one line. Refuse what is past repair."""
+    body = candles[["open", "close"]]
+    top, bottom = body.max(axis=1), body.min(axis=1)
+    outside = (top > candles.high) | (bottom < candles.low)
+    if (top > 1.001 * candles.high).mean() + (bottom < 0.999 * candles.low).mean() > 0.2:
+        raise ValueError("open and close often lie outside low and high: check the headings")
+    good = candles.index.notna() & (candles[PRICES] > 0).all(axis=1)
+    good &= (top < 1.1 * candles.high) & (bottom > 0.9 * candles.low)  # further is no rounding
+    if good.mean() < 0.5:
+        raise ValueError("most rows have no usable prices: check the headings and separators")
+    kept = candles.assign(high=np.fmax(candles.high, top), low=np.fmin(candles.low, bottom))[good]
+    repeat = kept.index.duplicated(keep="last")
+    clashes = repeat & ~kept[PRICES].reset_index().duplicated(keep="last").to_numpy()
+    if clashes.sum() > 2 + 0.1 * len(kept):
+        raise ValueError("different bars share a time: times were rounded, or symbols are mixed")
+    repairs = {
+        "bad rows dropped": (~good).sum(),
+        "repeated times dropped": repeat.sum(),
+        "highs or lows widened": (outside & good).sum(),
+        "rows sorted": (kept.index[1:] < kept.index[:-1]).sum(),
+    }
+    if any(repairs.values()):
+        warn("Repairs: " + ", ".join(f"{n:,} {what}" for what, n in repairs.items() if n))
+    kept = kept[~repeat].sort_index()
+    present = [name for name in kept if kept[name].notna().any()]
+    return kept.reindex(columns=list(dict.fromkeys([*PRICES, "volume", *present])))
+
+
+def warn(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+# ---- Candles from Binance, or made up ------------------------------------------------------------
+
+
+def fetch_page(symbol: str, interval: str, start_ms: int) -> np.ndarray:
+    """Up to 1,000 candles, a row each. Raises ConnectionError with the reason."""
+    host = os.environ.get("BINANCE_API_URL") or "https://data-api.binance.vision"
+    query = f"symbol={symbol}&interval={interval}&startTime={start_ms}&limit=1000"
+    for _ in range(3):
+        try:
+            with urllib.request.urlopen(f"{host.rstrip('/')}/api/v3/klines?{query}", None, 5) as r:
+                rows = json.load(r)
+            page = np.array([row[:11] for row in rows], float).reshape(len(rows), 11)
+            if isinstance(rows, list) and (page[:, 0] >= start_ms).all():
+                return page
+            reason = "the reply is not the page that was asked for"
+        except urllib.error.HTTPError as error:
+            known = {400: f"does it list {symbol}?", 418: "this address is banned for now"}
+            reason = f"HTTP {error.code}, {known.get(error.code, error.reason)}"
+            wait = error.headers.get("Retry-After", "1")
+            if (error.code != 429 and error.code < 500) or not wait.isdigit() or int(wait) > 60:
+                break
+            warn(f"Binance is busy ({reason}): waiting {wait} s")
+            time.sleep(int(wait))
+        except (http.client.HTTPException, ConnectionResetError, ValueError, TypeError, KeyError):
+            reason = "the reply was cut short or was not candles"
+        except OSError as error:  # offline, or timed out: another try would only add to the wait
+            reason = str(getattr(error, "reason", error))
+            break
+    raise ConnectionError(reason)
+
+
+def download_candles(symbol: str, interval: str) -> pd.DataFrame:
+    """Top up the cache and return it. Only whole pages of finished candles ever reach it."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    cache = home / "onefile-rl" / f"{symbol}-{interval}.csv"
+    old = [load_candles(cache)] if cache.exists() else []
+    start_ms = int(old[0].index[-1].timestamp() * 1000) + 1 if old else 0
+    new: list[pd.DataFrame] = []
+    try:
+        with tqdm(desc=f"Downloading {symbol}", unit=" bars", delay=2, leave=False) as bar:
+            while len(page := fetch_page(symbol, interval, start_ms)):
+                page = page[page[:, 6] < time.time() * 1000]  # the last candle is still forming
+                if not len(page):
+                    break
+                times = pd.to_datetime(page[:, 0].astype(np.int64), unit="ms", utc=True)
+                new.append(pd.DataFrame(page[:, 1:], times.rename("time"), list(ALIASES)[1:]))
+                start_ms = int(page[-1, 0]) + 1
+                bar.update(len(page))
+                if bar.n + sum(map(len, old)) > MAX_BARS - 1000:
+                    raise ConnectionError(f"the limit is {MAX_BARS:,} bars")
+        if not old + new:
+            raise ConnectionError("it sent no candles")
+    except ConnectionError as error:
+        if not old + new:
+            raise
+        end = (old + new)[-1].index[-1]
+        warn(f"The download stopped ({error}): using the cache, which ends {end:%Y-%m-%d %H:%M}")
+    finally:
+        if new:
+            cache.parent.mkdir(parents=True, exist_ok=True)
+            with atomic(cache) as file:
+                pd.concat(old + new).to_csv(file)
+    return load_candles(cache) if new else old[0]
+
+
+def simulate_candles(bars: int) -> pd.DataFrame:
+    """A daily random walk, always the same one. There is no edge in it to find."""
+    move, above, below, activity = np.random.default_rng(0).normal(size=(bars, 4)).T
+    price = 1000 * np.exp(np.cumsum(np.append(0, 0.001 + 0.03 * move)))
+    columns = {
+        "open": price[:-1],
+        "high": np.maximum(price[:-1], price[1:]) * np.exp(0.01 * abs(above)),
+        "low": np.minimum(price[:-1], price[1:]) * np.exp(-0.01 * abs(below)),
+        "close": price[1:],
+        "volume": 1000 * np.exp(0.3 * activity),
+    }
+    return pd.DataFrame(columns, pd.date_range("2010-01-01", periods=bars, tz="UTC", name="time"))
+
+
+def get_candles(args: argparse.Namespace, may_simulate: bool) -> tuple[pd.DataFrame, str]:
+    """The candles, and a few words on where they came from."""
+    if args.data:
+        return load_candles(args.data), Path(args.data).name
+    symbol, may_simulate = args.symbol or "BTCUSDT", may_simulate and not args.symbol
+    if may_simulate and args.smoke:
+        return simulate_candles(600), SIMULATED
+    try:
+        return download_candles(symbol, args.interval), f"{symbol} {args.interval}, from Binance"
+    except ConnectionError as error:
+        problem = f"cannot download {symbol} ({error}) and there is no cache"
+        if not may_simulate:
+            raise UsageError(f"{problem}: try later, or use --data FILE") from error
+        warn(f"Warning: {problem}. Running on a {SIMULATED}; --data FILE reads real candles.")
+        return simulate_candles(2400), SIMULATED
+
+
+# ---- The market ----------------------------------------------------------------------------------
+
+
+def kdj(candles: pd.DataFrame) -> pd.DataFrame:
+    """KDJ(9, 3, 3): where the close lies in the last nine bars' range, smoothed once and twice."""
+    low, high = candles.low.rolling(9).min(), candles.high.rolling(9).max()
+    rsv = (100 * (candles.close - low) / (high - low)).fillna(50)
+    k = rsv.ewm(alpha=1 / 3, adjust=False).mean()
+    d = k.ewm(alpha=1 / 3, adjust=False).mean()
+    return pd.DataFrame({"K": k, "D": d, "J": 3 * k - 2 * d})
+
+
+def make_features(candles: pd.DataFrame) -> pd.DataFrame:
+    """The agent's inputs. A row may use its own bar and earlier ones, and must have no scale."""
+    bar = candles.reindex(columns=list(ALIASES)[1:])  # what the file lacks is NaN
+
+    def usual(column: pd.Series) -> pd.Series:
+        return column.rolling(20, min_periods=1).mean()
+
+    ratios = {
+        "open": bar.open / bar.close.shift(),
+        "high": bar.high / bar.close,
+        "low": bar.low / bar.close,
+        "close": bar.close / bar.close.shift(),
+        "mean_price": usual(bar.high + bar.low) / 2 / bar.close,
+        "volume": bar.volume / usual(bar.volume),
+        "quote_volume": bar.quote_volume / bar.volume / bar.close,
+        "count": bar["count"] / usual(bar["count"]),
+        "taker_buy_volume": bar.taker_buy_volume / bar.volume,
+        "taker_buy_quote_volume": bar.taker_buy_quote_volume / bar.quote_volume,
+    }
+    features = pd.DataFrame({name: np.log(x.where(x > 0)) for name, x in ratios.items()})
+    features["weekend"] = (bar.index.dayofweek >= 5).astype(float)  # the time, without its trend
+    features[["K", "D", "J"]] = kdj(bar) / 100
+    return features.replace(np.inf, np.nan).dropna(axis=1, how="all")
+
+
+class Market:
+    """A decision made at the close of bar t fills at the open of bar t + 1."""
+
+    def __init__(self, candles: pd.DataFrame, source: str, fee: float, slippage: float) -> None:
+        self.candles, self.source, self.features = candles, source, make_features(candles)
+        opens, closes = candles.open.to_numpy(), candles.close.to_numpy()
+        self.gap = np.log(opens[1:] / closes[:-1])  # from close t to open t + 1
+        self.move = np.log(closes[1:] / opens[1:])  # from there to close t + 1
+        buy, sell = (1 - fee) / (1 + slippage), (1 - fee) * (1 - slippage)
+        self.cost = np.log([[1, buy], [sell, 1]])  # [position, next position]
+        self.bar_seconds = candles.index.diff().median().total_seconds()
+
+    def reward(self, t: np.ndarray, position: np.ndarray, next_position: np.ndarray) -> np.ndarray:
+        """The log change in equity from close t to close t + 1."""
+        cost = self.cost[position, next_position]
+        return position * self.gap[t] + cost + next_position * self.move[t]
+
+    def equity(self, start: int, positions: np.ndarray) -> np.ndarray:
+        """Equity at each close, where positions[i] is held from the open of bar start + i."""
+        t = start - 1 + np.arange(len(positions))
+        return CASH * np.exp(np.cumsum(self.reward(t, np.append(0, positions[:-1]), positions)))
+
+    def bars_per_year(self) -> float:
+        times, year = self.candles.index, 365 * 86_400
+        if (times.dayofweek == 5).any():  # it trades every day, so missing bars are only missing
+            return year / self.bar_seconds
+        return year * (len(times) - 1) / (times[-1] - times[0]).total_seconds()
+
+
+def follow(actions: np.ndarray, position: int) -> np.ndarray:
+    """The position after each bar, given the action for each (bar, position before it)."""
+    positions = []
+    for choices in NEXT_POSITION[[0, 1], actions].tolist():
+        position = choices[position]
+        positions.append(position)
+    return np.array(positions)
+
+
+# ---- Network -------------------------------------------------------------------------------------
+
+
+class QNetwork(nn.Module):
+    """Several small networks on one batch axis. Their mean is far steadier than any one of them."""
+
+    def __init__(self, num_features: int, hidden_size: int, ensemble: int) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(num_features))
+        self.std = nn.Buffer(torch.ones(num_features))
+        sizes = [num_features + 1, hidden_size, hidden_size, 3]
+        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        for inputs, outputs in itertools.pairwise(sizes):
+            self.weights.append((2 * torch.rand(ensemble, inputs, outputs) - 1) / inputs**0.5)
+            self.biases.append(torch.zeros(ensemble, 1, outputs))
+
+    def standardise_on(self, features: pd.DataFrame) -> None:
+        self.mean.copy_(torch.tensor(features.mean().to_numpy()).nan_to_num())
+        std = torch.tensor(features.std().to_numpy())
+        self.std.copy_(torch.where(std > 1e-6, std, 1e9))  # what never varied is never heeded
+
+    def forward(self, features: Tensor, position: Tensor) -> Tensor:
+        """(batch, features) and (batch,) to (ensemble, batch, action)."""
+        scaled = ((features - self.mean) / self.std).nan_to_num().clamp(-5, 5)
+        x = torch.cat([scaled, 2 * position[:, None] - 1], dim=1)
+        x = x.expand(len(self.weights[0]), -1, -1)
+        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            x = torch.baddbmm(bias, x.relu() if layer else x, weight)
+        return x
+
+
+@torch.no_grad()
+def greedy(network: QNetwork, features: Tensor) -> np.ndarray:
+    """The best action for each (bar, position). Prices ignore the agent, so one pass serves all."""
+    actions = []
+    for chunk in features.split(2048):
+        positions = torch.arange(2, device=chunk.device).repeat(len(chunk))
+        values = network(chunk.repeat_interleave(2, dim=0), positions).mean(dim=0)
+        actions.append(values.argmax(dim=1).view(-1, 2))
+    return torch.cat(actions).cpu().numpy()
+
+
+# ---- Replay --------------------------------------------------------------------------------------
+
+
+class Batch(NamedTuple):
+    features: Tensor
+    position: Tensor
+    action: Tensor
+    reward: Tensor
+    next_features: Tensor
+    next_position: Tensor
+
+
+class ReplayBuffer:
+    """The newest rows of (bar, position, action). The market knows the rest of a transition."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.rows = size, np.zeros((0, 3), np.int32)
+
+    def add(self, rows: np.ndarray) -> None:
+        self.rows = np.concatenate([self.rows, rows], dtype=np.int32)[-self.size :]
+
+    def sample(
+        self, count: int, rng: np.random.Generator, market: Market, features: Tensor
+    ) -> Batch:
+        t, position, action = self.rows[rng.integers(len(self.rows), size=count)].T.astype(int)
+        after = NEXT_POSITION[position, action]
+        reward = (REWARD_SCALE * market.reward(t, position, after)).astype(np.float32)
+        fields = features[t], position, action, reward, features[t + 1], after
+        return Batch(*(torch.as_tensor(field, device=features.device) for field in fields))
+
+
+# ---- Learning ------------------------------------------------------------------------------------
+
+
+class Agent:
+    """What one fold learns, from the bars before `train_end` alone."""
+
+    def __init__(
+        self, args: argparse.Namespace, features: pd.DataFrame, device: torch.device
+    ) -> None:
+        self.train_end = len(features)
+        self.online = QNetwork(features.shape[1], args.hidden_size, args.ensemble).to(device)
+        self.online.standardise_on(features)
+        self.target, self.best = copy.deepcopy(self.online), copy.deepcopy(self.online)
+        self.optimizer = torch.optim.AdamW(
+            self.online.parameters(), args.learning_rate, weight_decay=0.1, fused=True
+        )
+        self.replay = ReplayBuffer(args.buffer_size)
+        self.epoch, self.epsilon = 0, args.start_e
+        self.best_score: float | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        learnt = {name: getattr(self, name).state_dict() for name in self.LEARNT}
+        progress = self.epoch, self.epsilon, self.best_score
+        return learnt | {"replay": torch.tensor(self.replay.rows), "progress": progress}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in self.LEARNT:
+            getattr(self, name).load_state_dict(state[name])
+        self.replay.add(state["replay"].numpy())
+        self.epoch, self.epsilon, self.best_score = state["progress"]
+
+    LEARNT = ("online", "target", "best", "optimizer")
+
+
+@torch.no_grad()
+def td_target(batch: Batch, online: QNetwork, target: QNetwork, gamma: float) -> Tensor:
+    """Double DQN: the online network picks the action, the target network values it."""
+    best = online(batch.next_features, batch.next_position).argmax(dim=2, keepdim=True)
+    value = target(batch.next_features, batch.next_position).gather(2, best).squeeze(2)
+    # An episode's end is only a time limit: the market goes on, so every target bootstraps.
+    return batch.reward + gamma * value  # (ensemble, batch)
+
+
+def update(batch: Batch, agent: Agent, gamma: float, tau: float) -> dict[str, Tensor]:
+    """One gradient step towards the TD target; then the target network follows."""
+    online, target = agent.online, agent.target
+    q = online(batch.features, batch.position)[:, torch.arange(len(batch.action)), batch.action]
+    loss = F.smooth_l1_loss(q, td_target(batch, online, target, gamma))
+    agent.optimizer.zero_grad()
+    loss.backward()
+    agent.optimizer.step()
+    with torch.no_grad():
+        for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
+            follower.lerp_(leader, tau)
+    return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
+
+
+def explore(
+    agent: Agent, market: Market, features: Tensor, episodes: int, rng: np.random.Generator
+) -> float:
+    """Play epsilon-greedy episodes from random starts into replay. Returns their mean return."""
+    t = rng.integers(agent.train_end - EPISODE_BARS, size=(episodes, 1)) + np.arange(EPISODE_BARS)
+    actions = greedy(agent.online, features[t.ravel()]).reshape(*t.shape, 2)
+    random = rng.random(actions.shape) < agent.epsilon
+    actions = np.where(random, rng.integers(3, size=actions.shape), actions)
+    after = np.array([follow(episode, position=0) for episode in actions])
+    before = np.pad(after[:, :-1], [(0, 0), (1, 0)])
+    taken = np.where(before, actions[..., 1], actions[..., 0])
+    agent.replay.add(np.stack([t, before, taken], axis=2).reshape(-1, 3))
+    return market.reward(t, before, after).sum(axis=1).mean()
+
+
+def trade(network: QNetwork, features: Tensor, start: int, end: int, position: int) -> np.ndarray:
+    """The position held in each bar from start up to end, each decided at the close before."""
+    return follow(greedy(network, features[start - 1 : end - 1]), position)
+
+
+def open_market(args: argparse.Namespace) -> tuple[Market, dict[str, Any]]:
+    """The market, and its candles for the checkpoint: a resumed run must see the same bars."""
+    if args.resume and (path := Path(args.resume, "checkpoint.pt")).exists():
+        checkpoint = load_file(path)
+        with restoring(path):
+            saved = checkpoint["state"]["candles"]
+    else:
+        candles, source = get_candles(args, may_simulate=True)
+        columns = {name: torch.tensor(candles[name].to_numpy(copy=True)) for name in candles}
+        saved = {
+            "source": source,
+            "us": torch.tensor(candles.index.as_unit("us").asi8.copy()),
+            "columns": columns,
+        }
+    times = pd.to_datetime(saved["us"].numpy(), unit="us", utc=True).rename("time")
+    candles = pd.DataFrame({name: x.numpy() for name, x in saved["columns"].items()}, times)
+    if len(candles) < (needed := max(MIN_BARS, 2 * MIN_TEST_BARS * args.folds)):
+        raise UsageError(
+            f"{saved['source']} is too short: it has {len(candles):,} bars, and --folds "
+            f"{args.folds} needs {needed:,}. Use a longer history or shorter bars"
+        )
+    return Market(candles, saved["source"], args.fee, args.slippage), saved
+
+
+def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
+    """Walk forward. A fold trains on the first 80% of the bars before its test period, and the
+    rest of them choose its checkpoint. A last agent, with no test period, trains on every bar."""
+    device = pick_device(args.device, auto="cpu")  # a network this small is fastest there
+    market, saved_candles = open_market(args)
+    bars = len(market.candles)
+    edges = np.linspace(bars // 2, bars, args.folds + 1).astype(int).tolist()  # of test periods
+    torch.manual_seed(args.seed)
+    train_ends = [edge * 4 // 5 for edge in edges[:-1]] + [bars]
+    agents = [Agent(args, market.features[:end], device) for end in train_ends]
+    features = torch.tensor(market.features.to_numpy(np.float32), device=device)
+    state = argparse.Namespace(steps=0, updates=0, candles=saved_candles)
+    task = "SIMULATED" if market.source == SIMULATED else Path(market.source).stem.split()[0][:40]
+    run = Run(args, task, {f"agent{fold}": agent for fold, agent in enumerate(agents)}, state)
+    epoch_steps = args.num_envs * EPISODE_BARS
+
+    with run.training(len(agents) * args.epochs * epoch_steps, state.steps):
+        for fold, (agent, test_start) in enumerate(zip(agents, edges, strict=True)):
+            while agent.epoch < args.epochs and not run.interrupted:
+                # Seeded by fold and epoch, so a resumed run draws what an unbroken one would.
+                rng = np.random.default_rng([args.seed, fold, agent.epoch])
+                episodic_return = explore(agent, market, features, args.num_envs, rng)
+                for _ in range(args.updates):
+                    batch = agent.replay.sample(args.batch_size, rng, market, features)
+                    losses = update(batch, agent, args.gamma, args.tau)
+                state.steps += epoch_steps
+                state.updates += args.updates
+                agent.epoch += 1
+                row = {"episodic_return": episodic_return, "validation_return": None, **losses}
+                row |= {"fold": fold + 1, "epoch": agent.epoch, "epsilon": agent.epsilon}
+                agent.epsilon -= (agent.epsilon - args.end_e) / max(args.epochs - agent.epoch, 1)
+
+                finished = agent.epoch == args.epochs
+                if test_start < bars and (finished or agent.epoch % CHECK_EVERY == 0):
+                    held = trade(agent.online, features, agent.train_end, test_start, position=0)
+                    score = math.log(market.equity(agent.train_end, held)[-1] / CASH)
+                    row["validation_return"] = score
+                    if agent.best_score is None or score >= agent.best_score:
+                        agent.best_score = score
+                        agent.best.load_state_dict(agent.online.state_dict())
+                run.log(state.steps, row)
+                if finished or run.save_due:
+                    run.save(describe_policy(agents[-1], market, args))
+        run.save(describe_policy(agents[-1], market, args))
+
+    positions: list[int] = []
+    for agent, start, end in zip(agents, edges, edges[1:], strict=False):
+        inherited = positions[-1] if positions else 0  # one account runs through all the folds
+        positions += trade(agent.best, features, start, end, inherited).tolist()
+    results = judge(market, edges, np.array(positions), args.seed, run.folder)
+    return run.folder, results | {"steps": state.steps, "updates": state.updates, **run.clock()}
+
+
+# ---- The last model ------------------------------------------------------------------------------
+
+
+def describe_policy(
+    agent: Agent, market: Market, args: argparse.Namespace
+) -> dict[str, Any] | None:
+    """What policy.pt holds, once there is anything to hold."""
+    if agent.epoch == 0:
+        return None
+    return {
+        "shape": [market.features.shape[1], args.hidden_size, args.ensemble],
+        "q": agent.online.state_dict(),
+        "features": list(market.features),
+        "trained_until": market.candles.index[-1].isoformat(),
+        "bar_seconds": market.bar_seconds,
+        "simulated": market.source == SIMULATED,
+    }
+
+
+def load_network(run_dir: str | Path) -> tuple[QNetwork, dict[str, Any]]:
+    path = Path(run_dir, "policy.pt")
+    saved = load_file(path)
+    with restoring(path):
+        network = QNetwork(*saved["shape"])
+        network.load_state_dict(saved["q"])
+    return network, saved
+
+
+def load_policy(run_dir: str | Path) -> Callable[[np.ndarray], int]:
+    """A function from a row of `make_features`, with the position appended, to BUY, HOLD or SELL."""
+    network, _ = load_network(run_dir)
+
+    def policy(obs: np.ndarray) -> int:
+        *features, position = np.asarray(obs, np.float32)
+        return int(greedy(network, torch.tensor([features]))[0, int(position)])
+
+    return policy
+
+
+def market_for(saved: dict[str, Any], args: argparse.Namespace) -> tuple[Market, Tensor]:
+    """Today's candles for a saved model, and the features that it was trained on."""
+    if saved["simulated"] and not args.data and not args.symbol:
+        candles, source = simulate_candles(3000), SIMULATED
+    else:
+        candles, source = get_candles(args, may_simulate=False)
+    if len(candles) <= MIN_TEST_BARS:
+        raise UsageError(f"{source} is too short: the inputs need over {MIN_TEST_BARS} bars")
+    market = Market(candles, source, args.fee, args.slippage)
+    if not math.isclose(market.bar_seconds, saved["bar_seconds"], rel_tol=0.1):
+        wanted, given = (
+            pd.Timedelta(seconds=s) for s in (saved["bar_seconds"], market.bar_seconds)
+        )
+        raise UsageError(f"the model needs bars of {wanted}, but {source} has bars of {given}")
+    if missing := [name for name in saved["features"] if name not in market.features]:
+        raise UsageError(f"{source} lacks {', '.join(missing)}: use data like the training data")
+    return market, torch.tensor(market.features[saved["features"]].to_numpy(np.float32))
+
+
+def evaluate(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
+    """Backtest a run's last model on the bars after its training ended."""
+    network, saved = load_network(args.evaluate)
+    market, features = market_for(saved, args)
+    until, bars = pd.Timestamp(saved["trained_until"]), len(market.candles)
+    start = max(int(market.candles.index.searchsorted(until, side="right")), 1)
+    if bars - start < MIN_TEST_BARS:
+        raise UsageError(
+            f"{market.source} has {bars - start} bars after training ended on {until:%Y-%m-%d}, "
+            f"and a backtest needs {MIN_TEST_BARS}: give newer candles with --data FILE"
+        )
+    folder = Path(args.run_dir or Path(args.evaluate, "evaluation"))
+    if (folder / "config.json").exists():
+        raise UsageError(f"{folder} holds a run: pick another --run-dir")
+    folder.mkdir(parents=True, exist_ok=True)
+    positions = trade(network, features, start, bars, position=0)
+    results = judge(market, [start, bars], positions, args.seed, folder)
+    return folder, results | {"simulated": saved["simulated"]}
+
+
+def predict(args: argparse.Namespace) -> None:
+    network, saved = load_network(args.predict)
+    if saved["simulated"]:
+        raise UsageError(f"{args.predict} learnt on a {SIMULATED}: train on real candles first")
+    market, features = market_for(saved, args)
+    in_cash, when_long = greedy(network, features[-1:])[0]
+    print(f"{market.source}: for the bar after {market.candles.index[-1]:%Y-%m-%d %H:%M} UTC")
+    print(f"  if you are in cash: {'buy' if in_cash == BUY else 'hold'}")
+    print(f"  if you are long:    {'sell' if when_long == SELL else 'hold'}")
+    print("This is a model's output and not advice. No order was placed.")
+
+
+# ---- The verdict ---------------------------------------------------------------------------------
+
+LABELS = {"dqn": "DQN", "buy_and_hold": "Buy and hold", "kdj": "KDJ crossover", "random": "Random"}
+
+
+def bar_returns(equity: np.ndarray) -> np.ndarray:
+    before = np.append(CASH, equity[:-1])
+    return np.divide(equity, before, out=np.ones_like(equity), where=before > 0) - 1
+
+
+def drawdown(equity: np.ndarray) -> np.ndarray:
+    return equity / np.maximum.accumulate(np.maximum(equity, CASH)) - 1
+
+
+def sharpe(mean: Any, variance: Any, bars_per_year: float) -> Any:
+    """Annualised, with no risk-free rate. An account that never moves scores 0."""
+    return mean * np.sqrt(bars_per_year / np.maximum(variance, 1e-18))
+
+
+def measure(equity: np.ndarray, positions: np.ndarray, bars_per_year: float) -> dict[str, Any]:
+    returns, growth = bar_returns(equity), float(equity[-1] / CASH)
+    yearly_log_growth = math.log(max(growth, 1e-300)) * bars_per_year / len(equity)
+    return {
+        "total_return": growth - 1,
+        "cagr": math.expm1(min(yearly_log_growth, 700)),  # a few lucky minutes would overflow
+        "sharpe": float(sharpe(returns.mean(), returns.var(ddof=1), bars_per_year)),
+        "max_drawdown": float(drawdown(equity).min()),
+        "trades": int(np.count_nonzero(np.diff(positions, prepend=0))),
+        "exposure": float(positions.mean()),
+    }
+
+
+def sharpe_interval(
+    equity: np.ndarray, rival: np.ndarray, bars_per_year: float, rng: np.random.Generator
+) -> list[float]:
+    """A 95% interval for the Sharpe ratio's lead over a rival's, by circular block bootstrap.
+
+    Blocks keep calm and wild spells whole, and both accounts are resampled on the same bars.
+    """
+    returns = np.stack([bar_returns(equity), bar_returns(rival)], axis=1)
+    length = round(2 * len(returns) ** (1 / 3))
+    moments = np.stack([returns, returns**2], axis=1)  # (bar, moment, account)
+    sums = np.concatenate([moments, moments[:length]]).cumsum(axis=0)
+    blocks = (sums[length:] - sums[:-length]) / length  # the means of every possible block
+    draws = (rng.integers(len(blocks), size=len(returns) // length) for _ in range(2000))
+    mean, square = np.stack([blocks[draw].mean(axis=0) for draw in draws], axis=1)
+    ours, theirs = sharpe(mean, square - mean**2, bars_per_year).T
+    return np.percentile(ours - theirs, [2.5, 97.5]).tolist()
+
+
+def random_positions(market: Market, start: int, like: np.ndarray, rng: np.random.Generator) -> Any:
+    """As many fills as the agent made, at random bars: the middle outcome of 21 tries."""
+    fills = max(int(np.count_nonzero(np.diff(like, prepend=0))), 1)
+    flips = np.arange(len(like)) < fills
+    tries = [(rng.permutation(flips).cumsum() % 2).astype(np.int8) for _ in range(21)]
+    return sorted(tries, key=lambda positions: market.equity(start, positions)[-1])[10]
+
+
+def judge(
+    market: Market, edges: list[int], positions: np.ndarray, seed: int, folder: Path
+) -> dict[str, Any]:
+    """Set the agent's test positions against the baselines; write backtest.csv and report.png."""
+    start, rng, yearly = edges[0], np.random.default_rng(seed), market.bars_per_year()
+    lines = kdj(market.candles)[start - 1 : -1]
+    held = {
+        "dqn": positions,
+        "buy_and_hold": np.ones_like(positions),
+        "kdj": (lines.K > lines.D).to_numpy(int),
+        "random": random_positions(market, start, positions, rng),
+    }
+    equity = {name: market.equity(start, held[name]) for name in held}
+    strategies = {name: measure(equity[name], held[name], yearly) for name in held}
+    lead = strategies["dqn"]["sharpe"] - strategies["buy_and_hold"]["sharpe"]
+    low, high = sharpe_interval(equity["dqn"], equity["buy_and_hold"], yearly, rng)
+    finding = "No evidence of an edge over holding"
+    if low > 0 or high < 0:
+        finding = f"The agent {'beat' if low > 0 else 'did worse than'} holding on these bars"
+    verdict = f"{finding}: Sharpe difference {lead:+.2f}, 95% interval {low:+.2f} to {high:+.2f}."
+
+    test = market.candles[start:][["open", "close"]].assign(
+        position=positions, equity=equity["dqn"]
+    )
+    with atomic(folder / "backtest.csv") as file:
+        test.to_csv(file)
+    results = {
+        "source": market.source,
+        "simulated": market.source == SIMULATED,
+        "test_start": test.index[0].isoformat(),
+        "test_end": test.index[-1].isoformat(),
+        "test_bars": len(test),
+        "bars_per_year": yearly,
+        "strategies": strategies,
+        "sharpe_difference": {"estimate": lead, "low": low, "high": high},
+        "beats_hold": low > 0,
+        "verdict": verdict,
+    }
+    draw_report(folder / "report.png", test, equity, [edge - start for edge in edges], results)
+    return results
+
+
+def draw_report(
+    path: Path,
+    test: pd.DataFrame,
+    equity: dict[str, np.ndarray],
+    edges: list[int],
+    results: dict[str, Any],
+) -> None:
+    figure = Figure(figsize=(11, 8))
+    figure.subplots_adjust(left=0.08, right=0.98, top=0.88, bottom=0.05, hspace=0.08)
+    panels = figure.subplots(3, sharex=True, height_ratios=[3, 3, 1.4])
+    price, wealth, losses = panels
+    title = f"DQN on bars that it never saw: {results['source']}"
+    title = title.encode(errors="replace").decode()
+    figure.text(0.08, 0.955, title, size=15, weight="bold", parse_math=False)
+    figure.text(0.08, 0.922, results["verdict"], size=11.5, color="0.25")
+    times = test.index.tz_localize(None).to_numpy()
+    shown = np.unique(np.linspace(0, len(test) - 1, 4000).astype(int))  # more would not show
+
+    price.plot(times[shown], test.close.to_numpy()[shown], color="0.25", lw=0.9, label="Close")
+    change = np.diff(test.position, prepend=0)
+    for sign, marker, color, name in [(1, "^", "#1a9850", "Buy"), (-1, "v", "#d73027", "Sell")]:
+        fills = np.flatnonzero(change == sign)
+        every = len(fills) // 400 + 1
+        fills, label = fills[::every], name + (f" (1 in {every} shown)" if every > 1 else "")
+        y = test.open.to_numpy()[fills]
+        price.plot(times[fills], y, marker, color=color, ms=4.5, mew=0, label=label)
+    for fold, (start, end) in enumerate(itertools.pairwise(edges), start=1):
+        where = price.get_xaxis_transform()
+        price.text(
+            times[start],
+            0.97,
+            f" test period {fold}" if len(edges) < 10 else "",
+            transform=where,
+            va="top",
+            color="0.4",
+        )
+        for axes in panels if fold % 2 == 0 else ():
+            axes.axvspan(times[start], times[end - 1], color="0.95", zorder=0)
+
+    styles = {"dqn": ("#1f5fbf", 1.8), "buy_and_hold": ("#f08c00", 1.4), "kdj": ("#9775c9", 0.9)}
+    for order, (name, figures) in enumerate(results["strategies"].items()):
+        color, width = styles.get(name, ("0.6", 0.9))
+        label = f"{LABELS[name]}: {figures['total_return']:+,.0%}, Sharpe {figures['sharpe']:.2f}"
+        style = {"color": color, "lw": width, "zorder": 10 - order}
+        wealth.plot(times[shown], equity[name][shown], label=label, **style)
+        if name in ("dqn", "buy_and_hold"):
+            losses.plot(times[shown], drawdown(equity[name])[shown], **style)
+    losses.yaxis.set_major_formatter("{x:.0%}")
+
+    for axes in (price, wealth):
+        low, high = axes.get_ylim()
+        if high > 3 * low:
+            axes.set_yscale("log")
+            axes.yaxis.set_major_locator(
+                LogLocator(subs=(1, 2, 5), numticks=12)
+                if axes.dataLim.y1 < 1e3 * axes.dataLim.y0
+                else LogLocator()
+            )
+            axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.yaxis.set_major_formatter("{x:,.7g}")
+        axes.margins(y=0.12)
+        axes.legend(loc="best", fontsize=9, framealpha=0.85).set_zorder(20)
+    for axes, name in zip(panels, ["Price", "Equity after costs", "Drawdown"], strict=True):
+        axes.set(ylabel=name, xlim=(times[0], times[-1]))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(axis="y", alpha=0.25)
+    with atomic(path) as file:
+        figure.savefig(file, format="png", dpi=110)
+
+
+def print_verdict(results: dict[str, Any]) -> None:
+    period = f"{results['test_start'][:10]} to {results['test_end'][:10]}"
+    print(f"\n{results['source']}: {results['test_bars']:,} test bars, {period}, after costs")
+    if results["simulated"]:
+        print("The model learnt on SIMULATED prices, so this says nothing of any real market.")
+    headings = ["return", "CAGR", "Sharpe", "drawdown", "trades", "exposure"]
+    formats = ["+,.1%", "+,.1%", ".2f", ".1%", ",", ".0%"]
+    print(" " * 14, *(f"{heading:>10}" for heading in headings))
+    for name, figures in results["strategies"].items():
+        cells = map(format, figures.values(), formats)
+        print(f"{LABELS[name]:<14}", *(f"{cell:>10}" for cell in cells))
+    print(results["verdict"])
+
+
+# ---- Flags and the run folder: the same text in every trainer, from here to main ----------------
+
+FORMAT_VERSION = 1
+THIS_CALL = ["run_dir", "resume", "evaluate", "device", "render", "capture_video"]  # not saved
+SAVE_EVERY = 30  # seconds
+
+
+class UsageError(ValueError):
+    """A bad flag, file or folder. The message names the cause and the mend."""
+
+
+def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callable[[str], Any]:
+    """An argparse type: a finite int or float from low to high."""
+
+    def parse(text: str) -> Any:
+        value = kind(text)
+        if not low <= value <= high or abs(value) == math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not a number from {low} to {high}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse puts this name in its own messages
+    return parse
+
+
+class Parser(argparse.ArgumentParser):
+    class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
+        pass
+
+    def __init__(self, description: str | None) -> None:
+        super().__init__(description=description, formatter_class=self.Help, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+    def add_run_flags(self) -> Callable[..., argparse.Action]:
+        flag = self.add_argument_group("run").add_argument
+        flag("--seed", type=number(int, 0, 2**31), default=1, help="the same seed, the same run")
+        flag("--smoke", action="store_true", help="a few steps of every stage, in seconds")
+        flag("--run-dir", metavar="DIR", help="in place of runs/ENV__SCRIPT__SEED__TIME")
+        flag("--resume", metavar="DIR", help="go on with this run")
+        flag("--evaluate", metavar="DIR", help="score this run's policy, without training")
+        flag("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="for torch")
+        flag("--tensorboard", action="store_true", help="also log to TensorBoard")
+        return flag
+
+    def parse_run(self, argv: list[str] | None) -> argparse.Namespace:
+        """Typed flags win over the settings of a saved run or --smoke, and those over defaults."""
+        args = self.parse_args(argv)
+        if args.resume and (args.evaluate or args.run_dir):
+            self.error("--resume goes on in its own folder: leave out --evaluate and --run-dir")
+        if args.evaluate:
+            self.set_defaults(**load_file(Path(args.evaluate, "policy.pt"))["settings"])
+        elif args.resume:
+            self.set_defaults(**load_file(Path(args.resume, "config.json"))["settings"])
+        elif args.smoke:
+            self.set_defaults(**SMOKE)
+        return self.parse_args(argv)
+
+
+def pick_device(name: str, auto: str) -> torch.device:
+    available = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.mps.is_available()}
+    if name == "auto":
+        name = auto if available[auto] else "cpu"
+    if not available[name]:
+        raise UsageError(f"torch finds no {name} device here: use --device cpu")
+    return torch.device(name)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    """Whatever happens meanwhile, the path holds either all of the old file or all of the new."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
+        raise OSError(f"cannot write {path}: is the disk full or read-only? ({error})") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def save_file(path: Path, content: dict[str, Any]) -> None:
+    """Write a .json or .pt file, stamped so that `load_file` knows it again."""
+    content = {"script": SCRIPT, "format_version": FORMAT_VERSION, **content}
+    with atomic(path) as file:
+        if path.suffix == ".json":
+            file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+        else:
+            torch.save(content, file)
+
+
+def load_file(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UsageError(f"{path} does not exist: name the folder of a {SCRIPT} run")
+    try:
+        if path.suffix == ".json":
+            content = json.loads(path.read_bytes())
+        else:
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        script, newer = content["script"], content["format_version"] > FORMAT_VERSION
+    except Exception as error:  # torch has a different exception for each kind of damage
+        raise UsageError(f"{path} is damaged or is not from {SCRIPT}: restore it") from error
+    if script != SCRIPT:
+        raise UsageError(f"{path} is from {script}.py: open it with that script")
+    if newer:
+        raise UsageError(f"{path} is from a newer {SCRIPT}.py: update this one")
+    return content
+
+
+@contextmanager
+def restoring(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise UsageError(f"{path} does not fit: use the copy of the script that made it") from error
+
+
+def is_finite(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(is_finite, value.values()))
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return bool(value.isfinite().all())
+    return not isinstance(value, float) or math.isfinite(value)
+
+
+class Run:
+    """A run's folder, clock and progress bar.
+
+    A checkpoint holds `parts`, each with a state_dict, and `state`, a namespace of plain values.
+    With --resume, both are restored in place.
+    """
+
+    def __init__(
+        self, args: argparse.Namespace, task: str, parts: dict[str, Any], state: argparse.Namespace
+    ) -> None:
+        stamp = datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]
+        name = re.sub(r"[^\w-]", "-", f"{task}__{SCRIPT}__{args.seed}__{stamp}")
+        self.folder = Path(args.resume or args.run_dir or f"runs/{name}")
+        self.settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
+        self.parts, self.state, self.interrupted = parts, state, 0
+        self.rows: list[dict[str, Any]] = []
+        self.spent = {"train_seconds": 0.0, "cpu_seconds": 0.0}
+        held = {file.name for file in self.folder.glob("*")}
+        trained = held & {"checkpoint.pt", "policy.pt", "results.json"}
+        if not args.resume and (trained or held & {"config.json", "metrics.csv"}):
+            raise UsageError(f"{self.folder} holds a run: --resume it, or pick another --run-dir")
+        if args.resume and trained:  # a run that was killed before its first save starts afresh
+            self.restore(self.folder / "checkpoint.pt")
+        self.board: Any = self.open_board() if args.tensorboard else None
+        self.folder.mkdir(parents=True, exist_ok=True)
+        versions = {"python": sys.version.split()[0]} | {name: version(name) for name in PACKAGES}
+        save_file(self.folder / "config.json", {"settings": self.settings, "versions": versions})
+        with atomic(self.folder / "metrics.csv") as file:
+            file.write(self.csv_from(0))  # rows newer than the checkpoint will be played again
+
+    def restore(self, path: Path) -> None:
+        saved = load_file(path)
+        for key, value in saved["settings"].items():
+            if key not in [*BUDGET, "tensorboard"] and self.settings.get(key, value) != value:
+                flag = "--" + key.replace("_", "-")
+                raise UsageError(f"{path} was trained with {flag} {value}: start anew to change it")
+        with restoring(path):
+            for name, part in self.parts.items():
+                part.load_state_dict(saved["parts"][name])
+            vars(self.state).update(saved["state"])
+            self.rows, self.spent = saved["rows"], saved["clock"]
+
+    def open_board(self) -> Any:
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError as error:
+            raise UsageError("--tensorboard needs its package: pip install tensorboard") from error
+        return SummaryWriter(self.folder, purge_step=self.rows[-1]["step"] + 1 if self.rows else 0)
+
+    @contextmanager
+    def training(self, total: int, done: int) -> Iterator[None]:
+        """In here, Ctrl-C and SIGTERM only set `interrupted`, so that the loop can save first."""
+
+        def interrupt(signum: int, frame: object) -> None:
+            self.interrupted = signum
+
+        before = {stop: signal.signal(stop, interrupt) for stop in (signal.SIGINT, signal.SIGTERM)}
+        self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
+        self.started = {"train_seconds": time.perf_counter(), "cpu_seconds": time.process_time()}
+        self.saved_at = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.spent, self.started = self.clock(), {}
+            self.bar.close()
+            if self.board:
+                self.board.close()
+            for stop, handler in before.items():
+                signal.signal(stop, handler)
+        self.draw_curves()
+        if self.interrupted:
+            quote = (lambda text: f'"{text}"') if os.name == "nt" else shlex.quote
+            program = f"python {quote(sys.argv[0])}" if sys.argv[0].endswith(".py") else sys.argv[0]
+            print(f"Saved. To go on: {program} --resume {quote(str(self.folder))}")
+            raise SystemExit(128 + self.interrupted)
+
+    def clock(self) -> dict[str, float]:
+        """Seconds of training so far, on the wall and on the CPU, over all resumes."""
+        now = {"train_seconds": time.perf_counter(), "cpu_seconds": time.process_time()}
+        return self.spent | {k: self.spent[k] + now[k] - then for k, then in self.started.items()}
+
+    def log(self, step: int, figures: dict[str, Any]) -> None:
+        """Add a row to metrics.csv. Every row has the same keys; None leaves a cell empty."""
+        row = {key: None if value is None else float(value) for key, value in figures.items()}
+        if not is_finite(row):
+            raise FloatingPointError(f"the loss is not finite at step {step}")
+        clock = self.clock()
+        row["SPS"] = step / max(clock["train_seconds"], 1e-6)
+        self.rows.append({"step": step, **row, **clock})
+        with (self.folder / "metrics.csv").open("ab") as file:
+            file.write(self.csv_from(len(self.rows) - 1))
+        known = {key: value for key, value in row.items() if value is not None}
+        self.bar.set_postfix(dict(list(known.items())[:1]), refresh=False)
+        self.bar.update(min(step, self.bar.total) - self.bar.n)
+        for key, value in known.items() if self.board else ():
+            group = "losses" if "loss" in key or "q_values" in key else "charts"
+            self.board.add_scalar(f"{group}/{key}", value, step)
+
+    def csv_from(self, start: int) -> bytes:
+        header = [self.rows[0]] if self.rows and start == 0 else []
+        text = io.StringIO()
+        csv.writer(text).writerows([*header, *(row.values() for row in self.rows[start:])])
+        return text.getvalue().encode()
+
+    @property
+    def save_due(self) -> bool:
+        return self.interrupted > 0 or time.perf_counter() - self.saved_at > SAVE_EVERY
+
+    def save(self, policy: dict[str, Any] | None) -> None:
+        """Write checkpoint.pt, and policy.pt if there is a policy yet."""
+        parts = {name: part.state_dict() for name, part in self.parts.items()}
+        if not is_finite(parts):
+            raise FloatingPointError("the weights are not finite")
+        progress = {"state": vars(self.state), "rows": self.rows, "clock": self.clock()}
+        settings = {"settings": self.settings}
+        save_file(self.folder / "checkpoint.pt", settings | progress | {"parts": parts})
+        if policy is not None:
+            save_file(self.folder / "policy.pt", settings | policy)
+        (self.folder / "results.json").unlink(missing_ok=True)  # it scored an older policy
+        if time.perf_counter() - self.saved_at > SAVE_EVERY:
+            self.draw_curves()
+        self.saved_at = time.perf_counter()
+
+    def draw_curves(self) -> None:
+        figure = Figure(figsize=(12, 3.6))
+        figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15, wspace=0.25)
+        panels = {"return": "Return", "loss": "Loss", "q_values": "Q-values"}
+        for axes, (word, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+            for key in (key for row in self.rows[:1] for key in row if word in key):
+                points = [(row["step"], row[key]) for row in self.rows if row[key] is not None]
+                axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
+                axes.legend(fontsize=8)
+            axes.set(title=title, xlabel="step")
+            axes.ticklabel_format(axis="x", scilimits=(0, 4))
+            axes.grid(alpha=0.3)
+        with atomic(self.folder / "curves.png") as file:
+            figure.savefig(file, format="png")
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Turn the failures that a user can mend into one line and an exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # any console can then print any path
+    try:
+        yield
+    except (UsageError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+    except FloatingPointError as error:
+        mend = "any earlier checkpoint is untouched; try a lower --learning-rate"
+        raise SystemExit(f"error: {error}; {mend}") from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+
+
+def main(argv: list[str] | None = None) -> None:
+    with plain_errors():
+        args = parse_args(argv)
+        torch.set_num_threads(1)  # more threads only slow down matrices of this size
+        if args.predict:
+            predict(args)
+            return
+        folder, results = evaluate(args) if args.evaluate else train(args)
+        save_file(folder / "results.json", results)
+        print_verdict(results)
+        print(f"Run folder: {folder}")
+
+
+if __name__ == "__main__":
+    main()
