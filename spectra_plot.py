@@ -391,7 +391,7 @@ def role(name: str) -> str | None:
     )
 
 
-def as_sigma(kind: str, values: Array) -> Array:
+def as_sigma(kind: Any, values: Array) -> Array:
     return np.asarray(values, float) ** NOISE_POWERS[kind]
 
 
@@ -439,7 +439,7 @@ def table_spectra(data: Any, columns: dict[str, str], header: Any) -> Iterator[C
 
     for i, (values, fluxes) in enumerate(zip(rows(wave), rows(flux), strict=True)):
         axis = array_axis(values, columns[wave], label)
-        noise = as_sigma(str(role(error)), rows(error)[i]) if error else None
+        noise = as_sigma(role(error), rows(error)[i]) if error else None
         yield Candidate(axis, fluxes, noise, columns[flux], header)
 
 
@@ -450,57 +450,58 @@ def array_axis(values: Array, unit: str, label: str) -> Axis:
     return make_axis(values, unit, label)
 
 
+def companion(hdu: Any, others: list[Any], *roles: str) -> Any:
+    """The next image that has one of these roles; B_FLUX goes with B_IVAR, not with R_IVAR."""
+    shapes, words = (hdu.shape, hdu.shape[-1:]), set(hdu.name.split("_"))
+    matches = [other for other in others if role(other.name) in roles and other.shape in shapes]
+    return max(matches, key=lambda other: len(words & set(other.name.split("_"))), default=None)
+
+
+def split_bands(data: Array, header: fits.Header) -> tuple[Array, Array | None]:
+    """Flux and noise, where the slowest axis runs over flux, error, sky... and not over objects."""
+    if data.ndim == 1 or len(data) == 1:
+        return data, None
+    labels = [
+        str(header.get(f"BANDID{n}") or header.get(f"ARRAY{n}") or header.get(f"ROW{n}") or "")
+        for n in range(1, len(data) + 1)
+    ]
+    apertures = "APNUM2" in header or "multispec" in iraf_text(header, 2)
+    if data.ndim == 3 or (labels[1] and not apertures):
+        bands = [(role(label), band) for label, band in zip(labels, data, strict=True)]
+        flux = next((band for kind, band in bands if kind == "flux"), data[0])
+        return flux, next((as_sigma(kind, b) for kind, b in bands if kind in NOISE_POWERS), None)
+    if len(data) <= 6 and not apertures and (kind := guess_noise(data[0], data[1])):
+        return data[0], as_sigma(kind, data[1])
+    return data, None
+
+
 def image_spectra(hdu: Any, others: list[Any]) -> Iterator[Candidate]:
-    """An image has a spectrum in each row, unless its rows are the flux, error and sky of one."""
+    """A spectrum for each row of flux. Axis and noise are in the same HDU or in `others`."""
     header = hdu.header
-    spectral = (k for k in (2, 3) if re.match("WAVE|AWAV|LAMBDA", str(header.get(f"CTYPE{k}"))))
-    k = next((k for k in spectral if k <= len(hdu.shape)), 1)
+    ctypes = {k: str(header.get(f"CTYPE{k}")) for k in range(1, len(hdu.shape) + 1)}
+    k = next((k for k in ctypes if re.match("WAVE|AWAV|LAMBDA", ctypes[k])), 1)
     if k == 3 and min(hdu.shape[-2:]) > 1:
         raise BadInput("it is a data cube; extract a spectrum from it first")
     data = np.moveaxis(hdu.data, -k, -1)
     size = data.shape[-1]
 
-    def companion(*roles: str) -> Any:
-        """The next HDU that has such a role; B_FLUX goes with B_IVAR, not with R_IVAR."""
-        words = set(hdu.name.split("_"))
-        matches = [
-            other
-            for other in others
-            if role(other.name) in roles and other.shape in (hdu.shape, (size,))
-        ]
-        return max(matches, key=lambda x: len(words & set(x.name.split("_"))), default=None)
-
-    def rows(array: Array) -> Array:
-        return array.reshape(-1, size)
-
-    if wave := companion("wave", "loglam"):
+    if wave := companion(hdu, others, "wave", "loglam"):
         unit = str(wave.header.get("BUNIT", ""))
         label = f"{wave.name}: {wave.header.get('AIRORVAC', '')}"
-        axes = [array_axis(values, unit, label) for values in rows(wave.data)]
+        axes = [array_axis(values, unit, label) for values in wave.data.reshape(-1, size)]
     elif "multispec" in iraf_text(header, 2):
         axes = list(multispec_axes(header, size))
     else:
         axes = [header_axis(header, k, size)]
 
-    labels = [
-        str(header.get(f"BANDID{n}") or header.get(f"ARRAY{n}") or header.get(f"ROW{n}") or "")
-        for n in range(1, min(len(data), 9) + 1)
-    ]
-    roles = [role(label) for label in labels]
-    few_rows = data.ndim == 2 and 2 <= len(data) <= 6 and len(axes) == 1
-    flux, noise = data, None
-    if error := companion(*NOISE_POWERS):
-        noise = np.moveaxis(as_sigma(str(role(error.name)), error.data), -k, -1)
-    elif data.ndim == 3 or (data.ndim == 2 and len(data) > 1 and labels[1] and len(axes) == 1):
-        flux = data[roles.index("flux") if "flux" in roles else 0]
-        kinds = [(kind, band) for kind, band in zip(roles, data, strict=False) if kind]
-        noise = next((as_sigma(*pair) for pair in kinds if pair[0] in NOISE_POWERS), None)
-    elif few_rows and "APNUM2" not in header and (kind := guess_noise(data[0], data[1])):
-        flux, noise = data[0], as_sigma(kind, data[1])
-
-    sigmas = itertools.repeat(None) if noise is None else itertools.cycle(rows(noise))
-    for axis, fluxes, sigma in zip(itertools.cycle(axes), rows(flux), sigmas, strict=False):
-        yield Candidate(axis, fluxes, sigma, str(header.get("BUNIT", "")), header)
+    noise: Array | None
+    if error := companion(hdu, others, *NOISE_POWERS):
+        flux, noise = data, np.moveaxis(as_sigma(role(error.name), error.data), -k, -1)
+    else:
+        flux, noise = (data, None) if wave and len(axes) > 1 else split_bands(data, header)
+    sigmas = itertools.cycle([None] if noise is None else noise.reshape(-1, size))
+    for axis, row, sigma in zip(itertools.cycle(axes), flux.reshape(-1, size), sigmas):
+        yield Candidate(axis, row, sigma, str(header.get("BUNIT", "")), header)
 
 
 def fits_spectra(hdus: fits.HDUList) -> list[Candidate]:
@@ -652,7 +653,8 @@ def read_spectrum(path: Any, index: int | None = None, medium: str | None = None
             raw = read_bytes(Path(path))
             hdus = open_fits(raw) if raw.startswith(b"SIMPLE") else []
             candidates = fits_spectra(hdus) if hdus else text_spectra(decode(raw))
-            return choose_spectrum(candidates, hdus, index, medium)
+            index = best_index(candidates) if index is None else index
+            return assemble(candidates, index, hdus, medium)
     except BadInput as cause:
         raise BadInput(f"{path}: {cause}") from None
     except OSError as cause:
@@ -661,18 +663,19 @@ def read_spectrum(path: Any, index: int | None = None, medium: str | None = None
         raise BadInput(f"{path}: it is damaged ({type(cause).__name__}: {cause})") from cause
 
 
-def choose_spectrum(
-    candidates: list[Candidate], hdus: Any, index: int | None, medium: str | None
-) -> Spectrum:
+def best_index(candidates: list[Candidate]) -> int:
+    """The first, but not a blank, a failed observation or one arm of a spliced spectrum."""
+    longest = max(each.flux.size for each in candidates)
+    faults = [
+        (not np.nanstd(each.flux) > 0, graded_bad(each.header), each.flux.size < 0.7 * longest)
+        for each in candidates
+    ]
+    return faults.index(min(faults))
+
+
+def assemble(candidates: list[Candidate], index: int, hdus: Any, medium: str | None) -> Spectrum:
+    """Put one candidate in ascending order, with what the rest of its file says about it."""
     count = len(candidates)
-    if index is None:
-        # The first, but not a blank, a failed observation or one arm of a spliced spectrum.
-        longest = max(each.flux.size for each in candidates)
-        faults = [
-            (not np.nanstd(each.flux) > 0, graded_bad(each.header), each.flux.size < 0.7 * longest)
-            for each in candidates
-        ]
-        index = faults.index(min(faults))
     if not 0 <= index < count:
         raise BadInput(f"it has no spectrum {index}; --index goes from 0 to {count - 1}")
     axis, flux, noise, flux_unit, own_header = candidates[index]
@@ -697,7 +700,7 @@ def choose_spectrum(
         medium=stated or medium or usual,
         medium_stated=bool(stated),
         assumed_unit=axis.assumed_unit,
-        choice=f"spectrum {index} of 0-{count - 1}" if count > 1 else "",
+        choice=f"--index {index} of 0 to {count - 1}" if count > 1 else "",
         header_row=header_row(hdus, header),
     )
     if spectrum.good.sum() < MIN_PIXELS:
@@ -709,7 +712,7 @@ def choose_spectrum(
             spectrum.strip = np.array(hdu.data[:, order], float)
         elif hdu.name == "THUMBNAIL" or (rows == columns and 1 < columns != flux.size):
             spectrum.thumbnail = np.array(hdu.data, float)
-    for n in range(1, 100) if spectrum.strip is not None else ():
+    for n in (int(key[6:]) for key in header if re.fullmatch(r"START_\d+", key)):
         if (height := card(header, f"END_{n}") - card(header, f"START_{n}")) >= 0:
             spectrum.slit_heights[n] = int(height)
     return spectrum
@@ -1059,22 +1062,29 @@ def locate(name: str, folder: Path) -> str:
     return next(filter(os.path.isfile, spellings), name)
 
 
+def find_header(lines: list[str]) -> tuple[int, str, list[str]] | None:
+    """The line that names the columns, under any titles; its separator; and the names."""
+    for start, separator in itertools.product(range(min(len(lines), 50)), ",;\t| "):
+        with suppress(csv.Error):
+            (cells,) = csv.reader([lines[start]], delimiter=separator, skipinitialspace=True)
+            names = [column_name(cell.strip()) for cell in cells]
+            # A title may mention the column too, so a header split by blanks must also have ID.
+            if "ORIGINALFILE" in names and (separator != " " or "ID" in names):
+                return start + 1, separator, names
+    return None
+
+
 def read_table(path: Any) -> list[Row]:
     """Read a results table, a summary or a file of grades, as any spreadsheet saves it."""
     path = Path(path)
     lines = io.StringIO(decode(read_bytes(path)), newline=None).readlines()
-    for start, separator in itertools.product(range(min(len(lines), 50)), ",;\t| "):
-        reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
-        with suppress(csv.Error):
-            names = [column_name(name.strip()) for name in next(reader)]
-            # A comment or a title may mention the column too; a header has ID or nothing else.
-            if "ORIGINALFILE" in names and (separator != " " or "ID" in names):
-                break
-    else:
+    if not (header := find_header(lines)):
         raise BadInput(f"{path} has no ORIGINALFILE column; a table needs one, to name the files")
+    start, separator, names = header
     if twice := [name for name in COLUMNS if names.count(name) > 1]:
         raise BadInput(f"{path} has two {twice[0]} columns; remove one")
 
+    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
     rows, where, column = [], str(path), names.index("ORIGINALFILE")
     try:
         records = [(start + reader.line_num, list(map(str.strip, cells))) for cells in reader]
@@ -1089,9 +1099,7 @@ def read_table(path: Any) -> list[Row]:
             if comment or not has_data or list(map(column_name, cells)) == names:
                 continue
             if any(cells[len(names) :]):
-                raise BadInput(
-                    f"more cells than the header's {len(names)}; quote any {separator!r}"
-                )
+                raise BadInput(f"more cells than columns; quote any {separator!r} within a cell")
             row = tidy_row({n: c for n, c in zip(names, cells, strict=False) if n}, decimal)
             rows.append(row | {"ORIGINALFILE": locate(row["ORIGINALFILE"], path.parent)})
     except (BadInput, csv.Error) as cause:
@@ -1152,7 +1160,7 @@ def inspect(row: Row, options: Options) -> tuple[Row, Spectrum]:
     spectrum = read_spectrum(row["ORIGINALFILE"], options.index, options.medium)
     own = spectrum.header_row
     row = row | {name: own[name] for name in ("SN1", "SN2", "SG") if math.isnan(row[name])}
-    row["ORIGINALFILE"] = os.path.abspath(row["ORIGINALFILE"])
+    row |= {"ORIGINALFILE": os.path.abspath(row["ORIGINALFILE"]), "choice": spectrum.choice}
 
     if math.isfinite(row["VREL"]) and not options.measure:
         # With no verdict in the table, keep the customary limit on r.
@@ -1416,7 +1424,7 @@ class Sheet:
         self.write(LEFT, 0.957, title, min(18, 1050 / len(title)), color=INK, weight="bold")
         notes = (
             Path(row["ORIGINALFILE"]).name[:80],
-            spectrum.choice,
+            spectrum.choice and f"one of several spectra: {spectrum.choice}",
             f"smoothed by {smooth:g} px" if smooth else "",
             "no error array" if spectrum.noise is None else "noise in amber",
         )
@@ -1585,6 +1593,8 @@ def run_batch(rows: list[Row], out: Path, options: Options, workers: int | None)
             write_table(summary, done)
     untrusted = sum(not row["RELIABLE"] for row in done)
     print(f"{len(done)} of {len(rows)} drawn in {out}, {untrusted} with no trusted velocity")
+    if several := sum(bool(row["choice"]) for row in done):
+        print(f"{several} held several spectra: the sheet says which, and --index picks another")
     return len(rows) - len(done)
 
 
@@ -1631,6 +1641,7 @@ class Review:
         canvas: Any = self.sheet.figure.canvas if hasattr(self, "sheet") else None
         if not canvas or not canvas.required_interactive_framework:
             raise BadInput("--review needs a display and Tk or Qt; without them, use --out")
+        self.close = partial(pyplot.close, self.sheet.figure)
         canvas.mpl_disconnect(canvas.manager.key_press_handler_id)  # it has its own s, q and 1
         canvas.mpl_connect("key_press_event", lambda event: self.press(event.key))
         self.go(0)
@@ -1654,7 +1665,7 @@ class Review:
             self.options = replace(self.options, smooth=max(smooth, 0))
             self.show()
         elif key == "q":
-            cast(Any, self.sheet.figure.canvas.manager).destroy()
+            self.close()
 
     def save(self, grade: str, then: int) -> None:
         try:

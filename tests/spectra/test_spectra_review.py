@@ -100,7 +100,7 @@ def wait_for(condition):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("xdotool"), reason="xdotool is not installed")
-def test_a_real_window_is_killed_and_every_grade_is_kept(tmp_path, rows, xvfb):
+def test_a_real_window_is_killed_and_every_grade_is_kept(tmp_path, rows, xvfb, capfd):
     pytest.importorskip("tkinter")
     env = os.environ | {"DISPLAY": xvfb, "MPLBACKEND": "tkagg"}
 
@@ -131,3 +131,4 @@ def test_a_real_window_is_killed_and_every_grade_is_kept(tmp_path, rows, xvfb):
         xdotool("key", "1", "q")
         assert process.wait(120) == 0
     assert grades(tmp_path / "grades.csv") == {"001": "3", "002": "1", "003": "4", "004": "2"}
+    assert "Traceback" not in capfd.readouterr().err
