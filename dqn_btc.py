@@ -54,7 +54,7 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -70,10 +70,10 @@ NEXT_POSITION = np.array([[1, 0, 0], [1, 1, 0]])  # [position, action]; 0 is cas
 CASH = 1000.0
 SIMULATED = "SIMULATED market"
 EPISODE_BARS = 200
-REWARD_SCALE = 30  # brings a day's log return near 1, where the loss and the weights work best
 CHECK_EVERY = 10  # epochs between scores on the validation bars
 MIN_BARS, MIN_TEST_BARS = 520, 20  # the first fold trains on 40% of the bars: one episode
 MAX_BARS, MAX_BYTES = 5_000_000, 2**30
+TIMEOUT = 5  # seconds of silence from Binance
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -126,7 +126,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 # Each column, in Binance's order, and the letters of the headings that mean it, best first.
 ALIASES = {
     "time": "opentime timeopen unix unixtimestamp unixtime datetime date timestamp time "
-    "opentimestamp dateutc timeutc datetimeutc gmttime localtime start starttime ts t datum",
+    "opentimestamp dateutc timeutc datetimeutc gmttime localtime start starttime snappedat ts t",
     "open": "open openprice openingprice priceopen o",
     "high": "high highprice pricehigh h",
     "low": "low lowprice pricelow l",
@@ -222,18 +222,16 @@ def read_cells(data: bytes) -> tuple[pd.DataFrame, list[pd.Series]]:
         skipinitialspace=True,
         encoding_errors="replace",
     )
-    # Lines with no price and no time are further headings, notes or padding, and not bad bars.
-    time_columns, digit = found.pop("time", [0]), re.compile(r"\d").search
-    table = table[[bool(digit(cell)) for cell in table.iloc[:, time_columns[0]]]]
+    time_columns = found.pop("time", [0])  # yfinance and pandas leave the first heading to chance
+    # Lines with no time and no price are further headings, notes or padding, and not bad bars.
+    time_and_price = table.iloc[:, time_columns[0]] + table.iloc[:, found["close"][0]]
+    table = table[time_and_price.str.contains(r"\d")]
     if table.empty:
-        raise ValueError("has headings but no bars with a time")
+        raise ValueError("has headings but no bars")
     times = [table.iloc[:, column].astype(str).str.strip() for column in time_columns]
-    clocks = [t for t in times if re.fullmatch(r"(?i)\d\d?:\d\d(:\d\d)?( ?[AP]M)?", t.iloc[0])]
-    if clocks:  # the date and the time of day have a column each
-        times = [
-            t if t.iloc[0][:9].isdigit() and len(t.iloc[0]) > 8 else t + " " + clocks[0]
-            for t in times
-        ]
+    if len(times) > 1 and re.match(r"\d\d?:\d\d", times[-1].iloc[len(table) // 2]):
+        *times, date, clock = times  # the time of day has a column of its own
+        times.append(date + " " + clock)
     return pd.DataFrame({name: table.iloc[:, found[name][0]] for name in found}), times
 
 
@@ -360,7 +358,9 @@ def fetch_page(symbol: str, interval: str, start_ms: int) -> np.ndarray:
     query = f"symbol={symbol}&interval={interval}&startTime={start_ms}&limit=1000"
     for _ in range(3):
         try:
-            with urllib.request.urlopen(f"{host.rstrip('/')}/api/v3/klines?{query}", None, 5) as r:
+            with urllib.request.urlopen(
+                f"{host.rstrip('/')}/api/v3/klines?{query}", None, TIMEOUT
+            ) as r:
                 rows = json.load(r)
             page = np.array([row[:11] for row in rows], float).reshape(len(rows), 11)
             if isinstance(rows, list) and (page[:, 0] >= start_ms).all():
@@ -479,7 +479,7 @@ def make_features(candles: pd.DataFrame) -> pd.DataFrame:
         "taker_buy_quote_volume": bar.taker_buy_quote_volume / bar.quote_volume,
     }
     features = pd.DataFrame({name: np.log(x.where(x > 0)) for name, x in ratios.items()})
-    features["weekend"] = (bar.index.dayofweek >= 5).astype(float)  # the time, without its trend
+    features["weekend"] = (bar.index.day_of_week >= 5).astype(float)  # the time, without its trend
     features[["K", "D", "J"]] = kdj(bar) / 100
     return features.replace(np.inf, np.nan).dropna(axis=1, how="all")
 
@@ -508,7 +508,7 @@ class Market:
 
     def bars_per_year(self) -> float:
         times, year = self.candles.index, 365 * 86_400
-        if (times.dayofweek == 5).any():  # it trades every day, so missing bars are only missing
+        if (times.day_of_week == 5).any():  # it trades every day, so missing bars are only missing
             return year / self.bar_seconds
         return year * (len(times) - 1) / (times[-1] - times[0]).total_seconds()
 
@@ -579,20 +579,19 @@ class Batch(NamedTuple):
 class ReplayBuffer:
     """The newest rows of (bar, position, action). The market knows the rest of a transition."""
 
-    def __init__(self, size: int) -> None:
-        self.size, self.rows = size, np.zeros((0, 3), np.int32)
+    def __init__(self, size: int, market: Market, features: Tensor, reward_unit: float) -> None:
+        self.size, self.market, self.features, self.unit = size, market, features, reward_unit
+        self.rows = np.zeros((0, 3), np.int32)
 
     def add(self, rows: np.ndarray) -> None:
         self.rows = np.concatenate([self.rows, rows], dtype=np.int32)[-self.size :]
 
-    def sample(
-        self, count: int, rng: np.random.Generator, market: Market, features: Tensor
-    ) -> Batch:
+    def sample(self, count: int, rng: np.random.Generator) -> Batch:
         t, position, action = self.rows[rng.integers(len(self.rows), size=count)].T.astype(int)
         after = NEXT_POSITION[position, action]
-        reward = (REWARD_SCALE * market.reward(t, position, after)).astype(np.float32)
-        fields = features[t], position, action, reward, features[t + 1], after
-        return Batch(*(torch.as_tensor(field, device=features.device) for field in fields))
+        reward = (self.market.reward(t, position, after) / self.unit).astype(np.float32)
+        fields = self.features[t], position, action, reward, self.features[t + 1], after
+        return Batch(*(torch.as_tensor(field, device=self.features.device) for field in fields))
 
 
 # ---- Learning ------------------------------------------------------------------------------------
@@ -601,17 +600,21 @@ class ReplayBuffer:
 class Agent:
     """What one fold learns, from the bars before `train_end` alone."""
 
+    LEARNT = ("online", "target", "best", "optimizer")
+
     def __init__(
-        self, args: argparse.Namespace, features: pd.DataFrame, device: torch.device
+        self, args: argparse.Namespace, market: Market, features: Tensor, train_end: int
     ) -> None:
-        self.train_end = len(features)
-        self.online = QNetwork(features.shape[1], args.hidden_size, args.ensemble).to(device)
-        self.online.standardise_on(features)
+        self.train_end = train_end
+        self.online = QNetwork(features.shape[1], args.hidden_size, args.ensemble)
+        self.online.to(features.device).standardise_on(market.features[:train_end])
         self.target, self.best = copy.deepcopy(self.online), copy.deepcopy(self.online)
         self.optimizer = torch.optim.AdamW(
             self.online.parameters(), args.learning_rate, weight_decay=0.1, fused=True
         )
-        self.replay = ReplayBuffer(args.buffer_size)
+        # In units of a typical bar's move, rewards are near 1 for days and for minutes alike.
+        reward_unit = max(market.move[: train_end - 1].std(), 1e-4)
+        self.replay = ReplayBuffer(args.buffer_size, market, features, reward_unit)
         self.epoch, self.epsilon = 0, args.start_e
         self.best_score: float | None = None
 
@@ -625,8 +628,6 @@ class Agent:
             getattr(self, name).load_state_dict(state[name])
         self.replay.add(state["replay"].numpy())
         self.epoch, self.epsilon, self.best_score = state["progress"]
-
-    LEARNT = ("online", "target", "best", "optimizer")
 
 
 @torch.no_grad()
@@ -677,7 +678,9 @@ def open_market(args: argparse.Namespace) -> tuple[Market, dict[str, Any]]:
     if args.resume and (path := Path(args.resume, "checkpoint.pt")).exists():
         checkpoint = load_file(path)
         with restoring(path):
-            saved = checkpoint["state"]["candles"]
+            saved, epochs = checkpoint["state"]["candles"], checkpoint["settings"]["epochs"]
+        if args.epochs < epochs:
+            raise UsageError(f"this run has --epochs {epochs}, and a resume can only raise that")
     else:
         candles, source = get_candles(args, may_simulate=True)
         columns = {name: torch.tensor(candles[name].to_numpy(copy=True)) for name in candles}
@@ -705,8 +708,8 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     edges = np.linspace(bars // 2, bars, args.folds + 1).astype(int).tolist()  # of test periods
     torch.manual_seed(args.seed)
     train_ends = [edge * 4 // 5 for edge in edges[:-1]] + [bars]
-    agents = [Agent(args, market.features[:end], device) for end in train_ends]
     features = torch.tensor(market.features.to_numpy(np.float32), device=device)
+    agents = [Agent(args, market, features, end) for end in train_ends]
     state = argparse.Namespace(steps=0, updates=0, candles=saved_candles)
     task = "SIMULATED" if market.source == SIMULATED else Path(market.source).stem.split()[0][:40]
     run = Run(args, task, {f"agent{fold}": agent for fold, agent in enumerate(agents)}, state)
@@ -719,7 +722,7 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
                 rng = np.random.default_rng([args.seed, fold, agent.epoch])
                 episodic_return = explore(agent, market, features, args.num_envs, rng)
                 for _ in range(args.updates):
-                    batch = agent.replay.sample(args.batch_size, rng, market, features)
+                    batch = agent.replay.sample(args.batch_size, rng)
                     losses = update(batch, agent, args.gamma, args.tau)
                 state.steps += epoch_steps
                 state.updates += args.updates
@@ -778,7 +781,7 @@ def load_network(run_dir: str | Path) -> tuple[QNetwork, dict[str, Any]]:
 
 
 def load_policy(run_dir: str | Path) -> Callable[[np.ndarray], int]:
-    """A function from a row of `make_features`, with the position appended, to BUY, HOLD or SELL."""
+    """From a row of `make_features`, with the position appended, to BUY, HOLD or SELL."""
     network, _ = load_network(run_dir)
 
     def policy(obs: np.ndarray) -> int:
@@ -947,7 +950,7 @@ def draw_report(
     results: dict[str, Any],
 ) -> None:
     figure = Figure(figsize=(11, 8))
-    figure.subplots_adjust(left=0.08, right=0.98, top=0.88, bottom=0.05, hspace=0.08)
+    figure.subplots_adjust(left=0.08, right=0.98, top=0.86, bottom=0.05, hspace=0.2)
     panels = figure.subplots(3, sharex=True, height_ratios=[3, 3, 1.4])
     price, wealth, losses = panels
     title = f"DQN on bars that it never saw: {results['source']}"
@@ -966,15 +969,8 @@ def draw_report(
         y = test.open.to_numpy()[fills]
         price.plot(times[fills], y, marker, color=color, ms=4.5, mew=0, label=label)
     for fold, (start, end) in enumerate(itertools.pairwise(edges), start=1):
-        where = price.get_xaxis_transform()
-        price.text(
-            times[start],
-            0.97,
-            f" test period {fold}" if len(edges) < 10 else "",
-            transform=where,
-            va="top",
-            color="0.4",
-        )
+        top = price.get_xaxis_transform()
+        price.text(times[start], 0.97, f" fold {fold}", transform=top, va="top", color="0.4")
         for axes in panels if fold % 2 == 0 else ():
             axes.axvspan(times[start], times[end - 1], color="0.95", zorder=0)
 
@@ -989,18 +985,12 @@ def draw_report(
     losses.yaxis.set_major_formatter("{x:.0%}")
 
     for axes in (price, wealth):
-        low, high = axes.get_ylim()
-        if high > 3 * low:
-            axes.set_yscale("log")
-            axes.yaxis.set_major_locator(
-                LogLocator(subs=(1, 2, 5), numticks=12)
-                if axes.dataLim.y1 < 1e3 * axes.dataLim.y0
-                else LogLocator()
-            )
-            axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.set_yscale("log")
+        if axes.dataLim.y1 < 20 * axes.dataLim.y0:  # too narrow for ticks at powers of ten
+            axes.yaxis.set_major_locator(MaxNLocator(6))
         axes.yaxis.set_major_formatter("{x:,.7g}")
-        axes.margins(y=0.12)
-        axes.legend(loc="best", fontsize=9, framealpha=0.85).set_zorder(20)
+        axes.minorticks_off()
+        axes.legend(loc=(0, 1), ncols=4, fontsize=9, frameon=False, columnspacing=1.2)
     for axes, name in zip(panels, ["Price", "Equity after costs", "Drawdown"], strict=True):
         axes.set(ylabel=name, xlim=(times[0], times[-1]))
         axes.spines[["top", "right"]].set_visible(False)
