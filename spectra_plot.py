@@ -19,7 +19,8 @@ Wavelength axes follow Greisen et al. (2006, A&A 446, 747) and IRAF's multispec 
 vacuum Morton (2000, ApJS 130, 403), and velocities Tonry and Davis (1979, AJ 84, 1511).
 
 Where to start changing it: ROLES holds the column names that are understood, TEMPLATES the lines
-that measure a velocity, LINES and ZOOMS what is marked and enlarged, and Sheet the drawing.
+that measure a velocity, LINES and ZOOMS what is marked and enlarged, GRADES the keys of a review,
+and Sheet the drawing.
 """
 
 import argparse
@@ -82,6 +83,7 @@ LINES = (
     *[("Paβ", 12818.1), ("Paα", 18751.0), ("Brγ", 21655.3)],  # noqa: RUF001
 )
 ZOOMS = ((5800, 6700), (8400, 8750), (4800, 5300), (3680, 4400), (1170, 1600))  # best first
+GRADES = {"1": "bad", "2": "doubtful", "3": "good", "4": "certain"}  # any keys but n, b and q
 
 
 class BadInput(ValueError):
@@ -120,24 +122,9 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
 
     add = parser.add_argument_group("sheet").add_argument
     add("--smooth", type=float, default=1.0, help="Gaussian sigma in pixels (default: 1)")
-    add(
-        "--zoom",
-        dest="zooms",
-        action="append",
-        nargs=2,
-        type=float,
-        default=[],
-        metavar=("FROM", "TO"),
-        help="Angstrom as on the axis; once or twice (default: 5800 6700 and 8400 8750 at rest)",
-    )
-    add(
-        "--lines",
-        nargs="*",
-        type=line,
-        default=LINES,
-        metavar="[NAME=]ANGSTROM",
-        help="lines to mark, at rest and in air (default: the usual ones)",
-    )
+    zoom: dict[str, Any] = {"dest": "zooms", "action": "append", "default": [], "metavar": "AA"}
+    add("--zoom", nargs=2, type=float, **zoom, help="from and to, in Angstrom; once or twice")
+    add("--lines", nargs="*", type=line, default=LINES, help="[NAME=]ANGSTROM, at rest and in air")
     add("--no-correct", dest="correct", action="store_false", help="stay in the observed frame")
 
     add = parser.add_argument_group("output").add_argument
@@ -148,13 +135,6 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("review").add_argument
     add("--review", action="store_true", help="grade the sheets in a window")
     add("--grades", type=Path, default="grades.csv", help="their file (default: %(default)s)")
-    add(
-        "--keys",
-        nargs="+",
-        default=["1=bad", "2=doubtful", "3=good", "4=certain"],
-        metavar="KEY=MEANING",
-        help="the grades (default: 1=bad 2=doubtful 3=good 4=certain)",
-    )
 
     args = parser.parse_args(argv)
     if bool(args.paths) + bool(args.table) + args.smoke > 1:
@@ -169,8 +149,6 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
         fail("--index must be 0 or more")
     if args.workers is not None and args.workers < 1:
         fail("--workers must be 1 or more")
-    if not all(re.fullmatch(r"(?![nbq])[a-zA-Z0-9](=.*)?", key) for key in args.keys):
-        fail("--keys takes letters or digits other than n, b and q, as in --keys s=star g=galaxy")
     return args
 
 
@@ -1626,9 +1604,8 @@ def read_grades(path: Path, rows: list[Row]) -> dict[str, Row]:
 class Review:
     """A window that steps through the sheets and keeps one grade for each."""
 
-    def __init__(self, rows: list[Row], options: Options, path: Path, keys: list[str]) -> None:
+    def __init__(self, rows: list[Row], options: Options, path: Path) -> None:
         self.rows, self.options, self.path = list(rows), options, path
-        self.meanings = {key[0]: key[2:] for key in keys}
         self.grades = read_grades(path, rows)
         self.at = next((i for i, row in enumerate(rows) if not self.grade_of(row)), 0)
         self.skipped = 0
@@ -1636,12 +1613,12 @@ class Review:
     def run(self) -> None:
         from matplotlib import pyplot
 
+        canvas: Any = None
         with suppress(ImportError):  # of a backend that was asked for and cannot start
-            self.sheet = Sheet(pyplot.figure("spectra_plot", figsize=SIZE, dpi=96))
-        canvas: Any = self.sheet.figure.canvas if hasattr(self, "sheet") else None
+            canvas = pyplot.figure(figsize=SIZE, dpi=96).canvas
         if not canvas or not canvas.required_interactive_framework:
             raise BadInput("--review needs a display and Tk or Qt; without them, use --out")
-        self.close = partial(pyplot.close, self.sheet.figure)
+        self.sheet, self.close = Sheet(canvas.figure), partial(pyplot.close, canvas.figure)
         canvas.mpl_disconnect(canvas.manager.key_press_handler_id)  # it has its own s, q and 1
         canvas.mpl_connect("key_press_event", lambda event: self.press(event.key))
         self.go(0)
@@ -1653,10 +1630,10 @@ class Review:
     def graded(self) -> int:
         return sum(bool(self.grade_of(row)) for row in self.rows)
 
-    def press(self, key: str | None) -> None:
-        if key in self.meanings:
+    def press(self, key: str) -> None:
+        if key in GRADES:
             self.save(key, then=1)
-        elif key in ("backspace", "delete"):
+        elif key == "backspace":
             self.save("", then=0)
         elif key in ("n", "right", " ", "b", "left"):
             self.go(-1 if key in ("b", "left") else 1)
@@ -1699,12 +1676,12 @@ class Review:
     def show(self, alarm: str = "") -> None:
         canvas: Any = self.sheet.draw(self.row, self.spectrum, self.options).canvas
         grade = self.grade_of(self.row)
-        verdict = f"grade {grade} {self.meanings.get(grade, '')}" if grade else "not graded"
+        verdict = f"grade {grade} {GRADES.get(grade, '')}" if grade else "not graded"
         progress = f"{self.at + 1} of {len(self.rows)}, {self.graded()} graded"
         self.sheet.write(0.825, 0.135, verdict, 14, color=ACCENT if grade else GREY, weight="bold")
         self.sheet.write(0.825, 0.095, progress)
 
-        keys = "   ".join(f"{key} {meaning}" for key, meaning in self.meanings.items())
+        keys = "   ".join(f"{key} {meaning}" for key, meaning in GRADES.items())
         moves = "n → next   b ← back   ↑↓ smooth   Backspace ungrade   q quit"
         colour = WARNING if alarm else INK
         self.sheet.write(0.06, 0.02, alarm or f"{keys}     |     {moves}", color=colour)
@@ -1794,7 +1771,7 @@ def run(args: argparse.Namespace) -> int:
         rows = read_table(folder / "summary.csv")
         skipped += run_batch(rows, folder / "pdf" / "smoke.pdf", options, 1)
     elif args.review:
-        review = Review(rows, options, args.grades, args.keys)
+        review = Review(rows, options, args.grades)
         review.run()
         skipped += review.skipped
         print(f"{review.graded()} of {len(review.rows)} graded in {args.grades}")

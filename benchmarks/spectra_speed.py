@@ -1,6 +1,6 @@
 """A batch of spectra_plot.py against a plain loop over plot_spectrum and savefig.
 
-    python benchmarks/spectra_speed.py [--count 100] [--measure]   # speed, as a ratio in one run
+    python benchmarks/spectra_speed.py [--count 80] [--measure]   # speed, as a ratio in one run
     python benchmarks/spectra_speed.py --memory                    # peak memory, 100 and 1000 files
 
 Both sides are whole processes, start-up included, and draw the same table. Needs Linux or macOS.
@@ -78,7 +78,7 @@ def memory(folder: Path, flags: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=100)
+    parser.add_argument("--count", type=int, default=80)
     parser.add_argument("--measure", action="store_true", help="measure the velocities as well")
     parser.add_argument("--memory", action="store_true")
     args = parser.parse_args()

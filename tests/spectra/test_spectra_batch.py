@@ -109,7 +109,6 @@ def test_a_later_run_replaces_only_its_own_sheets(tmp_path):
         ("--lines Halpha", "--lines"),
         ("--index -1", "--index"),
         ("--workers 0", "--workers"),
-        ("--keys q=quasar", "--keys"),
         ("--colour", "unrecognized"),
         ("a.fits --table t.csv", "only one"),
         ("missing.fits", "does not exist"),

@@ -24,7 +24,7 @@ def rows(tmp_path):
 
 
 def windowless(rows, path):
-    review = Review(rows, Options(), path, ["1=bad", "4=certain"])
+    review = Review(rows, Options(), path)
     review.sheet = Sheet()
     canvas = FigureManagerBase(review.sheet.figure.canvas, 1).canvas
     canvas.draw_idle = lambda: None
