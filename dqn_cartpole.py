@@ -24,8 +24,10 @@ To change it, start at `QNetwork` (the model), `td_target` (the rule) or `update
 from __future__ import annotations
 
 import argparse
+import atexit
 import copy
 import csv
+import gc
 import io
 import json
 import math
@@ -712,6 +714,7 @@ def plain_errors() -> Iterator[None]:
     """Turn the failures that a user can mend into one line and an exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # any console can then print any path
+    atexit.register(gc.freeze)  # or Python spends a last second collecting torch's objects
     try:
         yield
     except (UsageError, OSError) as error:

@@ -1,0 +1,242 @@
+import json
+
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+
+import dqn_cartpole
+from dqn_cartpole import Batch, QNetwork, ReplayBuffer, Step
+
+
+class Counter(gym.Env):
+    """Observes and pays the step's number, 1, 2, 3..., and terminates on step `length`."""
+
+    observation_space = gym.spaces.Box(0, 99, (1,))
+    action_space = gym.spaces.Discrete(2, start=5)
+
+    def __init__(self, length):
+        self.length = length
+
+    def reset(self, seed=None, options=None):
+        self.t = 0
+        return np.float32([0]), {}
+
+    def step(self, action):
+        assert action in (5, 6)
+        self.t += 1
+        return np.float32([self.t]), float(self.t), self.t == self.length, False, {}
+
+
+class Chain(gym.Env):
+    """Three states in a row. Action 1 goes right, and pays 10 off the end; action 0 quits for 1."""
+
+    observation_space = gym.spaces.Box(0, 1, (3,))
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.state = 0
+        return np.float32([1, 0, 0]), {}
+
+    def step(self, action):
+        self.state += action
+        reward = 1.0 if action == 0 else 10.0 * (self.state == 3)
+        return np.float32(np.arange(3) == self.state), reward, reward > 0, False, {}
+
+
+gym.register("Counter-v0", Counter, kwargs={"length": 3})
+gym.register("Chain-v0", Chain)
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    monkeypatch.setattr(dqn_cartpole.Run, "draw_curves", lambda self: None)
+
+    def run(flags, name="run"):
+        dqn_cartpole.main(["--smoke", "--run-dir", str(tmp_path / name), *flags.split()])
+        return tmp_path / name
+
+    return run
+
+
+def checkpoint(folder):
+    return torch.load(folder / "checkpoint.pt", weights_only=True)
+
+
+def results(folder):
+    return json.loads((folder / "results.json").read_text())
+
+
+def transitions(folder):
+    """The different (obs, reward, next_obs, discount) rows in replay."""
+    replay = checkpoint(folder)["parts"]["replay"]
+    columns = (replay[name].flatten().tolist() for name in Batch._fields if name != "action")
+    return set(zip(*columns, strict=True))
+
+
+COUNTER = "--env-id Counter-v0 --gamma 0.5 --total-timesteps 400 --num-envs 4 "
+
+
+def test_a_termination_ends_the_bootstrap_and_the_reset_step_stays_out(train):
+    assert transitions(train(COUNTER + "--n-step 1")) == {
+        (0, 1, 1, 0.5),
+        (1, 2, 2, 0.5),
+        (2, 3, 3, 0),
+    }
+
+
+def test_a_time_limit_bootstraps_from_the_last_real_observation(train):
+    folder = train(COUNTER + "--n-step 1 --max-episode-steps 2")
+    assert transitions(folder) == {(0, 1, 1, 0.5), (1, 2, 2, 0.5)}
+    assert results(folder)["eval_completed"] == 1
+
+
+def test_n_step_returns_stop_at_a_termination(train):
+    folder = train(COUNTER + "--n-step 2")
+    assert transitions(folder) == {(0, 1 + 1, 2, 0.25), (1, 2 + 1.5, 3, 0), (2, 3, 3, 0)}
+    assert (results(folder)["eval_return"], results(folder)["eval_completed"]) == (6, 0)
+    assert set(pd.read_csv(folder / "metrics.csv").episodic_return) == {6}
+    assert dqn_cartpole.load_policy(folder)([0.0]) in (5, 6)
+
+
+def test_n_step_returns_stop_at_a_time_limit_and_never_span_episodes(train):
+    folder = train(COUNTER + "--n-step 5 --max-episode-steps 2")
+    assert transitions(folder) == {(0, 1 + 1, 2, 0.25), (1, 2, 2, 0.5)}
+
+
+def test_cartpoles_own_vector_environment_leaves_only_real_steps(train):
+    replay = checkpoint(train("--n-step 1"))["parts"]["replay"]
+    obs, next_obs = replay["obs"], replay["next_obs"]
+    torch.testing.assert_close(next_obs[:, 0], obs[:, 0] + 0.02 * obs[:, 1])  # the cart's physics
+    fallen = next_obs[:, 2].abs() > np.radians(12)
+    assert fallen.any() and fallen.equal(replay["discount"] == 0) and (replay["reward"] == 1).all()
+    assert len(obs[:16].unique(dim=0)) == 16  # each environment has its own seed
+
+
+def step(value, reward=1.0):
+    obs, no = np.float32([[value]]), np.array([False])
+    return Step(obs, np.array([0]), np.array([reward]), obs + 1, no, no, ~no)
+
+
+def test_replay_drops_its_oldest_rows_also_after_a_resume():
+    first, second = ReplayBuffer(3, 1, 1, 0.9), ReplayBuffer(3, 1, 1, 0.9)
+    for value in range(5):
+        first.add(step(value))
+    second.load_state_dict(first.state_dict())
+    second.add(step(5))
+    batch = second.sample(99, np.random.default_rng(0), torch.device("cpu"))
+    assert set(batch.obs.flatten().tolist()) == {3, 4, 5}
+
+
+def test_double_target_by_hand():
+    batch = Batch(None, None, torch.tensor([1.0, 1, 1]), None, torch.tensor([0.5, 0.25, 0]))
+    online = torch.tensor([[0.0, 1], [1, 0], [0, 1]])
+    target = torch.tensor([[10.0, 4], [8, 20], [10, 4]])
+    assert dqn_cartpole.td_target(batch, lambda _: online, lambda _: target).tolist() == [3, 3, 1]
+
+
+def test_it_learns_the_chains_q_values(train):
+    folder = train(
+        "--env-id Chain-v0 --gamma 0.5 --n-step 1 --end-e 1 --learning-starts 100 --num-envs 4 "
+        "--total-timesteps 1600 --check-every 1600 --learning-rate 0.002 --hidden-size 16"
+    )
+    values = dqn_cartpole.load_network(folder)[0](torch.eye(3))
+    torch.testing.assert_close(values, torch.tensor([[1, 2.5], [1, 5], [1, 10]]), atol=0.1, rtol=0)
+    assert results(folder)["eval_return"] == 10
+
+
+def test_shaping_by_hand():
+    obs = np.array([[1.2, 9, 0, 9], [-1.8, 0, np.radians(12), 0], [0, 0, 0.3, 0]])
+    reward = dqn_cartpole.shaped_reward(obs, np.array([False, False, True]))
+    assert reward == pytest.approx([1, 1 - 0.5 - 1, -3])
+
+
+def test_selective_replay_keeps_the_end_the_costly_steps_and_a_sample():
+    episode = [step(i, reward=0.5 if i == 40 else 1) for i in range(100)]
+    rng = np.random.default_rng(0)
+    kept = np.mean(
+        [[s.keep[0] for s in dqn_cartpole.select_steps(episode, rng)] for _ in range(50)], 0
+    )
+    assert np.flatnonzero(kept == 1).tolist() == [39, 40, 97, 98, 99]
+    assert kept[:39].mean() == pytest.approx(0.1, abs=0.02)
+
+
+def test_the_between_episodes_recipe(train):
+    folder = train(
+        "--num-envs 1 --n-step 1 --update-after episode --updates 3 --selective-replay "
+        "--shape-reward --max-episode-steps 300 --learning-starts 0 --total-timesteps 500"
+    )
+    reward = checkpoint(folder)["parts"]["replay"]["reward"]
+    assert results(folder)["updates"] == 3 * (reward == -3).sum() > 0
+    assert len(reward) < 400
+    assert pd.read_csv(folder / "metrics.csv").episodic_return.min() >= 8  # as if unshaped
+    assert checkpoint(folder)["settings"]["target_return"] == 300
+
+
+def test_it_keeps_the_best_policy_and_stops_at_the_target(train, monkeypatch):
+    scores, weights = [10, 30, 20, 25, 0, 5, 40, 0], []
+
+    def play(network, envs, seed):
+        weights.append(network.head.weight.detach().clone())
+        return scores.pop(0), 0
+
+    monkeypatch.setattr(dqn_cartpole, "play", play)
+    assert results(train(""))["best_check_return"] == 30
+    assert weights[4].equal(weights[1]) and not weights[4].equal(weights[3])
+    assert results(train("--target-return 40", "other"))["steps"] == 512
+
+
+def test_a_larger_budget_never_raises_epsilon(train):
+    folder = train("--exploration-fraction 1")
+    dqn_cartpole.main(["--resume", str(folder), "--total-timesteps", "2048"])
+    assert pd.read_csv(folder / "metrics.csv").epsilon.is_monotonic_decreasing
+
+
+def test_evaluation_repeats_and_the_gif_moves(train, capsys):
+    folder = train("")
+    capsys.readouterr()
+    dqn_cartpole.main(["--evaluate", str(folder), "--capture-video"])
+    assert float(capsys.readouterr().out.split()[1]) == round(results(folder)["eval_return"], 2)
+    with Image.open(folder / "policy.gif") as gif:
+        first = np.array(gif.convert("L"))
+        gif.seek(gif.n_frames - 1)
+        assert first.std() > 5 and (np.array(gif.convert("L")) != first).any()
+    assert type(dqn_cartpole.load_policy(folder)(np.zeros(4))) is int
+
+
+def test_an_input_that_never_varies_is_harmless():
+    network = QNetwork(2, 2, 8)
+    network.standardise_on(torch.tensor([[1.0, 0], [1, 4]]))
+    assert network.obs_std.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--env-id Pendulum-v1", "discrete actions"),
+        ("--env-id FrozenLake-v1", "flat vectors"),
+        ("--env-id Blackjack-v1", "flat vectors"),
+        ("--env-id Nothing-v1", "cannot make"),
+        ("--env-id Acrobot-v1 --shape-reward", "CartPole only"),
+        ("--selective-replay", "--num-envs 1"),
+        ("--total-timesteps 200", "before learning starts"),
+    ],
+)
+def test_refusals_give_their_reason(train, capsys, tmp_path, flags, reason):
+    with pytest.raises(SystemExit, match=r"^2$"):
+        train(flags)
+    assert reason in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_the_defaults_solve_cartpole(tmp_path):
+    dqn_cartpole.main(["--run-dir", str(tmp_path)])
+    policy, env = dqn_cartpole.load_policy(tmp_path), gym.make("CartPole-v1")
+    obs, _ = env.reset(seed=0)
+    for _ in range(400):
+        obs, _, terminated, _, _ = env.step(policy(obs))
+        assert not terminated
+    assert results(tmp_path)["eval_return"] >= 490
