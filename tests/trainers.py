@@ -1,0 +1,66 @@
+"""What the suites that cover every trainer need to know about each."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+TRAINERS = ["dqn_btc", "dqn_cartpole", "maddpg_mpe", "dqn_hollow_knight"]
+SCRIPTS = [*TRAINERS, "spectra_plot"]
+
+
+def budget(folder, times):
+    """The flag that gives a run this many times its present budget."""
+    settings = read_json(folder / "config.json")["settings"]
+    name = "epochs" if "epochs" in settings else "total_timesteps"
+    return ["--" + name.replace("_", "-"), str(settings[name] * times)]
+
+
+def read_json(path):
+    def refuse(constant):
+        raise AssertionError(f"{path} holds {constant}, which is not JSON")
+
+    return json.loads(path.read_bytes(), parse_constant=refuse)
+
+
+def logged_steps(folder):
+    with (folder / "metrics.csv").open(newline="") as file:
+        return [int(row["step"]) for row in csv.DictReader(file)]
+
+
+def weights(path):
+    """Every float in a saved file, as one vector."""
+
+    def walk(value):
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            yield value.flatten()
+        elif isinstance(value, dict | list):
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from walk(item)
+
+    return torch.cat(list(walk(torch.load(path, weights_only=True))))
+
+
+def start(*words, cwd=None, **variables):
+    """Python with these arguments, with no display and nothing of the project on its path."""
+    hidden = ("DISPLAY", "WAYLAND_DISPLAY", "PYTHONPATH")
+    env = {name: value for name, value in os.environ.items() if name not in hidden} | variables
+    command, pipe = [sys.executable, *map(str, words)], subprocess.PIPE
+    return subprocess.Popen(
+        command, cwd=cwd, env=env, stdout=pipe, stderr=subprocess.STDOUT, errors="replace"
+    )
+
+
+def finish(process, status=0):
+    try:
+        output, _ = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    assert "Traceback" not in output, output
+    return output
