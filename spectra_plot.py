@@ -678,7 +678,7 @@ def assemble(candidates: list[Candidate], index: int, hdus: Any, medium: str | N
         medium=stated or medium or usual,
         medium_stated=bool(stated),
         assumed_unit=axis.assumed_unit,
-        choice=f"--index {index} of 0 to {count - 1}" if count > 1 else "",
+        choice=f"--index {index} (0 to {count - 1})" if count > 1 else "",
         header_row=header_row(hdus, header),
     )
     if spectrum.good.sum() < MIN_PIXELS:
@@ -1186,7 +1186,8 @@ def calmed(flux: Array, noise: Array | None) -> Array:
     if noise is None:
         noise = ndimage.maximum_filter1d(ndimage.median_filter(pixel_scatter(flux), 51), 25)
     calm = ndimage.median_filter(flux, 5)
-    return np.where((noise <= 3 * np.median(noise)) | (calm > 2.5 * noise), calm, np.nan)
+    bright = (ndimage.median_filter(flux - 3 * noise, 51) > 0) | (calm > 15 * noise)
+    return np.where((noise <= 3 * np.median(noise)) | bright, calm, np.nan)
 
 
 def smoothed(spectrum: Spectrum, sigma: float, stretch: float) -> tuple[Curve, int]:

@@ -230,7 +230,7 @@ def test_the_best_of_several_is_taken_and_index_picks_another(path):
     whole = image(FLUX, "SPECTRUM", **LINEAR, QUALITY=4, Z=0.1)
     write(path, np.ones((20, 20)), {}, failed, arm, whole)
     best = read_spectrum(path)
-    assert (best.choice, best.thumbnail.shape) == ("--index 2 of 0 to 2", (20, 20))
+    assert (best.choice, best.thumbnail.shape) == ("--index 2 (0 to 2)", (20, 20))
     assert best.header_row["VREL"] == pytest.approx(29979.2458)
     np.testing.assert_allclose(read_spectrum(path, 0).flux, FLUX * 0.1)
     assert "VREL" not in read_spectrum(path, 0).header_row
