@@ -1,0 +1,1189 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "torch>=2.13",
+#     "numpy>=2.4",
+#     "gymnasium[classic-control]>=1.4",
+#     "pettingzoo>=1.28",
+#     "mpe2>=1.2",
+#     "matplotlib>=3.11",
+#     "pillow>=13.0",
+#     "tqdm>=4.70",
+# ]
+# ///
+"""MADDPG on the particle environments, or on any PettingZoo parallel environment.
+
+    python maddpg_mpe.py                                    # three predators learn simple_tag
+    python maddpg_mpe.py --env-id simple_spread --env-kwargs N=4
+    python maddpg_mpe.py --evaluate runs/NAME --capture-video
+
+Papers: MADDPG (Lowe et al. 2017), Gumbel-softmax (Jang et al. 2017), the particle world
+(Mordatch and Abbeel 2018).
+
+Agents are an axis, not a loop: arrays are (batch, agents, features), padded with zeros to the
+widest agent. To change it, start at `Actors`, `Critics`, `td_target` or `actor_loss`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import atexit
+import copy
+import csv
+import gc
+import io
+import json
+import math
+import os
+import pkgutil
+import re
+import shlex
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, fields
+from datetime import datetime
+from importlib.metadata import version
+from itertools import compress
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from gymnasium.spaces import Box, Discrete
+from matplotlib.figure import Figure
+from mpe2.all_modules import mpe_environments
+from pettingzoo import ParallelEnv
+from pettingzoo.utils.conversions import aec_to_parallel_wrapper
+from PIL import Image
+from torch import Tensor, nn
+from tqdm import tqdm
+
+__all__ = ["Actors", "Critics", "load_policy", "main"]
+
+SCRIPT = "maddpg_mpe"
+PACKAGES = ["torch", "numpy", "pettingzoo", "mpe2"]  # their versions go into config.json
+BUDGET = ["total_timesteps", "eval_episodes"]  # the settings that a resumed run may change
+SMOKE = {"total_timesteps": 200, "learning_starts": 64, "num_envs": 4, "train_frequency": 4}
+SMOKE |= {"hidden_size": 16, "batch_size": 32, "check_every": 100, "eval_episodes": 4}
+
+# Steps of the batched physics are nearly free, so those runs take far more of them per update.
+PACE_FLAGS = ["total_timesteps", "num_envs", "train_frequency", "check_every"]
+PACE = {
+    "simple_tag": [2_000_000, 128, 128, 64_000],
+    "simple_spread": [6_000_000, 128, 128, 64_000],
+    "not batched": [200_000, 16, 16, 10_000],
+}
+
+
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = Parser(description=__doc__)
+    count, share, rate = number(int, 1), number(float, 0, 1), number(float, 1e-12)
+
+    flag = parser.add_argument_group("task").add_argument
+    flag("--env-id", default="simple_tag", help="an mpe2 name, or module:name")
+    flag("--env-kwargs", type=keywords, nargs="+", default={}, help="KEY=VALUE ..., or JSON")
+    flag("--opponent", default="random", help="random, learning, or an earlier run's folder")
+    flag("--team", nargs="+", metavar="PREFIX", help="the agents that face the opponent")
+    flag("--eval-episodes", type=count, default=1000, help="episodes behind the final scores")
+
+    flag = parser.add_argument_group("pace", "the defaults depend on the task").add_argument
+    flag("--total-timesteps", type=count, help="budget, over all environments")
+    flag("--num-envs", type=count, help="environments stepped together")
+    flag("--train-frequency", type=count, help="steps per update")
+    flag("--check-every", type=count, help="steps between greedy checks")
+
+    flag = parser.add_argument_group("learning").add_argument
+    flag("--critic", choices=["central", "local"], default="central", help="MADDPG or DDPG")
+    flag("--hidden-size", type=count, default=64, help="width of the two hidden layers")
+    flag("--learning-rate", type=rate, default=2e-3, help="of the critics, at the start")
+    flag("--actor-learning-rate", type=rate, default=3e-3, help="of the actors, at the start")
+    flag("--buffer-size", type=count, default=100_000, help="transitions in replay")
+    flag("--batch-size", type=count, default=256, help="transitions in an update")
+    flag("--gamma", type=share, default=0.85, help="discount")
+    flag("--tau", type=share, default=0.1, help="how far the target networks move per update")
+    flag("--exploration-noise", type=share, default=0.5, help="deviation, on actions in [-1, 1]")
+    flag("--reward-scale", type=rate, help="for the critics; 0.1 where a touch pays 10, else 1")
+    flag("--learning-starts", type=number(int, 0), default=5000, help="random steps, at first")
+
+    flag = parser.add_run_flags()
+    flag("--render", action="store_true", help="show each new best policy, and the result")
+    flag("--capture-video", action="store_true", help="write policy.gif")
+
+    args = parser.parse_run(argv)
+    if isinstance(args.env_kwargs, list):
+        args.env_kwargs = {key: value for word in args.env_kwargs for key, value in word.items()}
+    args.env_id = full_name(args.env_id)
+    task = task_name(args)
+    pace = PACE[task if is_batched(args) else "not batched"]
+    for name, default in zip(PACE_FLAGS, pace, strict=True):
+        setattr(args, name, getattr(args, name) or default)
+    args.reward_scale = args.reward_scale or (0.1 if task in CHASES else 1.0)
+    if not isinstance(args.env_kwargs.get("max_cycles", 0), int | float) and args.env_id in MPE:
+        parser.error("--env-kwargs max_cycles must be a number of steps")
+    if args.total_timesteps < args.learning_starts + args.train_frequency:
+        parser.error("the budget ends before learning starts: raise --total-timesteps")
+    if args.buffer_size < max(args.batch_size, args.num_envs):
+        parser.error("--buffer-size must be at least --batch-size and --num-envs")
+    return args
+
+
+def keywords(text: str) -> dict[str, Any]:
+    """An argparse type: a JSON object, or KEY=VALUE with a value in JSON, Python or plain text."""
+    key, equals, value = text.partition("=")
+    for parse in (ast.literal_eval, json.loads):
+        with suppress(ValueError, SyntaxError):
+            value = parse(value)
+            break
+    try:
+        given = {key: value} if equals and key.isidentifier() else {**json.loads(text)}
+        return json.loads(json.dumps(given, allow_nan=False))  # as config.json will give it back
+    except (ValueError, TypeError):
+        raise argparse.ArgumentTypeError(f"{text} is neither KEY=VALUE nor a JSON object") from None
+
+
+# ---- Environment ---------------------------------------------------------------------------------
+
+MPE = {name.removeprefix("mpe/"): module for name, module in mpe_environments.items()}
+CHASES = ["simple_tag", "simple_world_comm"]
+MEASURED = [*CHASES, "simple_spread", "simple_speaker_listener", "simple_adversary"]  # by the paper
+TEAMS = {  # who faces the opponent, by the start of their names; elsewhere, everyone cooperates
+    "simple_tag": ["adversary"],
+    "simple_world_comm": ["adversary", "leadadversary"],
+    "simple_adversary": ["agent"],
+    "simple_push": ["agent"],
+    "simple_crypto": ["alice", "bob"],
+}
+LONGEST_EPISODE = 10_000  # without any time limit, a greedy check might never end
+
+
+def full_name(env_id: str) -> str:
+    for name in MPE:
+        if env_id in (name, name.rpartition("_v")[0]):
+            return name
+    if ":" not in env_id:
+        raise UsageError(f"no --env-id {env_id}: use module:name, or one of\n{', '.join(MPE)}")
+    return env_id
+
+
+def task_name(args: argparse.Namespace) -> str:
+    return args.env_id.rpartition("_v")[0] if args.env_id in MPE else args.env_id
+
+
+def make_env(args: argparse.Namespace, **extra: Any) -> ParallelEnv:
+    kwargs = args.env_kwargs | extra
+    try:
+        if args.env_id in MPE:
+            # This is parallel_env without its checks on actions, which cost up to half of a step.
+            kwargs.setdefault("continuous_actions", True)
+            kwargs["benchmark_data"] = task_name(args) in MEASURED
+            return aec_to_parallel_wrapper(MPE[args.env_id].raw_env(**kwargs))
+        if "" not in sys.path:
+            sys.path.append("")  # a user's module may be in the current folder
+        maker = pkgutil.resolve_name(args.env_id)
+        env = getattr(maker, "parallel_env", maker)(**kwargs)
+    except Exception as error:  # an environment refuses its arguments in any way it likes
+        mend = "check --env-id and --env-kwargs"
+        raise UsageError(f"cannot make {args.env_id}: {error}; {mend}") from error
+    if not isinstance(env, ParallelEnv):
+        raise UsageError(f"{args.env_id} gives no ParallelEnv: name a function or class that does")
+    return env
+
+
+class Agent(NamedTuple):
+    """One agent's sizes, and how an action of the networks becomes one of the environment."""
+
+    name: str
+    seat: int  # its place on the agent axis
+    obs_size: int
+    action_size: int
+    kind: str  # "discrete": one-hot; "box": in [-1, 1]; "force": x, y, then a message
+    low: Any = 0  # the first discrete action, or a box's bounds as lists
+    high: Any = 1
+    dtype: str = "float32"
+
+    def to_env(self, action: np.ndarray) -> Any:
+        action = action[: self.action_size]
+        if self.kind == "discrete":
+            return self.low + int(action.argmax())
+        share = (action + 1) / 2
+        if self.kind == "force":
+            x, y = action[:2]  # mpe2 wants [unused, left, right, down, up], each in [0, 1]
+            return np.array([0, -x, x, -y, y, *share[2:]], np.float32).clip(0, 1)
+        low, high = np.array(self.low), np.array(self.high)
+        return np.array((low + share.reshape(low.shape) * (high - low)).clip(low, high), self.dtype)
+
+
+def describe_agent(env: ParallelEnv, seat: int, is_mpe: bool) -> Agent:
+    name = env.possible_agents[seat]
+    sees, does = env.observation_space(name), env.action_space(name)
+    if not isinstance(sees, Box) or len(sees.shape) != 1:
+        kind = f"{type(sees).__name__} of shape {sees.shape}"
+        raise UsageError(f"observations must be flat vectors, but {name} gets a {kind}")
+    common = name, seat, int(sees.shape[0])
+    if isinstance(does, Discrete):
+        return Agent(*common, int(does.n), "discrete", int(does.start))
+    if not (isinstance(does, Box) and does.is_bounded() and does.low.dtype.kind == "f"):
+        raise UsageError(f"actions must be Discrete or a bounded float Box, but {name} has {does}")
+    if is_mpe and env.unwrapped.world.agents[seat].movable:
+        return Agent(*common, does.low.size - 3, "force")
+    bounds = does.low.tolist(), does.high.tolist()
+    return Agent(*common, does.low.size, "box", *bounds, str(does.dtype))
+
+
+def inspect_env(args: argparse.Namespace) -> list[Agent]:
+    """Refuse what MADDPG cannot play, and describe the agents."""
+    with closing(make_env(args)) as env:
+        if args.capture_video and "rgb_array" not in env.metadata.get("render_modes", []):
+            raise UsageError(f"{args.env_id} draws no frames: leave out --capture-video")
+        seats = range(len(env.possible_agents))
+        return [describe_agent(env, seat, args.env_id in MPE) for seat in seats]
+
+
+def widths(agents: list[Agent]) -> tuple[int, int]:
+    return max(agent.obs_size for agent in agents), max(agent.action_size for agent in agents)
+
+
+def pad(observations: dict[str, Any], agents: list[Agent]) -> np.ndarray:
+    obs = np.zeros((len(agents), widths(agents)[0]), np.float32)
+    for agent in agents:
+        if agent.name not in observations:
+            raise UsageError(f"{agent.name} has no observation: MADDPG needs a fixed set of agents")
+        obs[agent.seat, : agent.obs_size] = observations[agent.name]
+    return obs
+
+
+class Outcome(NamedTuple):
+    """What a step led to, in each environment that was still playing."""
+
+    obs: np.ndarray  # (playing, agents, obs_width)
+    reward: np.ndarray  # (playing, agents)
+    terminated: np.ndarray  # (playing, agents)
+    done: np.ndarray  # (playing,): terminated, or cut by the time limit
+
+
+class Copies:
+    """PettingZoo environments side by side. Each plays one episode and drops out until `reset`."""
+
+    def __init__(self, envs: list[ParallelEnv], agents: list[Agent]) -> None:
+        self.envs, self.agents = envs, agents
+
+    def reset(self, count: int, seed: int) -> np.ndarray:
+        self.playing = list(range(count))
+        self.infos: list[list[dict]] = [[] for _ in self.playing]  # of each episode, by step
+        firsts = (self.envs[i].reset(seed=seed + i)[0] for i in range(count))
+        return np.array([pad(obs, self.agents) for obs in firsts])
+
+    def step(self, action: np.ndarray) -> Outcome:
+        steps = [self.step_one(i, row) for i, row in zip(self.playing, action, strict=True)]
+        outcome = Outcome(*map(np.array, zip(*steps, strict=True)))
+        self.playing = list(compress(self.playing, ~outcome.done))
+        return outcome
+
+    def step_one(self, i: int, action: np.ndarray) -> tuple:
+        actions = {agent.name: agent.to_env(action[agent.seat]) for agent in self.agents}
+        obs, reward, terminated, truncated, info = self.envs[i].step(actions)
+        self.infos[i].append(info)
+        ended = {bool(terminated[name] or truncated[name]) for name in actions}
+        if len(ended) > 1:
+            raise UsageError("an agent left in mid-episode: MADDPG needs a fixed set of agents")
+        done = ended.pop() or len(self.infos[i]) == LONGEST_EPISODE
+        reward, terminated = ([each[name] for name in actions] for each in (reward, terminated))
+        return pad(obs, self.agents), reward, terminated, done
+
+
+# ---- Batched physics: simple_tag and simple_spread, in many worlds at once -----------------------
+
+
+@dataclass
+class Particles:
+    """mpe2's physics with the interface of `Copies`. A point in the plane is a complex number.
+
+    A task's fields are the arguments of mpe2 that it models.
+    """
+
+    max_cycles: int = 25
+    continuous_actions: bool = True
+
+    DT, DAMPING, CONTACT_FORCE, CONTACT_MARGIN = 0.1, 0.25, 100, 1e-3
+    MOVES = np.array([0, -1, 1, -1j, 1j])  # the discrete actions
+
+    def build(self, bodies: list[tuple], landmarks: int, solid: float, extent: float) -> None:
+        """Each agent's (size, accel, max_speed); the landmarks' number, solid radius and range."""
+        self.size, self.accel, self.max_speed = np.transpose(bodies)
+        self.others = others(list(range(len(bodies))), len(bodies)).numpy()
+        self.obstacle_size = np.full(landmarks if solid else 0, solid)
+        self.num_landmarks, self.extent = landmarks, extent
+
+    def reset(self, count: int, seed: int) -> np.ndarray:
+        rng = np.random.default_rng(seed)
+        self.pos = rng.uniform(-1, 1, (count, len(self.size), 2)) @ [1, 1j]
+        self.landmarks = self.extent * rng.uniform(-1, 1, (count, self.num_landmarks, 2)) @ [1, 1j]
+        self.vel, self.steps = np.zeros_like(self.pos), 0
+        return self.observe()
+
+    def step(self, action: np.ndarray) -> Outcome:
+        push = action @ (np.array([1, 1j]) if self.continuous_actions else self.MOVES)
+        force = self.accel * push + self.contact_force()
+        self.pos = self.pos + self.vel * self.DT  # with the old velocity
+        self.vel = self.vel * (1 - self.DAMPING) + force * self.DT
+        self.vel /= np.maximum(abs(self.vel) / self.max_speed, 1)
+        self.steps += 1
+        done = np.full(len(action), self.steps >= self.max_cycles)
+        return Outcome(self.observe(), self.reward(), np.zeros(self.pos.shape, bool), done)
+
+    def contact_force(self) -> np.ndarray:
+        """Bodies that overlap push each other apart, like springs with a soft onset."""
+        bodies = np.hstack([self.pos, self.landmarks[:, : len(self.obstacle_size)]])
+        away = self.pos[:, :, None] - bodies[:, None]  # (worlds, agents, bodies)
+        overlap = self.size[:, None] + np.append(self.size, self.obstacle_size) - abs(away)
+        depth = np.logaddexp(0, overlap / self.CONTACT_MARGIN) * self.CONTACT_MARGIN
+        return self.CONTACT_FORCE * (np.sign(away) * depth).sum(axis=2)  # sign: z / |z|, or 0
+
+    def touching(self) -> np.ndarray:
+        """(worlds, agents, agents); nobody touches itself."""
+        distance = abs(self.pos[:, :, None] - self.pos[:, None])
+        return (distance < self.size[:, None] + self.size) & ~np.eye(len(self.size), dtype=bool)
+
+    def view(self, tail: np.ndarray) -> np.ndarray:
+        """Own velocity and position, where the landmarks and the others are, and then `tail`."""
+        own = self.pos[:, :, None]
+        around = [self.landmarks[:, None] - own, self.pos[:, self.others] - own]
+        points = np.concatenate([self.vel[:, :, None], own, *around, tail], axis=2)
+        return points.astype(np.complex64, order="C").view(np.float32)  # x, y, x, y, ...
+
+    def observe(self) -> np.ndarray:
+        raise NotImplementedError
+
+    def reward(self) -> np.ndarray:
+        raise NotImplementedError
+
+
+@dataclass
+class Tag(Particles):
+    num_good: int = 1
+    num_adversaries: int = 3
+    num_obstacles: int = 2
+
+    def __post_init__(self) -> None:
+        bodies = [(0.075, 3, 1.0)] * self.num_adversaries + [(0.05, 4, 1.3)] * self.num_good
+        self.build(bodies, self.num_obstacles, solid=0.2, extent=0.9)
+        self.prey = np.arange(len(bodies)) >= self.num_adversaries
+
+    def observe(self) -> np.ndarray:
+        # All see the velocity of each prey but themselves, which leaves a prey's last slot empty.
+        slots = np.flatnonzero(self.prey)
+        seen = slots + (self.prey[:, None] & (slots >= np.arange(len(self.prey))[:, None]))
+        return self.view(np.pad(self.vel, [(0, 0), (0, 1)])[:, seen])
+
+    def reward(self) -> np.ndarray:
+        caught = self.touching()[:, :, ~self.prey].sum(axis=2) * self.prey
+        out = abs(np.stack([self.pos.real, self.pos.imag]))
+        fence = np.where(out < 1, 10 * (out - 0.9), np.exp(2 * out.clip(max=3) - 2)).clip(0, 10)
+        prey_reward = -10 * caught - fence.sum(axis=0)
+        return np.where(self.prey, prey_reward, 10 * caught.sum(axis=1, keepdims=True))
+
+
+@dataclass
+class Spread(Particles):
+    N: int = 3
+    local_ratio: float = 0.5
+
+    def __post_init__(self) -> None:
+        self.build([(0.15, 5, math.inf)] * self.N, self.N, solid=0, extent=1)
+
+    def observe(self) -> np.ndarray:
+        return self.view(np.zeros((len(self.pos), *self.others.shape)))  # messages, always silent
+
+    def reward(self) -> np.ndarray:
+        nearest = abs(self.pos[:, :, None] - self.landmarks[:, None]).min(axis=1)
+        shared, own = -nearest.sum(axis=1, keepdims=True), -self.touching().sum(axis=2)
+        return (1 - self.local_ratio) * shared + self.local_ratio * own
+
+
+BATCHED: dict[str, type[Particles]] = {"simple_tag": Tag, "simple_spread": Spread}
+
+
+def is_batched(args: argparse.Namespace) -> bool:
+    task = BATCHED.get(task_name(args))
+    return task is not None and args.env_kwargs.keys() <= {field.name for field in fields(task)}
+
+
+def make_envs(args: argparse.Namespace, agents: list[Agent], count: int) -> Copies | Particles:
+    if is_batched(args):
+        return BATCHED[task_name(args)](**args.env_kwargs)
+    return Copies([make_env(args) for _ in range(count)], agents)
+
+
+# ---- Networks ------------------------------------------------------------------------------------
+
+
+class Linears(nn.Module):
+    """A separate linear layer for each agent, all applied in one batched product."""
+
+    def __init__(self, count: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        bound = inputs**-0.5  # as nn.Linear starts
+        self.weight = nn.Parameter(torch.empty(count, outputs, inputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(count, outputs, 1).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, self.weight, x)
+
+
+class MLPs(nn.Sequential):
+    """A separate network for each agent: (batch, count, inputs) to (batch, count, outputs)."""
+
+    def __init__(self, count: int, inputs: int, hidden: int, outputs: int) -> None:
+        super().__init__(
+            Linears(count, inputs, hidden),
+            nn.ReLU(inplace=True),
+            Linears(count, hidden, hidden),
+            nn.ReLU(inplace=True),
+            Linears(count, hidden, outputs),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        # With the batch last, the narrow output layer costs a fraction of what it would.
+        return super().forward(x.permute(1, 2, 0)).permute(2, 0, 1)
+
+
+class Team(nn.Module):
+    """Some of the agents. They act at random; `Actors` replaces `logits` with networks."""
+
+    seats: Tensor
+    used: Tensor  # (members, action_width): False on padding
+    discrete: Tensor  # (members, 1)
+
+    def __init__(self, agents: list[Agent], seats: list[int]) -> None:
+        super().__init__()
+        self.agents, self.members = agents, [agents[seat] for seat in seats]
+        sizes = torch.tensor([agent.action_size for agent in agents])[:, None]
+        discrete = torch.tensor([agent.kind == "discrete" for agent in agents])[:, None]
+        self.any_discrete = bool(discrete.any())
+        self.seats = nn.Buffer(torch.tensor(seats, dtype=torch.long), persistent=False)
+        self.used = nn.Buffer(torch.arange(widths(agents)[1]) < sizes[seats], persistent=False)
+        self.discrete = nn.Buffer(discrete[seats], persistent=False)
+
+    def logits(self, obs: Tensor) -> Tensor:
+        uniform = 2 * torch.rand(len(obs), *self.used.shape) - 1
+        return uniform.atanh().clamp(-10, 10).to(obs.device)  # uniform again after `squash`
+
+    def squash(self, logits: Tensor, sample: bool = False) -> Tensor:
+        """Logits to actions: in [-1, 1] if continuous, one-hot if discrete, and 0 on padding."""
+        action = logits.tanh() * self.used
+        if not self.any_discrete:
+            return action
+        logits = logits.masked_fill(~self.used, -math.inf)
+        if sample:  # one-hot, but with the gradient of a softmax
+            choice = F.gumbel_softmax(logits, hard=True)
+        else:
+            choice = torch.zeros_like(logits).scatter(2, logits.argmax(dim=2, keepdim=True), 1)
+        return torch.where(self.discrete, choice, action)
+
+    def forward(self, obs: Tensor, noise: float | None = None) -> Tensor:
+        """Everyone's observations to the members' actions: greedy, unless `noise` is given."""
+        action = self.squash(self.logits(obs), sample=noise is not None)
+        if noise:
+            jitter = noise * torch.randn_like(action) * (self.used & ~self.discrete)
+            action = (action + jitter).clamp(-1, 1)
+        return action
+
+
+class Actors(Team):
+    """A policy for each member, which sees only that member's observation."""
+
+    def __init__(self, agents: list[Agent], seats: list[int], hidden_size: int) -> None:
+        super().__init__(agents, seats)
+        obs_width, action_width = widths(agents)
+        self.net = MLPs(len(seats), obs_width, hidden_size, action_width)
+        self.hidden_size = hidden_size
+
+    def logits(self, obs: Tensor) -> Tensor:
+        return self.net(obs.index_select(1, self.seats))
+
+
+@torch.no_grad()
+def joint_action(obs: Tensor, team: Team, opponents: Team, noise: float | None = None) -> Tensor:
+    action = obs.new_zeros(len(obs), len(team.agents), team.used.shape[1])
+    action[:, team.seats] = team(obs, noise)
+    if opponents.members:
+        action[:, opponents.seats] = opponents(obs)
+    return action
+
+
+def others(seats: list[int], n: int) -> Tensor:
+    """For each of these seats, all the n - 1 other seats."""
+    return torch.tensor([[j for j in range(n) if j != i] for i in seats], dtype=torch.long)
+
+
+class Critics(nn.Module):
+    """A Q-function for each learner. A central one also sees what all the others see and do."""
+
+    def __init__(self, team: Team, hidden_size: int, central: bool) -> None:
+        super().__init__()
+        watched = others(team.seats.tolist(), len(team.agents))
+        self.watched = nn.Buffer(watched if central else watched[:, :0], persistent=False)
+        self.seats = nn.Buffer(team.seats, persistent=False)
+        inputs = (1 + self.watched.shape[1]) * sum(widths(team.agents))
+        self.net = MLPs(len(self.seats), inputs, hidden_size, 1)
+
+    def forward(self, obs: Tensor, action: Tensor, own: Tensor | None = None) -> Tensor:
+        """Values (batch, learners). Each critic takes its own agent's action from `own`."""
+        own = action.index_select(1, self.seats) if own is None else own
+        rest = torch.cat([obs, action], dim=2).index_select(1, self.watched.flatten())
+        x = torch.cat([obs.index_select(1, self.seats), own, rest.view(*own.shape[:2], -1)], dim=2)
+        return self.net(x).squeeze(2)
+
+
+# ---- Replay --------------------------------------------------------------------------------------
+
+
+class Batch(NamedTuple):
+    obs: Tensor  # (batch, agents, obs_width)
+    action: Tensor  # (batch, agents, action_width)
+    reward: Tensor  # (batch, learners)
+    next_obs: Tensor
+    discount: Tensor  # (batch, learners): what the value of next_obs counts for
+
+
+class ReplayBuffer:
+    """One ring of joint transitions, from which every agent learns."""
+
+    def __init__(self, size: int, team: Team) -> None:
+        obs, action = ((len(team.agents), width) for width in widths(team.agents))
+        shapes = obs, action, team.seats.shape, obs, team.seats.shape
+        self.columns = [torch.empty(size, *shape, device=team.seats.device) for shape in shapes]
+        self.size, self.added = size, 0
+
+    def __len__(self) -> int:
+        return min(self.added, self.size)
+
+    def add(self, batch: Batch) -> None:
+        rows = torch.arange(self.added, self.added + len(batch.obs)) % self.size
+        for column, field in zip(self.columns, batch, strict=True):
+            column[rows] = field.to(column)
+        self.added += len(rows)
+
+    def take(self, rows: Tensor) -> Batch:
+        return Batch(*(column.index_select(0, rows.to(column.device)) for column in self.columns))
+
+    def sample(self, count: int) -> Batch:
+        return self.take(torch.randint(len(self), (count,)))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self.take(torch.arange(self.added - len(self), self.added) % self.size)._asdict()
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.add(Batch(**state))
+
+
+# ---- Learning ------------------------------------------------------------------------------------
+
+LOGIT_PENALTY = 1e-3  # keeps tanh and softmax from saturating, where no gradient gets through
+LAST_RATE = 0.05  # the learning rates fall linearly to this share of their first values
+
+
+class Networks(nn.Module):
+    def __init__(self, actors: Actors, critics: Critics) -> None:
+        super().__init__()
+        self.actors, self.critics = actors, critics
+
+
+@torch.no_grad()
+def td_target(batch: Batch, target: Networks, opponents: Team) -> Tensor:
+    """y_i = r_i + gamma Q'_i(x', a'_1, ..., a'_N), where a'_j = mu'_j(o'_j)."""
+    next_action = joint_action(batch.next_obs, target.actors, opponents)
+    # discount is 0 after a termination but not after a time limit, where the state lives on.
+    return batch.reward + batch.discount * target.critics(batch.next_obs, next_action)
+
+
+def actor_loss(batch: Batch, online: Networks) -> Tensor:
+    """-Q_i(x, a_1, ..., mu_i(o_i), ..., a_N), with the others' actions from replay."""
+    logits = online.actors.logits(batch.obs)
+    q = online.critics(batch.obs, batch.action, own=online.actors.squash(logits, sample=True))
+    return LOGIT_PENALTY * (logits * online.actors.used).square().mean(dim=2) - q
+
+
+def update(
+    batch: Batch,
+    online: Networks,
+    target: Networks,
+    opponents: Team,
+    optimizer: torch.optim.Optimizer,
+    tau: float,
+) -> dict[str, Tensor]:
+    """One gradient step for every critic and every actor; then the target networks follow."""
+    q = online.critics(batch.obs, batch.action)
+    td_loss = (q - td_target(batch, target, opponents)).square().mean()
+    optimizer.zero_grad()
+    # Agents share no weights, so a mean over agents still gives each only its own gradient.
+    td_loss.backward()
+    actor_loss(batch, online).mean().backward(inputs=list(online.actors.parameters()))
+    optimizer.step()
+    with torch.no_grad():
+        for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
+            follower.lerp_(leader, tau)
+    return {"td_loss": td_loss.detach(), "q_values": q.detach().mean()}
+
+
+def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
+    agents = inspect_env(args)
+    seats, opponents = pick_sides(args, agents)
+    device = pick_device(args.device, auto="cpu")  # networks this small are fastest there
+    torch.manual_seed(args.seed)
+    actors, novices = Actors(agents, seats, args.hidden_size), Team(agents, seats)
+    online = Networks(actors, Critics(actors, args.hidden_size, args.critic == "central"))
+    for module in (online, novices, opponents):
+        module.to(device)
+    target, best = copy.deepcopy(online), copy.deepcopy(actors)
+    rates = {online.critics: args.learning_rate, actors: args.actor_learning_rate}
+    groups = [{"params": module.parameters(), "lr": rate} for module, rate in rates.items()]
+    optimizer = torch.optim.Adam(groups, fused=True)
+    replay = ReplayBuffer(args.buffer_size, actors)
+    parts = {"online": online, "target": target, "best": best, "adam": optimizer, "replay": replay}
+    state = argparse.Namespace(steps=0, updates=0, rate=1.0, best_return=None)
+    run = Run(args, task_name(args), parts, state)
+
+    simulator = "batched" if is_batched(args) else "mpe2" if args.env_id in MPE else "pettingzoo"
+    print(f"Training {len(seats)} of {len(agents)} agents on the {simulator} {args.env_id}")
+    check_episodes = min(args.eval_episodes, 512 if is_batched(args) else 64)
+    envs, check_envs = (make_envs(args, agents, n) for n in (args.num_envs, check_episodes))
+    rng = np.random.default_rng([args.seed, state.steps])
+    torch.manual_seed(rng.integers(2**31))
+    obs = envs.reset(args.num_envs, seed=int(rng.integers(2**31)))
+    returns, episodic_return = 0.0, None
+    losses: dict[str, Any] = {"td_loss": None, "q_values": None}
+
+    with run.training(args.total_timesteps, state.steps):
+        while state.steps < args.total_timesteps and not run.interrupted:
+            # Act and remember.
+            team = actors if state.steps >= args.learning_starts else novices
+            seen = torch.as_tensor(obs, device=device)
+            action = joint_action(seen, team, opponents, args.exploration_noise)
+            next_obs, reward, terminated, done = envs.step(action.cpu().numpy())
+            reward, discount = reward[:, seats], args.gamma * (1 - terminated[:, seats])
+            transition = seen, action, reward * args.reward_scale, next_obs, discount
+            replay.add(Batch(*map(torch.as_tensor, transition)))
+            state.steps += len(obs)
+            returns += reward.mean(axis=1).sum() / args.num_envs
+            obs = next_obs[~done]
+            check_due = state.steps % args.check_every < len(next_obs)
+            if done.all():
+                returns, episodic_return = 0.0, returns
+                obs = envs.reset(args.num_envs, seed=int(rng.integers(2**31)))
+
+            # Learn. With min, a resume with a larger budget cannot raise the rates again.
+            state.rate = min(state.rate, max(1 - state.steps / args.total_timesteps, LAST_RATE))
+            for group, rate in zip(optimizer.param_groups, rates.values(), strict=True):
+                group["lr"] = rate * state.rate
+            while state.updates < (state.steps - args.learning_starts) // args.train_frequency:
+                batch = replay.sample(args.batch_size)
+                losses = update(batch, online, target, opponents, optimizer, args.tau)
+                state.updates += 1
+
+            # Check the greedy policy, always on the same episodes, and keep the best.
+            last = state.steps >= args.total_timesteps
+            if check_due or last or run.interrupted:
+                each = play(check_envs, actors, opponents, check_episodes, args.seed)
+                score = float(each[seats].mean())
+                # A return against a learning opponent says nothing of skill: keep the latest.
+                self_play = args.opponent == "learning"
+                if state.best_return is None or score > state.best_return or self_play:
+                    state.best_return = score
+                    best.load_state_dict(actors.state_dict())
+                    if args.render:
+                        watch(args, best, opponents, "human", episodes=1)
+                row = {"greedy_return": score, "episodic_return": episodic_return, **losses}
+                row |= {f"return_{agent.name}": each[agent.seat] for agent in agents}
+                run.log(state.steps, row)
+                if run.save_due or last:
+                    run.save({"actors": export(best), "opponents": export(opponents)})
+
+    totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
+    return run.folder, {"best_check_return": state.best_return, "simulator": simulator, **totals}
+
+
+# ---- Teams from saved runs -----------------------------------------------------------------------
+
+
+def export(team: Team) -> dict[str, Any] | None:
+    if not isinstance(team, Actors):
+        return None
+    return {
+        "agents": [agent._asdict() for agent in team.agents],
+        "seats": team.seats.tolist(),
+        "hidden_size": team.hidden_size,
+        "weights": team.state_dict(),
+    }
+
+
+def load_actors(run_dir: str | Path, side: str = "actors") -> Actors:
+    path = Path(run_dir, "policy.pt")
+    saved = load_file(path)
+    with restoring(path):
+        team = saved[side]
+        agents = [Agent(**agent) for agent in team["agents"]]
+        actors = Actors(agents, team["seats"], team["hidden_size"])
+        actors.load_state_dict(team["weights"])
+    return actors
+
+
+def select(actors: Actors, agents: list[Agent], seats: list[int], source: str | Path) -> Actors:
+    """Of the actors that were loaded from `source`, those for these seats of this environment."""
+    if actors.agents != agents:
+        raise UsageError(f"{source} has other agents: use the same --env-id and --env-kwargs")
+    held = actors.seats.tolist()
+    if missing := [agents[seat].name for seat in seats if seat not in held]:
+        raise UsageError(f"{source} did not train {missing[0]}: pick another run or --team")
+    chosen, rows = Actors(agents, seats, actors.hidden_size), [held.index(seat) for seat in seats]
+    chosen.load_state_dict({name: value[rows] for name, value in actors.state_dict().items()})
+    return chosen
+
+
+def load_opponents(args: argparse.Namespace) -> Actors:
+    """A run keeps a copy of its frozen opponents, because their own run may move or train on."""
+    own = args.resume or args.evaluate
+    saved = own and Path(own, "policy.pt").is_file() and load_file(Path(own, "policy.pt"))
+    if saved and saved["settings"]["opponent"] == args.opponent:
+        return load_actors(own, "opponents")
+    if not Path(args.opponent).is_dir():
+        raise UsageError(f"--opponent {args.opponent} is not random, learning or a run's folder")
+    return load_actors(args.opponent)
+
+
+def pick_sides(args: argparse.Namespace, agents: list[Agent]) -> tuple[list[int], Team]:
+    """The seats of the learners, and the team that fills all the other seats."""
+    names, everyone = [str(agent.name) for agent in agents], range(len(agents))
+    for prefix in args.team or []:
+        if not any(name.startswith(prefix) for name in names):
+            raise UsageError(f"--team {prefix} starts no name: choose from {', '.join(names)}")
+    prefixes = tuple(args.team or TEAMS.get(task_name(args), names))
+    seats = [s for s in everyone if names[s].startswith(prefixes) or args.opponent == "learning"]
+    rest = [seat for seat in everyone if seat not in seats]
+    if not seats:
+        raise UsageError(f"{args.env_id} is left with no agent to train: check --env-kwargs")
+    if args.opponent in ("random", "learning"):
+        return seats, Team(agents, rest)
+    if not rest:
+        raise UsageError(f"all agents of {args.env_id} are on one side: split them with --team")
+    frozen = load_opponents(args)
+    if not args.team and frozen.seats.tolist() == seats:  # it trained our side: take the other
+        seats, rest = rest, seats
+        args.team = [names[seat] for seat in seats]
+    return seats, select(frozen, agents, rest, args.opponent)
+
+
+def load_policy(run_dir: str | Path) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    """The best policy of a run, from PettingZoo's observations to the learners' greedy actions."""
+    actors = load_actors(run_dir)
+
+    @torch.no_grad()
+    def policy(observations: dict[str, Any]) -> dict[str, Any]:
+        blank = {agent.name: 0 for agent in actors.agents}  # an actor needs only its own view
+        obs = torch.as_tensor(pad(blank | observations, actors.agents))
+        pairs = zip(actors.members, actors(obs[None])[0].numpy(), strict=True)
+        return {agent.name: agent.to_env(row) for agent, row in pairs if agent.name in observations}
+
+    return policy
+
+
+# ---- Evaluation ----------------------------------------------------------------------------------
+
+REACHED = 0.4  # an agent succeeds if it ends this near its goal; the paper gives no threshold
+
+
+def measure(task: str, infos: list[dict]) -> dict[str, float]:
+    """The paper's measure of an episode, from what mpe2 records for each agent at each step."""
+    if task not in MEASURED:
+        return {}
+    data = [[info[name]["benchmark_data"] for info in infos] for name in infos[0]]
+    if task in CHASES:
+        return {"touches": np.sum(data)}
+    if task == "simple_spread":
+        _, collisions, distances, _ = np.transpose(data)  # each is (steps, agents)
+        return {"distance": distances[-1, 0] / len(data), "collisions": collisions.sum() / 2}
+    # In the other two, the last figure is the squared distance to the goal, or its negative.
+    first, *rest = (math.sqrt(abs(np.ravel(steps[-1])[-1])) for steps in data)
+    if task == "simple_adversary":
+        return {"success": min(rest) < REACHED, "adversary_success": first < REACHED}
+    return {"distance": first, "success": first < REACHED}
+
+
+def play(
+    envs: Copies | Particles,
+    team: Team,
+    opponents: Team,
+    episodes: int,
+    seed: int,
+    on_step: Callable[[], None] = lambda: None,
+) -> np.ndarray:
+    """One greedy episode in each of so many environments: every agent's mean return."""
+    obs, total = envs.reset(episodes, seed), np.zeros(len(team.agents))
+    with torch.random.fork_rng(devices=[]):  # the same seed, the same random opponents
+        torch.default_generator.manual_seed(seed)
+        while len(obs):
+            on_step()
+            action = joint_action(torch.as_tensor(obs, device=team.seats.device), team, opponents)
+            outcome = envs.step(action.cpu().numpy())
+            total += outcome.reward.sum(axis=0)
+            obs = outcome.obs[~outcome.done]
+    return total / episodes
+
+
+def score(args: argparse.Namespace, team: Team, opponents: Team) -> dict[str, Any]:
+    """Returns and measures on the environment itself, never on the batched physics."""
+    envs = Copies([make_env(args) for _ in range(min(args.eval_episodes, 50))], team.agents)
+    total, measured = np.zeros(len(team.agents)), []
+    for start in range(0, args.eval_episodes, len(envs.envs)):
+        count = min(len(envs.envs), args.eval_episodes - start)
+        # Training and its checks take seeds below 2**32, so these episodes are new to the policy.
+        seed = 2**32 + args.seed * 100_003 + start
+        total += count * play(envs, team, opponents, count, seed)
+        measured += [measure(task_name(args), infos) for infos in envs.infos]
+    each = total / args.eval_episodes
+    results = {"eval_return": float(each[team.seats.tolist()].mean())}
+    results |= {key: float(np.mean([row[key] for row in measured])) for key in measured[0]}
+    return results | {"agent_returns": {agent.name: each[agent.seat] for agent in team.agents}}
+
+
+def watch(
+    args: argparse.Namespace, team: Team, opponents: Team, mode: str, episodes: int = 4
+) -> list[Any]:
+    """Play a few episodes, in a window ("human") or into a list of frames ("rgb_array")."""
+    frames: list[Any] = []
+    with closing(make_env(args, render_mode=mode)) as env:
+        envs = Copies([env], team.agents)
+        for episode in range(episodes):
+            play(envs, team, opponents, 1, args.seed + episode, lambda: frames.append(env.render()))
+    return frames
+
+
+def evaluate(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    agents = inspect_env(args)
+    seats, opponents = pick_sides(args, agents)
+    actors = select(load_actors(folder), agents, seats, folder)
+    results = score(args, actors, opponents)
+    results["random_return"] = score(args, Team(agents, seats), opponents)["eval_return"]
+    if args.capture_video:
+        save_gif(folder / "policy.gif", watch(args, actors, opponents, "rgb_array"), fps=10)
+    if args.render:
+        watch(args, actors, opponents, "human")
+    return results | {"eval_episodes": args.eval_episodes}
+
+
+def save_gif(path: Path, frames: list[np.ndarray], fps: float) -> None:
+    first, *rest = (Image.fromarray(frame) for frame in frames)
+    with atomic(path) as file:
+        first.save(file, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
+
+
+# ---- Flags and the run folder: the same text in every trainer, from here to main ----------------
+
+FORMAT_VERSION = 1
+THIS_CALL = ["run_dir", "resume", "evaluate", "device", "render", "capture_video"]  # not saved
+SAVE_EVERY = 30  # seconds
+
+
+class UsageError(ValueError):
+    """A bad flag, file or folder. The message names the cause and the mend."""
+
+
+def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callable[[str], Any]:
+    """An argparse type: a finite int or float from low to high."""
+
+    def parse(text: str) -> Any:
+        value = kind(text)
+        if not low <= value <= high or abs(value) == math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not a number from {low} to {high}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse puts this name in its own messages
+    return parse
+
+
+class Parser(argparse.ArgumentParser):
+    class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
+        pass
+
+    def __init__(self, description: str | None) -> None:
+        super().__init__(description=description, formatter_class=self.Help, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+    def add_run_flags(self) -> Callable[..., argparse.Action]:
+        flag = self.add_argument_group("run").add_argument
+        flag("--seed", type=number(int, 0, 2**31), default=1, help="the same seed, the same run")
+        flag("--smoke", action="store_true", help="a few steps of every stage, in seconds")
+        flag("--run-dir", metavar="DIR", help="in place of runs/ENV__SCRIPT__SEED__TIME")
+        flag("--resume", metavar="DIR", help="go on with this run")
+        flag("--evaluate", metavar="DIR", help="score this run's policy, without training")
+        flag("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="for torch")
+        flag("--tensorboard", action="store_true", help="also log to TensorBoard")
+        return flag
+
+    def parse_run(self, argv: list[str] | None) -> argparse.Namespace:
+        """Typed flags win over the settings of a saved run or --smoke, and those over defaults."""
+        args = self.parse_args(argv)
+        if args.resume and (args.evaluate or args.run_dir):
+            self.error("--resume goes on in its own folder: leave out --evaluate and --run-dir")
+        if args.evaluate:
+            self.set_defaults(**load_file(Path(args.evaluate, "policy.pt"))["settings"])
+        elif args.resume:
+            self.set_defaults(**load_file(Path(args.resume, "config.json"))["settings"])
+        elif args.smoke:
+            self.set_defaults(**SMOKE)
+        return self.parse_args(argv)
+
+
+def pick_device(name: str, auto: str) -> torch.device:
+    available = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.mps.is_available()}
+    if name == "auto":
+        name = auto if available[auto] else "cpu"
+    if not available[name]:
+        raise UsageError(f"torch finds no {name} device here: use --device cpu")
+    return torch.device(name)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    """Whatever happens meanwhile, the path holds either all of the old file or all of the new."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
+        raise OSError(f"cannot write {path}: is the disk full or read-only? ({error})") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def save_file(path: Path, content: dict[str, Any]) -> None:
+    """Write a .json or .pt file, stamped so that `load_file` knows it again."""
+    content = {"script": SCRIPT, "format_version": FORMAT_VERSION, **content}
+    with atomic(path) as file:
+        if path.suffix == ".json":
+            file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+        else:
+            torch.save(content, file)
+
+
+def load_file(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UsageError(f"{path} does not exist: name the folder of a {SCRIPT} run")
+    try:
+        if path.suffix == ".json":
+            content = json.loads(path.read_bytes())
+        else:
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        script, newer = content["script"], content["format_version"] > FORMAT_VERSION
+    except Exception as error:  # torch has a different exception for each kind of damage
+        raise UsageError(f"{path} is damaged or is not from {SCRIPT}: restore it") from error
+    if script != SCRIPT:
+        raise UsageError(f"{path} is from {script}.py: open it with that script")
+    if newer:
+        raise UsageError(f"{path} is from a newer {SCRIPT}.py: update this one")
+    return content
+
+
+@contextmanager
+def restoring(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise UsageError(f"{path} does not fit: use the copy of the script that made it") from error
+
+
+def is_finite(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(is_finite, value.values()))
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return bool(value.isfinite().all())
+    return not isinstance(value, float) or math.isfinite(value)
+
+
+class Run:
+    """A run's folder, clock and progress bar.
+
+    A checkpoint holds `parts`, each with a state_dict, and `state`, a namespace of plain values.
+    With --resume, both are restored in place.
+    """
+
+    def __init__(
+        self, args: argparse.Namespace, task: str, parts: dict[str, Any], state: argparse.Namespace
+    ) -> None:
+        stamp = datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]
+        name = re.sub(r"[^\w-]", "-", f"{task}__{SCRIPT}__{args.seed}__{stamp}")
+        self.folder = Path(args.resume or args.run_dir or f"runs/{name}")
+        self.settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
+        self.parts, self.state, self.interrupted = parts, state, 0
+        self.rows: list[dict[str, Any]] = []
+        self.spent = {"train_seconds": 0.0, "cpu_seconds": 0.0}
+        held = {file.name for file in self.folder.glob("*")}
+        trained = held & {"checkpoint.pt", "policy.pt", "results.json"}
+        if not args.resume and (trained or held & {"config.json", "metrics.csv"}):
+            raise UsageError(f"{self.folder} holds a run: --resume it, or pick another --run-dir")
+        if args.resume and trained:  # a run that was killed before its first save starts afresh
+            self.restore(self.folder / "checkpoint.pt")
+        self.board: Any = self.open_board() if args.tensorboard else None
+        self.folder.mkdir(parents=True, exist_ok=True)
+        versions = {"python": sys.version.split()[0]} | {name: version(name) for name in PACKAGES}
+        save_file(self.folder / "config.json", {"settings": self.settings, "versions": versions})
+        with atomic(self.folder / "metrics.csv") as file:
+            file.write(self.csv_from(0))  # rows newer than the checkpoint will be played again
+
+    def restore(self, path: Path) -> None:
+        saved = load_file(path)
+        for key, value in saved["settings"].items():
+            if key not in [*BUDGET, "tensorboard"] and self.settings.get(key, value) != value:
+                flag = "--" + key.replace("_", "-")
+                raise UsageError(f"{path} was trained with {flag} {value}: start anew to change it")
+        with restoring(path):
+            for name, part in self.parts.items():
+                part.load_state_dict(saved["parts"][name])
+            vars(self.state).update(saved["state"])
+            self.rows, self.spent = saved["rows"], saved["clock"]
+
+    def open_board(self) -> Any:
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError as error:
+            raise UsageError("--tensorboard needs its package: pip install tensorboard") from error
+        return SummaryWriter(self.folder, purge_step=self.rows[-1]["step"] + 1 if self.rows else 0)
+
+    @contextmanager
+    def training(self, total: int, done: int) -> Iterator[None]:
+        """In here, Ctrl-C and SIGTERM only set `interrupted`, so that the loop can save first."""
+
+        def interrupt(signum: int, frame: object) -> None:
+            self.interrupted = signum
+
+        before = {stop: signal.signal(stop, interrupt) for stop in (signal.SIGINT, signal.SIGTERM)}
+        self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
+        self.started = {"train_seconds": time.perf_counter(), "cpu_seconds": time.process_time()}
+        self.saved_at = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.spent, self.started = self.clock(), {}
+            self.bar.close()
+            if self.board:
+                self.board.close()
+            for stop, handler in before.items():
+                signal.signal(stop, handler)
+        self.draw_curves()
+        if self.interrupted:
+            quote = (lambda text: f'"{text}"') if os.name == "nt" else shlex.quote
+            program = f"python {quote(sys.argv[0])}" if sys.argv[0].endswith(".py") else sys.argv[0]
+            print(f"Saved. To go on: {program} --resume {quote(str(self.folder))}")
+            raise SystemExit(128 + self.interrupted)
+
+    def clock(self) -> dict[str, float]:
+        """Seconds of training so far, on the wall and on the CPU, over all resumes."""
+        now = {"train_seconds": time.perf_counter(), "cpu_seconds": time.process_time()}
+        return self.spent | {k: self.spent[k] + now[k] - then for k, then in self.started.items()}
+
+    def log(self, step: int, figures: dict[str, Any]) -> None:
+        """Add a row to metrics.csv. Every row has the same keys; None leaves a cell empty."""
+        row = {key: None if value is None else float(value) for key, value in figures.items()}
+        if not is_finite(row):
+            raise FloatingPointError(f"the loss is not finite at step {step}")
+        clock = self.clock()
+        row["SPS"] = step / max(clock["train_seconds"], 1e-6)
+        self.rows.append({"step": step, **row, **clock})
+        with (self.folder / "metrics.csv").open("ab") as file:
+            file.write(self.csv_from(len(self.rows) - 1))
+        known = {key: value for key, value in row.items() if value is not None}
+        self.bar.set_postfix(dict(list(known.items())[:1]), refresh=False)
+        self.bar.update(min(step, self.bar.total) - self.bar.n)
+        for key, value in known.items() if self.board else ():
+            group = "losses" if "loss" in key or "q_values" in key else "charts"
+            self.board.add_scalar(f"{group}/{key}", value, step)
+
+    def csv_from(self, start: int) -> bytes:
+        header = [self.rows[0]] if self.rows and start == 0 else []
+        text = io.StringIO()
+        csv.writer(text).writerows([*header, *(row.values() for row in self.rows[start:])])
+        return text.getvalue().encode()
+
+    @property
+    def save_due(self) -> bool:
+        return self.interrupted > 0 or time.perf_counter() - self.saved_at > SAVE_EVERY
+
+    def save(self, policy: dict[str, Any] | None) -> None:
+        """Write checkpoint.pt, and policy.pt if there is a policy yet."""
+        parts = {name: part.state_dict() for name, part in self.parts.items()}
+        if not is_finite(parts):
+            raise FloatingPointError("the weights are not finite")
+        progress = {"state": vars(self.state), "rows": self.rows, "clock": self.clock()}
+        settings = {"settings": self.settings}
+        save_file(self.folder / "checkpoint.pt", settings | progress | {"parts": parts})
+        if policy is not None:
+            save_file(self.folder / "policy.pt", settings | policy)
+        (self.folder / "results.json").unlink(missing_ok=True)  # it scored an older policy
+        if time.perf_counter() - self.saved_at > SAVE_EVERY:
+            self.draw_curves()
+        self.saved_at = time.perf_counter()
+
+    def draw_curves(self) -> None:
+        figure = Figure(figsize=(12, 3.6))
+        figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15, wspace=0.25)
+        panels = {"return": "Return", "loss": "Loss", "q_values": "Q-values"}
+        for axes, (word, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+            for key in (key for row in self.rows[:1] for key in row if word in key):
+                points = [(row["step"], row[key]) for row in self.rows if row[key] is not None]
+                axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
+                axes.legend(fontsize=8)
+            axes.set(title=title, xlabel="step")
+            axes.ticklabel_format(axis="x", scilimits=(0, 4))
+            axes.grid(alpha=0.3)
+        with atomic(self.folder / "curves.png") as file:
+            figure.savefig(file, format="png")
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Turn the failures that a user can mend into one line and an exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # any console can then print any path
+    atexit.register(gc.freeze)  # or Python spends a last second collecting torch's objects
+    try:
+        yield
+    except (UsageError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+    except FloatingPointError as error:
+        mend = "any earlier checkpoint is untouched; try a lower --learning-rate"
+        raise SystemExit(f"error: {error}; {mend}") from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+
+
+def main(argv: list[str] | None = None) -> None:
+    with plain_errors():
+        args = parse_args(argv)
+        torch.set_num_threads(1)  # more threads only slow down matrices of this size
+        if args.evaluate:
+            folder = Path(args.evaluate)
+            results = evaluate(args, folder)
+        else:
+            folder, totals = train(args)
+            results = evaluate(args, folder) | totals
+            save_file(folder / "results.json", results)
+        each = {f"  {name}": value for name, value in results.pop("agent_returns").items()}
+        for name, value in ({"eval_return": results["eval_return"]} | each | results).items():
+            shown = value if isinstance(value, str) else f"{round(value, 2):,}"
+            print(f"{name:<20}{shown:>12}")
+        print(f"Run folder: {folder}")
+
+
+if __name__ == "__main__":
+    main()

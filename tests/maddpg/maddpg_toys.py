@@ -1,0 +1,77 @@
+"""Small PettingZoo environments with known answers, and helpers for the MADDPG tests."""
+
+import csv
+import json
+from typing import ClassVar
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from pettingzoo import ParallelEnv
+
+import maddpg_mpe as m
+
+
+class Echo(ParallelEnv):
+    """Two unlike agents see one sign. `picker` must name it; `slider` must move to 12 + sign."""
+
+    metadata: ClassVar = {"name": "echo"}
+
+    def __init__(self, steps=2, terminate=True, flaw=None):
+        self.possible_agents = ["picker", "slider"]
+        self.steps, self.terminate, self.flaw = steps, terminate, flaw
+
+    def observation_space(self, agent):
+        flawed = {"image": Box(0, 1, (4, 4)), "dict": Dict({"x": Discrete(2)})}
+        return flawed.get(self.flaw, Box(-1, 1, (1 if agent == "picker" else 3,)))
+
+    def action_space(self, agent):
+        flawed = {"unbounded": Box(-np.inf, np.inf, (1,)), "multi": MultiDiscrete([2, 2])}
+        usual = Discrete(3, start=-1) if agent == "picker" else Box(10.1, 14.1, (1, 1), np.float64)
+        return flawed.get(self.flaw, usual)
+
+    def observe(self):
+        self.sign = self.rng.choice([-1, 1])
+        return {"picker": np.float32([self.sign]), "slider": np.float32([0, 0, self.sign])}
+
+    def reset(self, seed=None, options=None):
+        self.rng, self.agents = np.random.default_rng(seed), list(self.possible_agents)
+        self.left = self.steps or 1 + seed % 3
+        return self.observe(), {name: {} for name in self.agents}
+
+    def step(self, actions):
+        assert self.left > 0, "stepped after the end"
+        assert all(self.action_space(name).contains(actions[name]) for name in self.agents)
+        miss = abs(actions["slider"].item() - 12 - self.sign)
+        rewards = {"picker": float(actions["picker"] == self.sign), "slider": 1 - miss}
+        self.left -= 1
+        over = dict.fromkeys(self.agents, self.left == 0)
+        over["picker"] |= self.flaw == "leaves"
+        never = dict.fromkeys(self.agents, False)
+        ends = (over, never) if self.terminate else (never, over)
+        return self.observe(), rewards, *ends, {name: {} for name in self.agents}
+
+
+def setup(*flags):
+    args = m.parse_args(list(flags))
+    agents = m.inspect_env(args)
+    return args, agents, *m.pick_sides(args, agents)
+
+
+def smoke(folder, *flags):
+    m.main(["--smoke", "--run-dir", str(folder), *map(str, flags)])
+    return json.loads((folder / "results.json").read_text())
+
+
+def metrics(folder):
+    with (folder / "metrics.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def parts(folder):
+    return m.load_file(folder / "checkpoint.pt")["parts"]
+
+
+def table(capsys):
+    """The figures that main printed."""
+    rows = (line.split() for line in capsys.readouterr().out.splitlines())
+    return {row[0]: row[1] for row in rows if len(row) == 2}
