@@ -24,8 +24,10 @@ To change it, start at `make_features` (what it sees), `Market.reward` (what it 
 from __future__ import annotations
 
 import argparse
+import atexit
 import copy
 import csv
+import gc
 import gzip
 import http.client
 import io
@@ -181,7 +183,8 @@ def match_headings(row: list[str]) -> dict[str, list[int]]:
         name: [i for alias in aliases.split() for i, word in enumerate(words) if word == alias]
         for name, aliases in ALIASES.items()
     }
-    found["volume"] += [i for i, word in enumerate(words) if word.startswith("volume")]
+    volumes = [i for i, word in enumerate(words) if word.startswith("volume")]  # "Volume BTC"
+    found["volume"] += sorted(volumes, key=lambda i: i in found["quote_volume"])
     return {name: columns for name, columns in found.items() if columns}
 
 
@@ -195,7 +198,8 @@ def find_table(data: bytes) -> tuple[int, str, list[str]]:
             found = match_headings(row)
             if "close" in found and len(found) > (3 if separator == " " else 1):
                 return offset + len(line) + 1, separator, row
-            if len(row) >= 5 and all(re.fullmatch(r"\d[\d\s.,:/+TZeE-]*", c) for c in row[:5]):
+            numeric = [re.fullmatch(r"\d[\d\s.,:/+TZeE-]*", cell) is not None for cell in row[:5]]
+            if len(row) >= 5 and sum(numeric) >= 4:
                 # No headings: Binance's order, or time, prices, volume and perhaps trades.
                 start = ["date", "time"] if ":" in row[1] else ["date"]
                 rest = list(ALIASES)[1:] if len(row) >= 11 else [*PRICES, "volume", "count"]
@@ -222,7 +226,9 @@ def read_cells(data: bytes) -> tuple[pd.DataFrame, list[pd.Series]]:
         skipinitialspace=True,
         encoding_errors="replace",
     )
-    time_columns = found.pop("time", [0])  # yfinance and pandas leave the first heading to chance
+    # With no heading for the time, take the first column that is nothing else.
+    taken = {columns[0] for columns in found.values()}
+    time_columns = found.pop("time", [min(set(range(len(headings))) - taken, default=0)])
     # Lines with no time and no price are further headings, notes or padding, and not bad bars.
     time_and_price = table.iloc[:, time_columns[0]] + table.iloc[:, found["close"][0]]
     table = table[time_and_price.str.contains(r"\d")]
@@ -275,6 +281,8 @@ def choose_times(columns: list[pd.Series]) -> pd.DatetimeIndex:
 
 
 def parse_times(text: pd.Series) -> pd.Series:
+    if re.fullmatch(r"\d{1,3}([\s.,']\d{3}){3,}", text.iloc[len(text) // 2]):
+        text = text.str.replace(r"\D", "", regex=True)  # a spreadsheet grouped the thousands
     numbers = pd.to_numeric(text.str.replace(",", "."), errors="coerce")
     if numbers.median() > 1e8:  # since 1970, in s, ms, us or ns, even mixed
         seconds = numbers / 1000.0 ** np.digitize(numbers, [1e11, 1e14, 1e17])
@@ -1285,6 +1293,7 @@ def plain_errors() -> Iterator[None]:
     """Turn the failures that a user can mend into one line and an exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # any console can then print any path
+    atexit.register(gc.freeze)  # or Python spends a last second collecting torch's objects
     try:
         yield
     except (UsageError, OSError) as error:

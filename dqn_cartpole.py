@@ -61,7 +61,7 @@ PACKAGES = ["torch", "numpy", "gymnasium"]  # their versions go into config.json
 BUDGET = ["total_timesteps", "target_return"]  # the settings that a resumed run may change
 SMOKE = {"total_timesteps": 1024, "learning_starts": 256, "num_envs": 16, "check_every": 256}
 CHECK_EPISODES, FINAL_EPISODES = 50, 100
-VALUE_SCALE = 20  # on the network's output, so that Adam's small steps soon reach values of 100
+VALUE_SCALE = 10  # on the network's output, so that Adam's small steps soon reach values of 100
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -71,21 +71,21 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     flag = parser.add_argument_group("task").add_argument
     flag("--env-id", default="CartPole-v1", help="flat observations and discrete actions")
     flag("--max-episode-steps", type=count, help="time limit, in place of the environment's own")
-    flag("--total-timesteps", type=count, default=1_000_000, help="budget, over all environments")
+    flag("--total-timesteps", type=count, default=400_000, help="budget, over all environments")
     flag("--target-return", type=number(float), help="stop here; on CartPole, its time limit")
-    flag("--check-every", type=count, default=3200, help="steps between greedy checks")
+    flag("--check-every", type=count, default=5120, help="steps between greedy checks")
 
     flag = parser.add_argument_group("learning").add_argument
-    flag("--num-envs", type=count, default=64, help="environments stepped together")
+    flag("--num-envs", type=count, default=128, help="environments stepped together")
     flag("--hidden-size", type=count, default=64, help="width of the two hidden layers")
-    flag("--learning-rate", type=number(float, 1e-12), default=3e-3, help="of Adam")
-    flag("--buffer-size", type=count, default=100_000, help="transitions in replay")
+    flag("--learning-rate", type=number(float, 1e-12), default=0.01, help="of Adam")
+    flag("--buffer-size", type=count, default=20_000, help="transitions in replay")
     flag("--batch-size", type=count, default=256, help="transitions in an update")
     flag("--gamma", type=share, default=0.995, help="discount")
-    flag("--n-step", type=count, default=10, help="rewards in a target before it bootstraps")
-    flag("--tau", type=share, default=0.3, help="how far the target network moves per update")
+    flag("--n-step", type=count, default=8, help="rewards in a target before it bootstraps")
+    flag("--tau", type=share, default=0.7, help="how far the target network moves per update")
     flag("--start-e", type=share, default=1.0, help="first exploration rate")
-    flag("--end-e", type=share, default=0.05, help="last exploration rate")
+    flag("--end-e", type=share, default=0.15, help="last exploration rate")
     flag("--exploration-fraction", type=share, default=0.02, help="of the budget, to reach end-e")
     flag("--learning-starts", type=number(int, 0), default=2000, help="steps before any update")
     flag("--updates", type=count, default=1, help="updates in each round of learning")

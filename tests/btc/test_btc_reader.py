@@ -62,6 +62,11 @@ EXPORTS = {
     "spaced thousands": dated("%Y-%m-%d", ";", lambda x: german(x).replace(".", "\u00a0")),
     "seconds": stamped(lambda s: s),
     "mixed epochs": stamped(lambda s: s * 1000 ** (s // 86_400 % 4)),
+    "grouped epochs": stamped(lambda s: f'"{s * 1000:,}"'),
+    "quote volume first": lines(
+        lambda t, o, h, low, c, v: f"7,{v},{c},{low},{h},{o},{t}",
+        "Volume USDT,Volume BTC,Close,Low,High,Open,",
+    ),
     "spreadsheet days": stamped(lambda s: s / 86_400 + 25_569),
     "headless binance": stamped(lambda s: s * 10**6, None, ",1,2,3,4,5,0"),
     "headless kraken": stamped(lambda s: s, None, ",7"),
@@ -118,6 +123,11 @@ def test_repairs_are_counted_in_one_line(tmp_path, capsys):
         "Repairs: 3 bad rows dropped, 1 repeated times dropped, 1 highs or lows widened, "
         "40 rows sorted\n"
     )
+
+
+def test_a_bad_first_row_without_headings_is_counted(tmp_path, capsys):
+    assert len(read(tmp_path, "1400000040,n/a,2,1,1,5\n" + stamped(str, None))) == 40
+    assert "1 bad rows" in capsys.readouterr().err
 
 
 def test_a_last_line_cut_inside_its_close_is_dropped(tmp_path):
