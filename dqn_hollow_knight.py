@@ -53,7 +53,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, BinaryIO, NamedTuple, NoReturn, Protocol
 
 import mss
 import numpy as np
@@ -83,6 +83,8 @@ KEYS |= {"jump": "z", "attack": "x", "dash": "c", "cast": "f"}
 STEP_SECONDS, PRESS_SECONDS = 0.165, 0.12  # an act lets go early, so that the next is a new press
 MAX_FIGHT_STEPS = 2000
 STACK, HEIGHT, WIDTH = 4, 72, 128  # what the agent sees: the last few frames, small and grey
+SHIFT = 4  # the network is given a crop: the middle in play, and up to this far off it in updates
+CROP = HEIGHT - 2 * SHIFT, WIDTH - 2 * SHIFT
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -105,15 +107,15 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
     flag = parser.add_argument_group("learning").add_argument
     flag("--channels", type=number(int, 2), default=32, help="width of the trunk")
-    flag("--learning-rate", type=number(float, 1e-12), default=5e-4, help="of Adam")
+    flag("--learning-rate", type=number(float, 1e-12), default=1e-3, help="of Adam")
     flag("--buffer-size", type=count, default=100_000, help="steps in replay, 9 kB each")
     flag("--batch-size", type=count, default=32, help="transitions in an update")
-    flag("--gamma", type=share, default=0.95, help="discount")
-    flag("--n-step", type=count, default=5, help="rewards in a target before it bootstraps")
-    flag("--tau", type=share, default=0.01, help="how far the target network moves per update")
+    flag("--gamma", type=share, default=0.9, help="discount")
+    flag("--n-step", type=count, default=3, help="rewards in a target before it bootstraps")
+    flag("--tau", type=share, default=0.05, help="how far the target network moves per update")
     flag("--start-e", type=share, default=1.0, help="first exploration rate")
     flag("--end-e", type=share, default=0.03, help="last exploration rate")
-    flag("--exploration-fraction", type=share, default=0.2, help="of the budget, to reach end-e")
+    flag("--exploration-fraction", type=share, default=0.1, help="of the budget, to reach end-e")
     flag("--learning-starts", type=number(int, 0), default=2000, help="steps before any update")
     flag("--train-frequency", type=count, default=4, help="steps for each update")
 
@@ -128,6 +130,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error("the budget ends before learning starts: raise --total-timesteps")
     if args.buffer_size < max(args.batch_size, 2 * STACK):
         parser.error(f"--buffer-size must be at least --batch-size, and at least {2 * STACK}")
+    if args.evaluate and args.actions != parser.get_default("actions"):
+        parser.error("a policy keeps the actions that it was trained with: leave out --actions")
     if (args.render or args.capture_video) and not args.practice:
         parser.error("--render and --capture-video show the built-in fight: add --practice")
     return args
@@ -173,12 +177,13 @@ def read_masks(frame: np.ndarray, total: int, dx: int, dy: int) -> int:
 
 
 def read_bar(frame: np.ndarray, dx: int, dy: int) -> float | None:
-    rows = sample_pixels(frame, BAR_X + dx, BAR_Y + np.arange(-1, 2) + dy)
-    line = np.ascontiguousarray(rows.mean(axis=0).T)  # (3, columns)
+    rows = sample_pixels(frame, BAR_X + dx, BAR_Y + np.array([0, -16]) + dy)
+    line, above = rows.transpose(0, 2, 1).copy()  # each is (3, columns)
     darkest, brightest = line.min(axis=0), line.max(axis=0)
-    # The stock skin is red, then scenery at half of its brightness.
-    red = np.abs(line - STOCK_RED.T).max(axis=0) < 11
-    if filled := filled_columns(red, ~red & (brightest < 140)):
+    # The stock skin is red, then scenery at half of its brightness. A red floor is red above too.
+    red, red_above = (np.abs(each - STOCK_RED.T).max(axis=0) < 11 for each in (line, above))
+    filled = filled_columns(red, ~red & (brightest < 140))
+    if filled and red_above[:filled].mean() < 0.5:
         return filled / len(BAR_X)
     # The other is black, then white. Without any white, it is only a dark floor.
     white = darkest > 200
@@ -208,7 +213,7 @@ def shows_menu(frame: np.ndarray) -> bool:
 
 
 def shows_loading(frame: np.ndarray) -> bool:
-    return bool((observe(frame) > 150).mean() > 0.95)
+    return bool((observe(frame) > 150).mean() > 0.9)
 
 
 # ---- The game ------------------------------------------------------------------------------------
@@ -371,7 +376,7 @@ class Window:
                 self.hold(set())
                 signal.raise_signal(signal.SIGINT)  # the fail-safe corner is a Ctrl-C
         self.hold(set())
-        raise FocusLost
+        raise FocusLost("the game lost the focus")
 
     def grab(self) -> np.ndarray:
         area = self.focused_area()
@@ -702,7 +707,7 @@ class Referee:
         elif self.bars[-1] < 0.25 and all(hud.masks and hud.boss is None for hud in ending):
             self.won, boss, bonus = True, 0.0, self.END_REWARD
         elif not any(hud.masks for hud in self.recent):
-            raise BrokenFight
+            raise BrokenFight("the masks were hidden for 2 s")
         dealt, taken = self.boss - boss, self.masks - masks
         self.masks, self.boss = masks, boss
         return self.BOSS_REWARD * dealt - self.MASK_REWARD * taken + bonus
@@ -711,6 +716,8 @@ class Referee:
 class BossFight:
     """A `Game` as an environment: it starts each fight, presses the buttons and keeps score."""
 
+    reward_delay = 1  # steps: the referee waits for a second reading, so credit the step before
+
     def __init__(self, game: Game, args: argparse.Namespace) -> None:
         self.game, self.acts = game, ACTS[args.actions]
         self.name = "practice" if args.practice else "hollow-knight"
@@ -718,7 +725,7 @@ class BossFight:
         self.total_masks, self.offset = args.masks, args.hud_offset
         self.folder = Path()  # for the frame that a failure was looking at
         self.idle: Idle = lambda spare: None
-        self.frame: np.ndarray | None = None
+        self.frame = np.zeros((720, 1280, 3), np.uint8)
         self.referee, self.started, self.jump_steps = Referee(args.masks), 0, 0
         self.bar_seen = args.practice  # there, it is a poor policy that hides the bar, not a mod
 
@@ -774,10 +781,9 @@ class BossFight:
         self.fail("waited an hour for the game to have the focus: click on its window")
 
     def fail(self, message: str) -> NoReturn:
-        if self.frame is not None:
-            save_picture(self.folder / "last_frame.png", Image.fromarray(self.frame))
-            message += f"\nWhat it last saw is in {self.folder / 'last_frame.png'}"
-        raise UsageError(message)
+        path = self.folder / "last_frame.png"
+        Image.fromarray(self.frame).save(path)
+        raise UsageError(f"{message}\nWhat it last saw of the game is in {path}")
 
     def step(self, action: Action) -> tuple[np.ndarray, float, bool]:
         """Play one step: the next frame, the reward, and whether the fight is over."""
@@ -827,9 +833,11 @@ def play(env: BossFight, policy: Policy, limit: int = MAX_FIGHT_STEPS) -> Episod
             frame, reward, terminated = env.step(actions[-1])
             stack.append(frame)
             frames.append(frame)
-            rewards.append(reward)
-    except BrokenFight:
+            rewards.append(0.0)
+            rewards[max(len(rewards) - 1 - env.reward_delay, 0)] += reward
+    except BrokenFight as reason:
         env.stop()
+        tqdm.write(f"This fight is dropped: {reason}.")
         return None
     return Episode(frames, actions, rewards, terminated, won=env.stop())
 
@@ -838,7 +846,7 @@ def play(env: BossFight, policy: Policy, limit: int = MAX_FIGHT_STEPS) -> Episod
 
 
 class QNetwork(nn.Module):
-    """Frames (batch, STACK, HEIGHT, WIDTH) to a (batch, choices) tensor of values per branch."""
+    """Frames (batch, STACK, *CROP) to one (batch, choices) tensor of values for each branch."""
 
     def __init__(self, branches: list[int], channels: int) -> None:
         super().__init__()
@@ -847,8 +855,7 @@ class QNetwork(nn.Module):
             nn.Conv2d(STACK, channels // 2, 4, stride=4),
             nn.ReLU(),
             nn.Conv2d(channels // 2, channels, 3, stride=2, padding=1),
-            nn.ReLU(),
-            nn.Conv2d(channels, channels, 3, stride=2, padding=1),
+            nn.MaxPool2d(2, ceil_mode=True),
         )
         self.residual = nn.Sequential(
             nn.ReLU(),
@@ -856,20 +863,23 @@ class QNetwork(nn.Module):
             nn.ReLU(),
             nn.Conv2d(channels, channels, 3, padding=1),
         )
-        cells, hidden = math.ceil(HEIGHT / 16) * math.ceil(WIDTH / 16), 8 * channels
+        hidden = 8 * channels
+        # Keeping only each feature's strongest place makes a lesson hold all over the screen.
         self.dense = nn.Sequential(
             nn.ReLU(),
+            nn.Conv2d(channels, 4 * channels, 1),
+            nn.AdaptiveMaxPool2d(1),
             nn.Flatten(),
-            nn.Linear(channels * cells, hidden),
+            nn.Linear(4 * channels, hidden),
             nn.LayerNorm(hidden),
             nn.ReLU(),
         )
         self.value = nn.Linear(hidden, 1)
         self.advantages = nn.ModuleList(nn.Linear(hidden, choices) for choices in branches)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, frames: Tensor) -> list[Tensor]:
-        x = frames.contiguous(memory_format=torch.channels_last).float()
-        x = self.shrink(x.sub_(64).div_(32))
+        x = self.shrink(frames.float().sub_(64).div_(32))
         x = self.dense(x + self.residual(x))
         value, advantages = self.value(x), [head(x) for head in self.advantages]
         return [value + each - each.mean(dim=1, keepdim=True) for each in advantages]
@@ -878,7 +888,8 @@ class QNetwork(nn.Module):
 @torch.no_grad()
 def greedy(network: QNetwork, obs: np.ndarray) -> Action:
     device = next(network.parameters()).device
-    return tuple(int(q.argmax()) for q in network(torch.tensor(obs, device=device)[None]))
+    middle = torch.tensor(obs[None, :, SHIFT:-SHIFT, SHIFT:-SHIFT], device=device)
+    return tuple(int(q.argmax()) for q in network(middle))
 
 
 # ---- Replay --------------------------------------------------------------------------------------
@@ -896,7 +907,7 @@ class ReplayBuffer:
     """A ring of whole fights. Each frame is stored once, and stacks are put together on demand."""
 
     def __init__(self, size: int, n_step: int, gamma: float) -> None:
-        self.columns = {
+        self.columns: dict[str, np.ndarray] = {
             "frame": np.zeros((size, HEIGHT, WIDTH), np.uint8),
             "action": np.zeros((size, 2), np.int64),
             "reward": np.zeros(size, np.float32),
@@ -928,15 +939,20 @@ class ReplayBuffer:
         self.columns["ahead"][(self.added + np.arange(STACK - 1)) % self.size] = 0
         self.starts = np.flatnonzero(self.columns["ahead"])
 
-    def stacks(self, rows: np.ndarray) -> np.ndarray:
-        """A fight's first frame stands in for those before it, as it does in `play`."""
-        back = np.minimum(np.arange(STACK)[::-1], self.columns["age"][rows, None])
-        return self.columns["frame"][(rows[:, None] - back) % self.size]
+    def stacks(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Each stack is cropped at a random shift, so that no frame can be learnt by heart."""
+        # A fight's first frame stands in for those before it, as it does in `play`.
+        back = np.minimum(np.arange(STACK)[::-1, None], self.columns["age"][rows])
+        crops = np.lib.stride_tricks.sliding_window_view(self.columns["frame"], CROP, axis=(1, 2))
+        top, left = rng.integers(2 * SHIFT + 1, size=(2, len(rows)))
+        frames = crops[(rows - back) % self.size, top, left]  # (STACK, batch, height, width)
+        # Convolutions run fastest with the stack last in memory, and NumPy puts it there 5x sooner.
+        return np.stack(frames, axis=-1).transpose(0, 3, 1, 2)
 
     def sample(self, count: int, rng: np.random.Generator, device: torch.device) -> Batch:
         rows = rng.choice(self.starts, count)
         next_rows = (rows + self.columns["ahead"][rows]) % self.size
-        obs, next_obs = (random_shift(self.stacks(each), rng) for each in (rows, next_rows))
+        obs, next_obs = self.stacks(rows, rng), self.stacks(next_rows, rng)
         action, reward, discount = (self.columns[k][rows] for k in ("action", "reward", "discount"))
         fields = obs, action, reward, next_obs, discount
         return Batch(*(torch.from_numpy(field).to(device) for field in fields))
@@ -952,36 +968,29 @@ class ReplayBuffer:
         self.starts = np.flatnonzero(self.columns["ahead"])
 
 
-def random_shift(stacks: np.ndarray, rng: np.random.Generator, most: int = 2) -> np.ndarray:
-    """Move each stack by a few pixels, so that the network cannot learn frames by heart."""
-    padded = np.pad(stacks, [(0, 0), (0, 0), (most, most), (most, most)], mode="edge")
-    crops = np.lib.stride_tricks.sliding_window_view(padded, (HEIGHT, WIDTH), axis=(2, 3))
-    top, left = rng.integers(2 * most + 1, size=(2, len(stacks)))
-    return crops[np.arange(len(stacks)), :, top, left]
-
-
 # ---- Learning ------------------------------------------------------------------------------------
 
 
 @torch.no_grad()
 def td_target(batch: Batch, online: QNetwork, target: QNetwork) -> Tensor:
-    """Double DQN in each branch, then the mean over branches: one target for all of them."""
+    """Double DQN: each online branch picks its part of the action, the target network values it."""
     best = torch.stack([q.argmax(dim=1) for q in online(batch.next_obs)], dim=1)
     # discount is 0 after a win or a loss but not after a time limit, where the state lives on.
-    return batch.reward + batch.discount * chosen(target(batch.next_obs), best).mean(dim=1)
+    return batch.reward + batch.discount * action_value(target(batch.next_obs), best)
 
 
-def chosen(values: list[Tensor], action: Tensor) -> Tensor:
-    """What each branch says of its own part of the action: (batch, branches)."""
-    return torch.cat([q.gather(1, action[:, [k]]) for k, q in enumerate(values)], dim=1)
+def action_value(values: list[Tensor], action: Tensor) -> Tensor:
+    """The mean of what each branch says of its own part of the action: (batch,)."""
+    parts = [q.gather(1, action[:, [k]]) for k, q in enumerate(values)]
+    return torch.cat(parts, dim=1).mean(dim=1)
 
 
 def update(
     batch: Batch, online: QNetwork, target: QNetwork, optimizer: torch.optim.Optimizer, tau: float
 ) -> dict[str, Tensor]:
     """One gradient step towards the TD target; then the target network follows."""
-    q = chosen(online(batch.obs), batch.action)
-    loss = F.smooth_l1_loss(q, td_target(batch, online, target)[:, None].expand_as(q))
+    q = action_value(online(batch.obs), batch.action)
+    loss = F.smooth_l1_loss(q, td_target(batch, online, target))
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
@@ -994,8 +1003,8 @@ def update(
 def train(args: argparse.Namespace, env: BossFight) -> tuple[Path, dict[str, Any]]:
     device = pick_device(args.device, auto="cuda")
     torch.manual_seed(args.seed)
-    shape = [env.branches, args.channels]
-    online = QNetwork(*shape).to(device, memory_format=torch.channels_last)
+    shape = env.branches, args.channels
+    online = QNetwork(*shape).to(device)
     target, best = copy.deepcopy(online), copy.deepcopy(online)
     optimizer = torch.optim.Adam(online.parameters(), args.learning_rate, fused=True)
     replay = ReplayBuffer(args.buffer_size, args.n_step, args.gamma)
@@ -1005,7 +1014,7 @@ def train(args: argparse.Namespace, env: BossFight) -> tuple[Path, dict[str, Any
 
     rng = np.random.default_rng([args.seed, state.steps])
     losses: dict[str, Any] = {"td_loss": None, "q_values": None}
-    update_seconds = deque([0.05], maxlen=20)
+    update_seconds = deque([math.inf], maxlen=20)  # none goes into a wait until 20 are timed
     exploring_steps = max(args.exploration_fraction * args.total_timesteps, 1)
     epsilon_drop = (args.start_e - args.end_e) / exploring_steps
 
@@ -1031,7 +1040,7 @@ def train(args: argparse.Namespace, env: BossFight) -> tuple[Path, dict[str, Any
     def idle(spare: float) -> None:
         """Use a wait for an update only if a slow one would fit. The rest come after the fight."""
         if run.interrupted:
-            raise BrokenFight
+            raise BrokenFight("interrupted")
         if spare > 1.5 * max(update_seconds) and update_owed():
             learn()
 
@@ -1065,6 +1074,8 @@ def train(args: argparse.Namespace, env: BossFight) -> tuple[Path, dict[str, Any
                 save()
         save()
 
+    if state.updates == 0:
+        raise UsageError("every fight was dropped, so nothing was learnt: raise --total-timesteps")
     env.idle = lambda spare: None
     totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
     return run.folder, {"best_training_return": state.best_return, **totals}
@@ -1092,18 +1103,13 @@ def evaluate(env: BossFight, policy: Policy, fights: int) -> dict[str, Any]:
     return {"win_rate": win_rate, "eval_return": mean_return, "eval_episodes": fights}
 
 
-def save_gif(path: Path, args: argparse.Namespace, policy: Policy) -> None:
+def film_fight(path: Path, args: argparse.Namespace, policy: Policy) -> None:
     arena = Arena([args.seed, 2], args.masks)
     film: list[Image.Image] = []
     arena.spectators.append(lambda frame: film.append(Image.fromarray(frame)))
     play(BossFight(arena, args), policy)
-    save_picture(path, film[0], save_all=True, append_images=film[1:], duration=4000 * TICK, loop=0)
-
-
-def save_picture(path: Path, picture: Image.Image, **options: Any) -> None:
-    data = io.BytesIO()
-    picture.save(data, path.suffix[1:], **options)
-    write_atomically(path, data.getvalue())
+    with atomic(path) as file:
+        film[0].save(file, "GIF", save_all=True, append_images=film[1:], duration=60, loop=0)
 
 
 def open_viewer() -> Callable[[np.ndarray], None]:
@@ -1178,12 +1184,12 @@ def calibrate(args: argparse.Namespace, output: Path) -> None:
     for slot, x in enumerate(MASK_X[: args.masks] + dx):
         box = x - 5, MASK_Y + dy - 5, x + 5, MASK_Y + dy + 5
         pen.rectangle(box, outline="lime" if slot < hud.masks else "red", width=2)
-    for share, colour in [(1, "red"), (hud.boss, "lime")][: 2 if hud.boss else 1]:
+    for share, colour in [(1, "red"), (hud.boss or 0, "lime")]:
         box = BAR_X[0] + dx, BAR_Y + dy - 3, BAR_X[0] + dx + share * len(BAR_X), BAR_Y + dy + 3
         pen.rectangle(box, outline=colour, width=2)
     pen.text((40, 180), report, "yellow", font_size=22, stroke_width=2, stroke_fill="black")
     picture.paste(Image.fromarray(observe(frame)).resize((384, 216), 0), (880, 16))
-    save_picture(output, picture)
+    picture.save(output)
     print(f"{report}\nSee {output}: each box belongs on a mask's forehead, or along the bar.")
 
 
@@ -1233,7 +1239,7 @@ class Parser(argparse.ArgumentParser):
         return flag
 
     def parse_run(self, argv: list[str] | None) -> argparse.Namespace:
-        """Typed flags win over the settings of a saved run or of --smoke, and those over defaults."""
+        """Typed flags win over the settings of a saved run or --smoke, and those over defaults."""
         args = self.parse_args(argv)
         if args.resume and (args.evaluate or args.run_dir):
             self.error("--resume goes on in its own folder: leave out --evaluate and --run-dir")
@@ -1255,15 +1261,18 @@ def pick_device(name: str, auto: str) -> torch.device:
     return torch.device(name)
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
     """Whatever happens meanwhile, the path holds either all of the old file or all of the new."""
     partial = path.with_name(path.name + ".partial")
     try:
         with partial.open("wb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
+        raise OSError(f"cannot write {path}: is the disk full or read-only? ({error})") from error
     finally:
         partial.unlink(missing_ok=True)
 
@@ -1271,12 +1280,11 @@ def write_atomically(path: Path, data: bytes) -> None:
 def save_file(path: Path, content: dict[str, Any]) -> None:
     """Write a .json or .pt file, stamped so that `load_file` knows it again."""
     content = {"script": SCRIPT, "format_version": FORMAT_VERSION, **content}
-    data = io.BytesIO()
-    if path.suffix == ".json":
-        data.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
-    else:
-        torch.save(content, data)
-    write_atomically(path, data.getvalue())
+    with atomic(path) as file:
+        if path.suffix == ".json":
+            file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+        else:
+            torch.save(content, file)
 
 
 def load_file(path: Path) -> dict[str, Any]:
@@ -1336,12 +1344,12 @@ class Run:
             raise UsageError(f"{self.folder} holds a run: --resume it, or pick another --run-dir")
         if args.resume and trained:  # a run that was killed before its first save starts afresh
             self.restore(self.folder / "checkpoint.pt")
-        self.board = self.open_board() if args.tensorboard else None
+        self.board: Any = self.open_board() if args.tensorboard else None
         self.folder.mkdir(parents=True, exist_ok=True)
         versions = {"python": sys.version.split()[0]} | {name: version(name) for name in PACKAGES}
         save_file(self.folder / "config.json", {"settings": self.settings, "versions": versions})
-        # Rows logged after the checkpoint are about to be played again, so they go.
-        write_atomically(self.folder / "metrics.csv", self.csv_from(0))
+        with atomic(self.folder / "metrics.csv") as file:
+            file.write(self.csv_from(0))  # rows newer than the checkpoint will be played again
 
     def restore(self, path: Path) -> None:
         saved = load_file(path)
@@ -1448,9 +1456,8 @@ class Run:
             axes.set(title=title, xlabel="step")
             axes.ticklabel_format(axis="x", scilimits=(0, 4))
             axes.grid(alpha=0.3)
-        picture = io.BytesIO()
-        figure.savefig(picture, format="png")
-        write_atomically(self.folder / "curves.png", picture.getvalue())
+        with atomic(self.folder / "curves.png") as file:
+            figure.savefig(file, format="png")
 
 
 @contextmanager
@@ -1458,6 +1465,7 @@ def plain_errors() -> Iterator[None]:
     """Turn the failures that a user can mend into one line and an exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # any console can then print any path
+    atexit.register(gc.freeze)  # or Python spends a last second collecting torch's objects
     try:
         yield
     except (UsageError, OSError) as error:
@@ -1476,8 +1484,9 @@ def main(argv: list[str] | None = None) -> None:
         torch.set_num_threads(1)  # the other cores are the game's
         if args.calibrate is not None:
             return calibrate(args, Path("calibration.png"))
+        totals: dict[str, Any] = {}
         if args.evaluate:
-            folder, totals = Path(args.evaluate), {}
+            folder = Path(args.evaluate)
         else:
             with open_env(args, stream=0) as env:
                 folder, totals = train(args, env)
@@ -1487,7 +1496,7 @@ def main(argv: list[str] | None = None) -> None:
         if not args.evaluate:
             save_file(folder / "results.json", results)
         if args.capture_video:
-            save_gif(folder / "policy.gif", args, load_policy(folder))
+            film_fight(folder / "policy.gif", args, load_policy(folder))
         for name, value in results.items():
             print(f"{name:<20}{round(value, 2):>12,}")
         print(f"Run folder: {folder}")

@@ -1,0 +1,207 @@
+"""Reading the HUD, on pictures drawn here and on real ones."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw
+
+import dqn_hollow_knight as hk
+
+SIZES = [(1280, 720), (1920, 1080), (2560, 1440)]
+SUNLIT = (235, 185, 140)
+
+
+def scene(masks=9, total=9, backdrop=(40, 50, 70)):
+    noise = np.random.default_rng(0).integers(-15, 15, (720, 1280, 1))
+    picture = Image.fromarray((noise + backdrop).clip(0, 255).astype(np.uint8))
+    pen = ImageDraw.Draw(picture)
+    for slot in range(total):
+        x = 190.5 + 38.85 * slot
+        pen.ellipse((x - 10, 60, x + 10, 87), (215, 195, 205) if slot < masks else (28, 30, 50))
+        for eye in (x - 4, x + 4):
+            pen.ellipse((eye - 2, 75, eye + 2, 82), (15, 10, 20))
+    return picture
+
+
+def with_bar(picture, share, skin):
+    frame, edge = np.array(picture), round(640 * share)
+    bar = frame[687:705, 320:960]
+    if skin == "stock":
+        bar //= 2
+        bar[:, :edge] = np.linspace((96, 0, 5), (54, 12, 28), 640)[:edge]
+    else:
+        bar[:], bar[:, :edge] = 255, 0
+    return Image.fromarray(frame)
+
+
+def read(picture, total=9, size=None, **options):
+    return hk.read_hud(np.asarray(picture.resize(size or picture.size)), total, **options)
+
+
+@pytest.mark.parametrize("size", [(640, 360), (1366, 768), *SIZES])
+def test_every_count_of_masks_at_every_size(size):
+    for total, masks in [(5, 0), (5, 5), (9, 1), (9, 6), (11, 10), (11, 11)]:
+        assert read(scene(masks, total), total, size) == (masks, None)
+
+
+def test_sunlit_scenery_is_not_a_mask():
+    assert read(scene(8, 8, SUNLIT), total=11).masks == 8
+
+
+def test_a_glint_on_an_empty_slot_is_not_a_mask():
+    picture = scene(masks=4)
+    ImageDraw.Draw(picture).ellipse((410, 55, 440, 85), "white")
+    assert read(picture).masks == 4
+
+
+@pytest.mark.parametrize("strength", [0.2, 0.5, 0.8])
+def test_a_flash_changes_no_count_and_invents_no_damage(strength):
+    for skin in ("stock", "plain"):
+        picture = with_bar(scene(masks=4), 0.6, skin)
+        hud = read(Image.blend(picture, Image.new("RGB", picture.size, "white"), strength))
+        assert hud.masks == 4
+        assert hud.boss is None or hud.boss == pytest.approx(0.6, abs=0.01)
+
+
+@pytest.mark.parametrize("skin", ["stock", "plain"])
+@pytest.mark.parametrize("backdrop", [(0, 0, 0), (40, 50, 70), SUNLIT, (200, 60, 60)])
+def test_the_bar_in_both_skins(skin, backdrop):
+    picture = scene(backdrop=backdrop)
+    for share in (0.01, 0.37, 0.99):
+        assert read(with_bar(picture, share, skin)).boss == pytest.approx(share, abs=0.005)
+
+
+@pytest.mark.parametrize("colour", ["black", "white", "grey", (75, 6, 16), (96, 0, 5)])
+def test_a_flat_screen_has_no_hud(colour):
+    assert read(Image.new("RGB", (1280, 720), colour)) == (0, None)
+
+
+def test_an_offset_moves_masks_and_bar():
+    frame = np.roll(with_bar(scene(), 0.5, "stock"), (13, -12), axis=(0, 1))
+    assert hk.read_hud(frame, 9) == (0, None)
+    assert hk.read_hud(frame, 9, offset=(-12, 13)) == (9, 0.5)
+
+
+def calibrate(capsys, picture, *flags):
+    picture.save("shot.png")
+    hk.main(["--calibrate", "shot.png", *flags])
+    return capsys.readouterr().out
+
+
+def test_calibration_reports_draws_and_suggests(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    picture = with_bar(scene(), 0.5, "plain")
+    assert "Masks: 9 of 9\nBoss bar: 50.0%" in calibrate(capsys, picture.convert("RGBA"))
+    drawn = Image.open("calibration.png")
+    assert drawn.getpixel((190, 64)) == drawn.getpixel((400, 690)) == (0, 255, 0)
+    assert drawn.getpixel((900, 690)) == (255, 0, 0)
+
+    with_title_bar = picture.crop((0, -31, 1280, 720))
+    assert "Masks: 9 of 9\nBoss bar: 50.0%" in calibrate(capsys, with_title_bar)
+
+    shifted = Image.fromarray(np.roll(picture, (8, -9), axis=(0, 1)))
+    flags = calibrate(capsys, shifted).split("try ")[1].split()[:3]
+    assert "Masks: 9 of 9" in calibrate(capsys, shifted, *flags)
+    assert "set --masks" in calibrate(capsys, scene(5, 5))
+
+
+@pytest.mark.parametrize("name", ["missing.png", "text.png", "square.png", "calibration.png"])
+def test_calibration_refuses_what_it_cannot_use(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.png").write_text("not a picture")
+    Image.new("RGB", (500, 500)).save("square.png")
+    Image.new("RGB", (160, 90)).save("calibration.png")
+    with pytest.raises(SystemExit, match="2"):
+        hk.main(["--calibrate", name])
+    assert name in capsys.readouterr().err
+    assert Image.open("calibration.png").size == (160, 90)
+
+
+# ---- Real frames
+
+
+@pytest.fixture(scope="module")
+def screens(real_data):
+    """Each screen's client area and its labels, by name."""
+    folder, found = real_data / "hollow_knight/screens", {}
+    for truth in json.loads((folder / "truth.json").read_text()):
+        picture = Image.open(folder / truth["file"]).convert("RGB")
+        x, y, width, height = truth["client_rect_xywh"] or (0, 0, *picture.size)
+        found[truth["file"][:-4]] = picture.crop((x, y, x + width, y + height)), truth
+    return found
+
+
+def recorded_fight(path):
+    with np.load(path) as fight:
+        for grey, masks in zip(fight["frames"], fight["masks"], strict=True):
+            frame = np.zeros((720, 1280, 1), np.uint8)
+            frame[4:676, 133:1153, 0] = Image.fromarray(grey).resize((1020, 672), Image.BILINEAR)
+            yield np.broadcast_to(frame, (720, 1280, 3)), masks
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_real_screens(screens, size):
+    played = [screen for name, screen in screens.items() if name.startswith(("b", "h"))]
+    played = [(picture, truth) for picture, truth in played if truth["client_rect_xywh"]]
+    assert len(played) == 6
+    for picture, truth in played:
+        hud = read(picture, truth["total_masks"], size)
+        assert hud.masks == truth["full_masks"], truth["file"]
+        assert hud.boss == pytest.approx(truth["boss_bar_fraction"], abs=0.005), truth["file"]
+        assert not hk.shows_menu(np.asarray(picture))
+        assert not hk.shows_loading(np.asarray(picture))
+    assert read(screens["worldmap_nohud_1080p"][0], 9, size) == (0, None)
+
+
+def test_the_real_menu(screens):
+    client_area = screens["difficulty_menu_crop"][0].crop((52, -85, 1228, 577))
+    assert hk.shows_menu(np.asarray(client_area))
+
+
+def test_a_real_hud_that_is_off_needs_and_gets_an_offset(screens, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    picture = screens["hornet_9of9_216p"][0]
+    assert read(picture).masks < 9
+    flags = calibrate(capsys, picture).split("try ")[1].split()[:3]
+    assert "Masks: 9 of 9" in calibrate(capsys, picture, *flags)
+
+
+def test_recorded_fights_give_their_true_hits_and_no_others(real_data):
+    paths = sorted((real_data / "hollow_knight/fights").glob("*.npz"))
+    right = []
+    for path in paths:
+        referee, taken = hk.Referee(9), 0
+        for frame, masks in recorded_fight(path):
+            hud = hk.read_hud(frame, 9)
+            right.append(hud == (masks, None))
+            reward = referee.judge(hud)
+            taken -= reward
+            assert reward <= 0
+            assert taken <= 9 - masks
+        assert (taken, referee.won) == (8, None)  # a recording ends at the first frame of death
+    assert len(right) == 545
+    assert np.mean(right) >= 0.995
+
+
+def test_the_stock_bar_over_real_frames(screens, real_data):
+    folder = real_data / "hollow_knight/boss_bar"
+    back, fill, outline = (
+        Image.open(folder / f"boss{layer}.png").convert("RGBA") for layer in ("bg", "fg", "ol")
+    )
+    errors = []
+    for share in (0.01, 0.1, 0.33, 0.5, 0.8, 0.98, 1):
+        bar = Image.new("RGBA", outline.size)
+        bar.alpha_composite(back, (3, 0))
+        bar.alpha_composite(fill.crop((0, 0, round(960 * share), 27)), (3, 0))
+        bar.alpha_composite(outline)
+        for name, (picture, _) in screens.items():
+            for scale in (2 / 3, 1):
+                frame = picture.resize((round(1920 * scale), round(1080 * scale)), Image.NEAREST)
+                scaled = bar.resize((round(966 * scale), round(27 * scale)))
+                frame.paste(scaled, (round(477 * scale), round(1030.5 * scale)), scaled)
+                boss = read(frame).boss
+                assert boss is not None, (name, share, scale)
+                errors.append(abs(boss - share))
+    print(f"worst of {len(errors)}: {max(errors):.2%}")
+    assert max(errors) < 0.02

@@ -1,0 +1,220 @@
+"""Replay, the update rule, the schedule of updates, and whole runs."""
+
+import copy
+import csv
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import dqn_hollow_knight as hk
+
+CPU = torch.device("cpu")
+
+
+def numbered(first, steps, terminated):
+    """A fight whose frames, actions and rewards all give away their number."""
+    numbers = range(first, first + steps + 1)
+    frames = [np.full((hk.HEIGHT, hk.WIDTH), n, np.uint8) for n in numbers]
+    actions, rewards = [(n % 3, n % 5) for n in numbers], [float(n) for n in numbers]
+    return hk.Episode(frames, actions[:-1], rewards[:-1], terminated, won=False)
+
+
+@pytest.mark.parametrize("size", [8, 23, 200])
+def test_every_sample_is_a_true_n_step_transition(size):
+    rng, replay, truth, first = np.random.default_rng(0), hk.ReplayBuffer(size, 3, 0.5), {}, 1
+    for steps, terminated in [(9, True), (1, False), (30, False), (2, True), (12, True)]:
+        replay.add(numbered(first, steps, terminated))
+        last = first + steps
+        for n in range(first, last):
+            end = min(n + 3, last)
+            obs, next_obs = ([max(at - back, first) for back in (3, 2, 1, 0)] for at in (n, end))
+            reward = sum(k * 0.5 ** (k - n) for k in range(n, end))
+            discount = 0 if terminated and end == last else 0.5 ** (end - n)
+            truth[n] = [obs, [n % 3, n % 5], reward, next_obs, discount]
+        first = last + 1
+
+        restored = hk.ReplayBuffer(size, 3, 0.5)
+        restored.load_state_dict(replay.state_dict())
+        batch = restored.sample(400, rng, CPU)
+        batch = batch._replace(obs=batch.obs[..., 0, 0], next_obs=batch.next_obs[..., 0, 0])
+        rows = list(zip(*(field.tolist() for field in batch), strict=True))
+        assert all(list(row) == truth[row[0][-1]] for row in rows)
+        assert {row[0][-1] for row in rows} == {n for n in truth if n >= first - size + 3}
+
+
+def test_100_000_steps_take_about_a_gigabyte():
+    columns = hk.ReplayBuffer(100, 3, 0.9).columns.values()
+    assert sum(column.nbytes for column in columns) * 1000 < 1e9
+
+
+def test_a_stack_shifts_as_one_and_play_sees_the_middle():
+    frame = np.zeros((hk.HEIGHT, hk.WIDTH), np.uint8)
+    frame[30, 50] = 255
+    replay = hk.ReplayBuffer(10, 1, 0.9)
+    replay.add(hk.Episode([frame] * 6, [(0, 0)] * 5, [0.0] * 5, True, False))
+    obs = replay.sample(300, np.random.default_rng(0), CPU).obs
+    assert (obs == obs[:, :1]).all()
+    _, rows, columns = obs[:, 0].nonzero().T
+    assert (set(rows.tolist()), set(columns.tolist())) == (set(range(22, 31)), set(range(42, 51)))
+
+    network, shown = hk.QNetwork([3, 6], 4), []
+    network.register_forward_pre_hook(lambda _, inputs: shown.extend(inputs))
+    hk.greedy(network, np.stack([frame] * 4))
+    assert shown[0][0, 0].nonzero().tolist() == [[26, 46]]
+
+
+def test_the_online_branches_choose_and_the_target_values():
+    def network(moves, acts):
+        return lambda obs: [torch.tensor([moves] * 2), torch.tensor([acts] * 2)]
+
+    online, target = network([0.0, 1, 0], [1.0, 0]), network([9.0, 2, 9], [4.0, 9])
+    batch = hk.Batch(None, None, torch.tensor([1.0, 1]), None, torch.tensor([0.5, 0]))
+    assert hk.td_target(batch, online, target).tolist() == [1 + 0.5 * (2 + 4) / 2, 1]
+
+
+def test_the_branches_share_one_state_value():
+    moves, acts = hk.QNetwork([3, 6], 4)(torch.randint(255, (5, 4, *hk.CROP), dtype=torch.uint8))
+    assert (moves.shape, acts.shape) == ((5, 3), (5, 6))
+    assert torch.allclose(moves.mean(dim=1), acts.mean(dim=1), atol=1e-6)
+
+
+def test_updates_carry_a_reward_back_to_the_right_move_and_act():
+    """Two steps, of which only the second pays: 1 for move 2, and 1 for act 1."""
+    torch.manual_seed(0)
+    rng, replay = np.random.default_rng(0), hk.ReplayBuffer(100, 1, 0.5)
+    frames = [np.full((hk.HEIGHT, hk.WIDTH), shade, np.uint8) for shade in (0, 200, 100)]
+    for action in np.ndindex(3, 2):
+        paid = float(action[0] == 2) + action[1]
+        replay.add(hk.Episode(frames, [action, action], [0.0, paid], True, False))
+    online = hk.QNetwork([3, 2], 4)
+    target, optimizer = copy.deepcopy(online), torch.optim.Adam(online.parameters(), 5e-3)
+    for _ in range(200):
+        hk.update(replay.sample(12, rng, CPU), online, target, optimizer, tau=0.1)
+    assert hk.greedy(online, np.stack([frames[0]] * 3 + [frames[1]])) == (2, 1)
+    start = online(torch.zeros(1, 4, *hk.CROP, dtype=torch.uint8))
+    assert torch.cat(start, dim=1)[0].tolist() == pytest.approx([0.5 * 2] * 5, abs=0.2)
+
+
+class Live(hk.Arena):
+    """An arena whose waits have time to spare, and which may lose the focus."""
+
+    spare, blink = 0.0, -1
+
+    def wait(self, seconds, idle):
+        idle(self.spare)
+        super().wait(seconds, idle)
+
+    def grab(self):
+        self.blink -= self.scene == "fight"
+        if self.blink == 0:
+            raise hk.FocusLost
+        return super().grab()
+
+
+def train(folder, *flags, **changes):
+    args = hk.parse_args(["--smoke", "--run-dir", str(folder), *flags])
+    arena = Live(0, args.masks)
+    vars(arena).update(changes)
+    return hk.train(args, hk.BossFight(arena, args))[1]
+
+
+def metrics(folder):
+    with (folder / "metrics.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def checkpoint(folder):
+    return torch.load(folder / "checkpoint.pt", weights_only=True)
+
+
+@pytest.mark.parametrize(("spare", "in_waits"), [(1e-5, False), (1e3, True)])
+def test_updates_keep_their_ratio_and_use_only_waits_that_fit(
+    spare, in_waits, tmp_path, monkeypatch
+):
+    callers, update = [], hk.update
+
+    def traced(*arguments):
+        callers.append(sys._getframe(2).f_code.co_name)
+        return update(*arguments)
+
+    monkeypatch.setattr(hk, "update", traced)
+    totals = train(tmp_path, "--train-frequency", "5", spare=spare)
+    assert totals["updates"] == len(callers) == (400 - 100) // 5
+    assert ("idle" in callers) == in_waits
+
+
+def test_a_broken_fight_stays_out_of_replay(tmp_path):
+    train(tmp_path, "--buffer-size", "500", blink=40)
+    lengths = [float(row["episodic_length"]) for row in metrics(tmp_path)]
+    assert 20 < 400 - sum(lengths) < 40
+    assert checkpoint(tmp_path)["parts"]["replay"]["added"] == sum(lengths) + len(lengths)
+
+
+def test_a_game_that_goes_wrong_loses_no_learning(tmp_path, monkeypatch):
+    reset = hk.BossFight.reset
+    monkeypatch.setattr(
+        hk.BossFight, "reset", lambda env: env.fail("gone") if env.started == 2 else reset(env)
+    )
+    with pytest.raises(hk.UsageError, match="gone"):
+        train(tmp_path)
+    assert checkpoint(tmp_path)["state"]["steps"] == int(metrics(tmp_path)[-1]["step"])
+    assert (tmp_path / "last_frame.png").exists()
+
+
+def test_the_policy_kept_is_the_best_not_the_last(tmp_path, monkeypatch):
+    def play(env, policy, limit):
+        calls.append(policy(np.zeros((4, hk.HEIGHT, hk.WIDTH), np.uint8)))
+        return numbered(min(len(calls), 100 - len(calls)), 1, True)  # rises to 50, then falls
+
+    calls = []
+    monkeypatch.setattr(hk, "play", play)
+    totals = train(tmp_path, "--total-timesteps", "90", "--learning-starts", "0")
+    parts = checkpoint(tmp_path)["parts"]
+    kept = torch.load(tmp_path / "policy.pt", weights_only=True)["q"]["value.weight"]
+    assert totals["best_training_return"] == pytest.approx(42.5)
+    assert torch.equal(kept, parts["best"]["value.weight"])
+    assert not torch.equal(kept, parts["target"]["value.weight"])
+
+
+def test_smoke_run_of_a_lone_copy_then_resume_and_evaluate(tmp_path, capsys):
+    shutil.copy(hk.__file__, tmp_path)
+    command = [sys.executable, "dqn_hollow_knight.py", "--smoke"]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    (folder,) = (tmp_path / "runs").glob("practice__dqn_hollow_knight__1__*")
+    results, saved = json.loads((folder / "results.json").read_text()), checkpoint(folder)
+    assert (results["steps"], results["updates"], results["win_rate"]) == (400, 75, 0)
+    assert float(metrics(folder)[-1]["epsilon"]) == pytest.approx(saved["settings"]["end_e"])
+    assert Image.open(folder / "curves.png").width > 500
+    torch.manual_seed(1)
+    for name, untrained in hk.QNetwork([3, 6], 4).state_dict().items():
+        for network in ("online", "target", "best"):
+            assert not torch.equal(saved["parts"][network][name], untrained)
+    move, act = hk.load_policy(folder)(np.zeros((4, 72, 128), np.uint8))
+    assert move in range(3) and act in range(6)
+
+    hk.main(["--evaluate", str(folder), "--capture-video"])
+    assert f"{round(results['eval_return'], 2)}\n" in capsys.readouterr().out
+    assert Image.open(folder / "policy.gif").n_frames > 50
+
+    hk.main(["--resume", str(folder), "--total-timesteps", "408", "--keys", "jump=space"])
+    before, after = saved["parts"]["replay"], checkpoint(folder)["parts"]["replay"]
+    assert after["added"] == before["added"] + 9
+    assert (after["frame"] == before["frame"]).all(dim=2).all(dim=1).sum() >= 32 - 9
+    assert checkpoint(folder)["state"]["updates"] == 77
+
+
+def test_render_shows_the_arena(monkeypatch):
+    import pygame
+
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    with hk.open_env(hk.parse_args(["--practice", "--render"]), stream=0) as env:
+        env.game.wait(0.06, env.idle)
+    shown = pygame.surfarray.array3d(pygame.display.get_surface()).swapaxes(0, 1)
+    pygame.quit()
+    assert np.array_equal(shown[1::3, 1::3], env.game.grab())
