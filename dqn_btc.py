@@ -565,7 +565,7 @@ class QNetwork(nn.Module):
 def greedy(network: QNetwork, features: Tensor) -> np.ndarray:
     """The best action for each (bar, position). Prices ignore the agent, so one pass serves all."""
     actions = []
-    for chunk in features.split(2048):
+    for chunk in features.split(400):  # small enough to stay in the cache
         positions = torch.arange(2, device=chunk.device).repeat(len(chunk))
         values = network(chunk.repeat_interleave(2, dim=0), positions).mean(dim=0)
         actions.append(values.argmax(dim=1).view(-1, 2))
