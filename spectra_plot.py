@@ -123,8 +123,8 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("sheet").add_argument
     add("--smooth", type=float, default=1.0, help="Gaussian sigma in pixels (default: 1)")
     zoom: dict[str, Any] = {"dest": "zooms", "action": "append", "default": [], "metavar": "AA"}
-    add("--zoom", nargs=2, type=float, **zoom, help="from and to, in Angstrom; once or twice")
-    add("--lines", nargs="*", type=line, default=LINES, help="[NAME=]ANGSTROM, at rest and in air")
+    add("--zoom", nargs=2, type=float, **zoom, help="from, to; once or twice (default: two)")
+    add("--lines", nargs="*", type=line, default=LINES, help="[NAME=]AA in air (default: LINES)")
     add("--no-correct", dest="correct", action="store_false", help="stay in the observed frame")
 
     add = parser.add_argument_group("output").add_argument
@@ -145,6 +145,8 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
         fail("--zoom takes two rising wavelengths, as in --zoom 6400 6700, at most twice")
     if not all(0 < wavelength < math.inf for _, wavelength in args.lines):
         fail("--lines takes positive wavelengths, as in --lines 6562.8 HeI=5875.6")
+    if args.out and args.out.suffix.lower() in (".png", ".jpg", ".svg"):
+        fail("--out takes a folder, which gets one PNG for each spectrum, or NAME.pdf")
     if args.index is not None and args.index < 0:
         fail("--index must be 0 or more")
     if args.workers is not None and args.workers < 1:
@@ -158,6 +160,13 @@ def fail(message: str) -> NoReturn:
 
 
 # ---- Wavelength axes ---------------------------------------------------------------------------
+
+
+# In a CTYPE, a unit or a column's name.
+NOT_WAVELENGTH = re.compile(
+    r"(?i)\b(vrad|vopt|[vf]elo?|freq|ener|wavn|waven|zopt|beta|time|[mbh]?jd|phase|chan|deg)"
+    r"|(hz|ev|/s|m-1)\b"
+)
 
 
 class Axis(NamedTuple):
@@ -204,7 +213,7 @@ def make_axis(values: Array, unit: str, label: str) -> Axis:
         try:
             scale = units.Unit(unit.lower() if unit.isupper() else unit).to("Angstrom")
         except ValueError as cause:  # a unit that nobody knows counts as a missing one
-            foreign = re.search(r"(?i)pix|chan|deg|hz|ev$|/s|-1$", unit)
+            foreign = NOT_WAVELENGTH.search(unit) or "pix" in unit.lower()
             if foreign or isinstance(cause, units.UnitConversionError):
                 raise BadInput(f"its axis is in {unit}, which is not a wavelength") from None
 
@@ -215,7 +224,9 @@ def make_axis(values: Array, unit: str, label: str) -> Axis:
         raise BadInput("its axis is 1, 2, 3...: pixel numbers, with no wavelength calibration")
 
     assumed = None
-    if scale is None:
+    if scale is None and known.min() > 3.3 and known.max() < 4.2:  # far commoner than the L band
+        values, scale, assumed = 10**values, 1.0, "log10 Angstrom"
+    elif scale is None:
         ranges = [(912, 3e5, "Angstrom"), (200, 912, "nm"), (0.2, 30, "um"), (1e-8, 3e-5, "m")]
         assumed = next((name for low, high, name in ranges if low <= np.median(known) < high), None)
         if assumed is None:
@@ -247,28 +258,30 @@ def header_axis(header: fits.Header, k: int, size: int) -> Axis:
     unit = str(header.get(f"CUNIT{k}") or iraf_unit(header)).strip()
     if re.match(r"RA\b|DEC\b|[GE]L(ON|AT)", ctype):
         raise BadInput("it is an image of the sky, not a spectrum")
-    if re.match(r"VRAD|VOPT|VELO|FELO|FREQ|ENER|WAVN|ZOPT|BETA|TIME", ctype):
+    if NOT_WAVELENGTH.search(ctype):
         raise BadInput(f"its axis is {ctype} in {unit or 'no unit'}, which is not a wavelength")
     if re.match(r"(WAVE|AWAV)-(TAB|GR.|.2.)", ctype):
         raise BadInput(f"its {ctype} axis is not supported; resample it to a linear one")
 
-    start = card(header, f"CRVAL{k}", "COEFF0", "W0")
-    step = card(header, f"CDELT{k}", "COEFF1", "WPC") * card(header, f"PC{k}_{k}", default=1)
+    start = card(header, f"CRVAL{k}", "COEFF0")
+    step = card(header, f"CDELT{k}", "COEFF1") * card(header, f"PC{k}_{k}", default=1)
     step = card(header, f"CD{k}_{k}", default=0) or step
-    counts_pixels = step in (1, 2, 4) and (0 <= start <= step or (ctype == "PIXEL" and not unit))
+    flat = card(header, "NAXIS2") > 1
+    counts_pixels = step in (1, 2, 4) and (0 <= start <= step or (ctype + unit == "PIXEL" and flat))
     square_pixels = abs(step) < 0.01 and abs(step) == abs(card(header, "CD2_2", "CDELT2"))
     if not math.isfinite(start + step) or counts_pixels or (square_pixels and not ctype + unit):
         raise BadInput("it is a plain image: no wavelength axis (CRVAL1 with CD1_1 or CDELT1)")
     # The standard's default for CRPIX is 0, but the programs that leave it out mean 1.
     offset = step * (np.arange(1, size + 1) - card(header, f"CRPIX{k}", default=1))
 
-    logarithmic = card(header, "DC-FLAG") == 1 or "COEFF0" in header or "LOG" in ctype
-    if logarithmic and 2 < start < 5 and unit != "um":  # larger values are not logarithms
+    # A -LOG axis starts at a wavelength by the standard, but at a logarithm in many programs.
+    says_log = "LOG" in ctype and not re.match("(?i)um|mic", unit)
+    if 2 < start < 5 and (says_log or card(header, "DC-FLAG") == 1 or "COEFF0" in header):
         values, unit = 10 ** (start + offset), unit or "Angstrom"
+    elif 5 < start < 12 and says_log:
+        values = np.exp(start + offset)
     elif ctype.endswith("-LOG"):
         values = start * np.exp(offset / start)
-    elif "LOG" in ctype and 5 < start < 12:  # natural logarithms
-        values = np.exp(start + offset)
     else:
         values = start + offset
 
@@ -311,12 +324,13 @@ def multispec_axes(header: fits.Header, size: int) -> Iterator[Axis]:
 
 # What a column, an HDU or a row of an image holds, by the words in its name. The first match wins.
 ROLES = {
-    "other": r"sky\w*|back\w*|bkg\w*|\w*mask|bad\w*|dq|qual\w*|model|cont|continuum|resolution",
-    "ivar": r"ivar\w*|invvar|inverse|weight",
-    "variance": r"var|variance|stat",
+    "other": r"(sky|back|bkg)(?!\w* ?sub)\w*|\w*mask|bad\w*|dq|qual\w*|model|cont|continuum"
+    r"|resolution|waven\w*|(wav|lam)\w* ?(err|sig|unc)\w*",
+    "ivar": r"ivar\w*|inv\w* ?var\w*|weight",
+    "variance": r"\w*var|variance\w*|stat",
     "error": r"\w*err|err\w*|\w*error|sig|sigma|noise|unc\w*|std\w*|e (flux|flam)|[de]flux",
     "loglam": r"loglam\w*|logwave\w*|log (lam|wave)\w*",
-    "wave": r"wav\w*|awav|lam|lambda\w*|wl|wvl|λ|spectral axis|angstroms?",
+    "wave": r"wav\w*|awav|lam|lambda\w*|wl|wvl|λ|spectral axis",
     "flux": r"flux\w*|flam\w*|fnu|f (lam|lambda|nu)|spec|spectrum|intensity|counts|sci|(sci)?data",
 }
 NOISE_POWERS = {"error": 1.0, "variance": 0.5, "ivar": -0.5}  # sigma = array ** power
@@ -453,7 +467,7 @@ def split_bands(data: Array, header: fits.Header) -> tuple[Array, Array | None]:
     return data, None
 
 
-def image_spectra(hdu: Any, others: list[Any]) -> Iterator[Candidate]:
+def image_spectra(hdu: Any, others: list[Any], primary: fits.Header) -> Iterator[Candidate]:
     """A spectrum for each row of flux. Axis and noise are in the same HDU or in `others`."""
     header = hdu.header
     ctypes = {k: str(header.get(f"CTYPE{k}")) for k in range(1, len(hdu.shape) + 1)}
@@ -469,12 +483,16 @@ def image_spectra(hdu: Any, others: list[Any]) -> Iterator[Candidate]:
         axes = [array_axis(values, unit, label) for values in wave.data.reshape(-1, size)]
     elif "multispec" in iraf_text(header, 2):
         axes = list(multispec_axes(header, size))
+    elif "CRVAL1" not in header and 2 <= len(data) <= 6 and np.all(np.diff(data[0]) > 0):
+        axes, data = [make_axis(data[0], str(header.get("XUNITS", "")), "")], data[1:]
     else:
-        axes = [header_axis(header, k, size)]
+        inherits = data.ndim == 1 and "CRVAL1" not in header and not primary["NAXIS"]
+        axes = [header_axis(primary if inherits else header, k, size)]
 
     noise: Array | None
     if error := companion(hdu, others, *NOISE_POWERS):
-        flux, noise = data, np.moveaxis(as_sigma(role(error.name), error.data), -k, -1)
+        kind = role(str(error.header.get("UTYPE"))) or role(error.name)  # UTYPE is astropy's
+        flux, noise = data, np.moveaxis(as_sigma(kind, error.data), -k, -1)
     else:
         flux, noise = (data, None) if wave and len(axes) > 1 else split_bands(data, header)
     sigmas = itertools.cycle([None] if noise is None else noise.reshape(-1, size))
@@ -495,7 +513,7 @@ def fits_spectra(hdus: fits.HDUList) -> list[Candidate]:
                 found += table_spectra(hdu.data, columns, hdu.header)
             elif hdu in images and (original or holds_flux(hdu, first=not found)):
                 at = images.index(hdu)
-                found += image_spectra(hdu, images[at + 1 :] + images[:at][::-1])
+                found += image_spectra(hdu, images[at + 1 :] + images[:at][::-1], hdus[0].header)
         except BadInput as cause:
             causes.append(cause)
     if not found:
@@ -521,10 +539,11 @@ def text_spectra(text: str) -> list[Candidate]:
     body = [line for line in lines if line[0] not in "#%!"]
     sample = body[len(body) // 2] if body else ""
     spaced = re.fullmatch(r"\S+,\d+\s+[^,\s].*", sample)  # 4000,5 1,25 has decimal commas
-    separator = next((mark for mark in ";\t|," if mark in sample and not spaced), None)
+    marks = (mark for mark in (";", r"\t+", r"\|", ",") if re.search(mark, sample) and not spaced)
+    separator = next(marks, r"\s+")
 
     def cells(line: str) -> list[str]:
-        return [cell.strip(" \"'") for cell in line.lstrip("#%! ").split(separator)]
+        return [cell.strip(" \"'") for cell in re.split(separator, line.lstrip("#%! "))]
 
     def numbers(line: str) -> list[float]:
         return [number(cell.replace(",", ".").replace("D", "E")) for cell in cells(line)]
@@ -536,18 +555,32 @@ def text_spectra(text: str) -> list[Candidate]:
         raise BadInput("it is neither FITS nor a text table of wavelength and flux")
     data = np.array(list(rows.values())).T
 
+    below = [""] * width
     for line in reversed(lines[: min(rows)]):
-        names = cells(line) if separator else re.findall(r"[^\s#]+(?:\s*[(\[].*?[)\]])?", line)
-        if len(names) == width and {"wave", "loglam"} & set(map(role, names)):
+        names = cells(line)
+        if len(names) != width:  # names apart by blanks, each perhaps with a unit in brackets
+            names = re.findall(r"[^\s#]+(?:\s*[(\[].*?[)\]])?", line)
+        if len(names) != width:
+            continue
+        if {"wave", "loglam"} & set(map(role, names)):
+            names = [
+                f"{name} ({unit})" if unit else name
+                for name, unit in zip(names, below, strict=True)
+            ]
             if "flux" not in map(role, names) and role(names[1]) is None:
-                names[1] = f"flux ({names[1]})"
+                names[1] = f"flux {names[1]}"
             break
+        remark = line[0] in "#%!" and role(names[1]) != "flux"
+        if NOT_WAVELENGTH.search(names[0].replace("_", " ")) and not remark:
+            raise BadInput(f"its first column is {names[0]}, which is not a wavelength")
+        if re.fullmatch(r"(?i)\W*(nm|um|µm|microns?|aa?|angstroms?)\W*", names[0]):
+            below = [unit.strip("()[]") for unit in names]
     else:
         steps = np.diff(data[0])
         if max(np.mean(steps > 0), np.mean(steps < 0)) < 0.9:
             raise BadInput("its first column is no wavelength; name the columns in a header line")
         kind = guess_noise(data[1], data[2]) if width > 2 else None
-        names = ["wavelength", "flux", kind or "unknown"][:width]
+        names = [f"wavelength ({below[0]})", "flux", kind or "unknown"][:width]
     columns = {name: "".join(re.findall(r"[(\[](.*)[)\]]", name)) for name in names}
     return list(table_spectra(dict(zip(names, data, strict=False)), columns, {}))
 
@@ -960,6 +993,11 @@ def measure_velocity(spectrum: Spectrum) -> Velocity:
     best = max(peaks)
     rival = max((peak.score for peak in peaks if abs(peak.shift - best.shift) > 20), default=0)
 
+    stands_out = best.tdr > 6 and best.score > 6 and best.score > 1.6 * rival
+    if not stands_out:  # as a guess, a star at rest is likelier than a galaxy that fits no better
+        still = (peak for peak in peaks if abs(origin * C + peak.shift * CELL) < 600)
+        best = max((peak for peak in still if peak.score > 0.8 * best.score), default=best)
+
     signal = on_grid(x, residual, weight, TEMPLATES[best.name].emission, limit=300)
     heights, shifts, errors = np.array([centre_peak(signal, best, w) for w in CORE_WIDTHS]).T
     # Average the widths that fit well. The one that fits best is too broad: it follows the wings.
@@ -967,7 +1005,6 @@ def measure_velocity(spectrum: Spectrum) -> Velocity:
     stretch = math.exp(origin + np.average(shifts, weights=weights) * CELL / C)  # 1 + z
     error = CELL * float(np.average(errors, weights=weights))  # km/s at rest
 
-    stands_out = best.tdr > 6 and best.score > 6 and best.score > 1.6 * rival
     reliable = stands_out and best.support > 3 and error < 50
     return Velocity(C * (stretch - 1), error * stretch, float(best.tdr), bool(reliable))
 
@@ -999,6 +1036,7 @@ def tidy_row(cells: Mapping[str, Any], decimal: str = ".") -> Row:
             row[name] = math.nan if text.lower() in BLANKS else float(digits.replace(decimal, "."))
         except ValueError:
             raise BadInput(f"{name} is {text!r}; give a number or leave it empty") from None
+        row[name] = number(row[name])  # -9999 is a blank too
     if row["VREL"] <= -C or math.isinf(row["VREL"]):
         raise BadInput(f"VREL is {row['VREL']:g}; give cz in km/s or leave it empty")
     if not (math.isnan(row["DETECT"]) or row["DETECT"].is_integer()):
@@ -1044,10 +1082,11 @@ def find_header(lines: list[str]) -> tuple[int, str, list[str]] | None:
     """The line that names the columns, under any titles; its separator; and the names."""
     for start, separator in itertools.product(range(min(len(lines), 50)), ",;\t| "):
         with suppress(csv.Error):
-            (cells,) = csv.reader([lines[start]], delimiter=separator, skipinitialspace=True)
+            line = lines[start].lstrip("# ")
+            (cells,) = csv.reader([line], delimiter=separator, skipinitialspace=True)
             names = [column_name(cell.strip()) for cell in cells]
-            # A title may mention the column too, so a header split by blanks must also have ID.
-            if "ORIGINALFILE" in names and (separator != " " or "ID" in names):
+            # A title may mention the column too, so a header split by blanks must name a second.
+            if "ORIGINALFILE" in names and (separator != " " or len({*names} & {*COLUMNS}) > 1):
                 return start + 1, separator, names
     return None
 
@@ -1071,8 +1110,8 @@ def read_table(path: Any) -> list[Row]:
         for line, cells in records:
             where = f"{path}, line {line}"
             comment = any(cells) and cells[0].startswith("#") and len(cells) != len(names)
-            named = any(cells[column : column + 1])
-            # A blank row or a row of units has neither a file nor a digit.
+            named = "".join(cells[column : column + 1]).strip("-=")
+            # A blank row, a rule or a row of units has neither a file nor a digit.
             has_data = named or any(re.search(r"\d", cell) for cell in cells)
             if comment or not has_data or list(map(column_name, cells)) == names:
                 continue
@@ -1133,9 +1172,11 @@ def find_files(paths: Iterable[Path]) -> list[Path]:
     return list({os.path.realpath(file): file for file in found}.values())
 
 
-def inspect(row: Row, options: Options) -> tuple[Row, Spectrum]:
+def complete(row: Row, options: Options) -> tuple[Row, Spectrum]:
     """Read an object's spectrum and complete its row: from the table, the file or a measurement."""
-    spectrum = read_spectrum(row["ORIGINALFILE"], options.index, options.medium)
+    named = re.search(r"-index(\d+)$", row["ID"])  # as an earlier run with --index wrote it
+    index = int(named[1]) if named and options.index is None else options.index
+    spectrum = read_spectrum(row["ORIGINALFILE"], index, options.medium)
     own = spectrum.header_row
     row = row | {name: own[name] for name in ("SN1", "SN2", "SG") if math.isnan(row[name])}
     row |= {"ORIGINALFILE": os.path.abspath(row["ORIGINALFILE"]), "choice": spectrum.choice}
@@ -1143,14 +1184,18 @@ def inspect(row: Row, options: Options) -> tuple[Row, Spectrum]:
     if math.isfinite(row["VREL"]) and not options.measure:
         # With no verdict in the table, keep the customary limit on r.
         reliable = not row["TDR"] < 3 if row["RELIABLE"] is None else row["RELIABLE"]
-        return row | {"SOURCE": "table", "RELIABLE": reliable}, spectrum
+        rejected = row["RELIABLE"] is False
+        return row | {"SOURCE": "table", "RELIABLE": reliable, "rejected": rejected}, spectrum
     if "VREL" in own and not options.measure:
         source, velocity = "file", Velocity(own["VREL"], own["VERR"], own["TDR"], own["RELIABLE"])
     else:
         source, velocity = "measured", measure_velocity(spectrum)
     figures = zip(("VREL", "VERR", "TDR"), velocity, strict=False)
     row |= {name: round(float(value), 2) for name, value in figures}
-    return row | {"SOURCE": source, "RELIABLE": velocity.reliable}, spectrum
+    row |= {"SOURCE": source, "RELIABLE": velocity.reliable, "rejected": not velocity.reliable}
+    row["assumes air"] = source == "measured" and not spectrum.medium_stated and not options.medium
+    row["assumes air"] &= spectrum.medium == "air" and velocity.reliable
+    return row, spectrum
 
 
 # ---- The sheet ---------------------------------------------------------------------------------
@@ -1198,12 +1243,13 @@ def smoothed(spectrum: Spectrum, sigma: float, stretch: float) -> tuple[Curve, i
     if spectrum.noise is not None:
         noise[good] = spectrum.noise[good]
     calm[good] = calmed(flux[good], None if spectrum.noise is None else noise[good])
+    calm[inside(spectrum.wavelength, AIRGLOW)] = np.nan
 
     blur = partial(ndimage.gaussian_filter1d, sigma=max(sigma, 0.01))
     for values in (flux, calm):  # a gap neither spreads nor drags its edges to zero
         known = np.isfinite(values)
         values[known] = blur(np.nan_to_num(values))[known] / blur(known.astype(float))[known]
-    power = math.floor(math.log10(np.nanpercentile(abs(calm), 90) or 1))
+    power = math.floor(math.log10(np.nanpercentile(abs(flux), 75) or 1))
     power = 0 if -2 <= power <= 3 else power
 
     # A jump in wavelength is a gap too, and a NaN keeps the line from crossing it.
@@ -1299,8 +1345,8 @@ class Sheet:
 
         known = math.isfinite(row["VREL"])
         shift = 1 + row["VREL"] / C if known else 1.0
-        # A guess of our own moves the line marks only: it may be wrong by any amount.
-        at_rest = known and options.correct and (row["RELIABLE"] or row["SOURCE"] != "measured")
+        # A rejected velocity moves the line marks only: it may be wrong by any amount.
+        at_rest = known and options.correct and not row["rejected"]
         stretch = shift if at_rest else 1.0
         curve, power = smoothed(spectrum, options.smooth, stretch)
 
@@ -1429,7 +1475,9 @@ class Sheet:
         origin = {"table": "from the table", "file": "from the file", "measured": "measured"}
         colour = INK if row["RELIABLE"] else WARNING
         self.write(left, y - 0.015, velocity or "no velocity", 17, color=colour, weight="bold")
-        self.write(left, y - 0.055, f"cz, {origin[row['SOURCE']]}" if velocity else "no line found")
+        self.write(
+            left, y - 0.055, f"cz, {origin[row['SOURCE']]}" if velocity else "none measurable"
+        )
 
         facts = {
             "error": figure(row["VERR"], digits, " km/s"),
@@ -1447,14 +1495,16 @@ class Sheet:
 def plot_spectrum(
     result: Any, correct: bool = True, interactive: bool = False, **options: Any
 ) -> Figure:
-    """The sheet for one row of a results table: a dict, or a row from pandas or astropy.
+    """The sheet for one row of a results table: a dict, a pandas or astropy row, or a path.
 
     `correct` draws it in the rest frame, and `interactive` also shows it in a window.
     The other options are the fields of Options, such as smooth=3 or measure=True.
     """
+    if isinstance(result, str | Path):
+        result = {"ORIGINALFILE": result}
     cells = result._asdict() if hasattr(result, "_asdict") else dict(result)
     settings = Options(correct, **options)
-    row, spectrum = inspect(tidy_row(cells), settings)
+    row, spectrum = complete(tidy_row(cells), settings)
     if not interactive:
         return Sheet().draw(row, spectrum, settings)  # unknown to pyplot, so it needs no closing
     from matplotlib import pyplot
@@ -1499,7 +1549,7 @@ def own_sheet() -> Sheet:
 def render(row: Row, save: Callable[[Row, Figure], None], options: Options) -> Row | str:
     """Draw and save one object. Returns its completed row, or what is wrong with its file."""
     try:
-        row, spectrum = inspect(row, options)
+        row, spectrum = complete(row, options)
         save(row, own_sheet().draw(row, spectrum, options))
     except BadInput as cause:
         return str(cause)
@@ -1543,12 +1593,15 @@ def render_pdf(rows: list[Row], path: Path, options: Options) -> Iterator[Any]:
         written.update({ref.id: (None, name, ref) for _, name, ref in pdf._images.values()})
         pdf._images.clear()
 
-    with replacing(path) as file, PdfPages(file) as pages:
+    # With no page, leave by an exception, so that an earlier PDF stays.
+    with suppress(EOFError), replacing(path) as file, PdfPages(file) as pages:
         pdf = cast(Any, pages)._ensure_file()
         try:
             yield from (render(row, save, options) for row in rows)
         finally:
             pdf._images, pdf.writeImages = written, lambda: None
+        if not pages.get_pagecount():
+            raise EOFError
 
 
 def run_batch(rows: list[Row], out: Path, options: Options, workers: int | None) -> int:
@@ -1574,6 +1627,8 @@ def run_batch(rows: list[Row], out: Path, options: Options, workers: int | None)
     print(f"{len(done)} of {len(rows)} drawn in {out}, {untrusted} with no trusted velocity")
     if several := sum(bool(row["choice"]) for row in done):
         print(f"{several} held several spectra: the sheet says which, and --index picks another")
+    if in_air := sum(row.get("assumes air", False) for row in done):
+        print(f"{in_air} measured as if in air: 83 km/s too high if in vacuum (see --medium)")
     return len(rows) - len(done)
 
 
@@ -1666,7 +1721,7 @@ class Review:
         while self.rows:
             self.at = min(max(self.at + step, 0), len(self.rows) - 1)
             try:
-                self.row, self.spectrum = inspect(self.rows[self.at], self.options)
+                self.row, self.spectrum = complete(self.rows[self.at], self.options)
                 return self.show()
             except BadInput as cause:
                 print(f"skipped {cause}", file=sys.stderr)
@@ -1754,8 +1809,6 @@ def run(args: argparse.Namespace) -> int:
     folder = out.parent if out.suffix.lower() == ".pdf" else out
     if args.table:
         rows = read_table(args.table)
-        if args.table.resolve() == (folder / "summary.csv").resolve():  # edited, perhaps
-            shutil.copyfile(args.table, folder / "summary.csv.bak")
     else:
         if not args.paths:
             print(f"No input given: writing synthetic spectra to {folder / 'synthetic'}")
@@ -1767,7 +1820,14 @@ def run(args: argparse.Namespace) -> int:
         missing = f": {rows[0]['ORIGINALFILE']} does not exist" if rows else ""
         raise BadInput(f"no spectra found in {args.table or args.paths[0]}{missing}")
 
-    skipped = run_batch(rows, out, options, args.workers) if args.out or not args.review else 0
+    skipped = 0
+    if args.out or not args.review:
+        summary = folder / "summary.csv"
+        if summary.is_file():  # keep one that is the user's own, or was fed back and perhaps edited
+            foreign = not summary.read_bytes().startswith(",".join(COLUMNS).encode() + b"\n")
+            if foreign or (args.table and summary.samefile(args.table)):
+                print(f"kept a copy in {shutil.copyfile(summary, f'{summary}.bak')}")
+        skipped = run_batch(rows, out, options, args.workers)
     if args.smoke:  # and once more from the summary, to a PDF
         rows = read_table(folder / "summary.csv")
         skipped += run_batch(rows, folder / "pdf" / "smoke.pdf", options, 1)

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 from spectra_files import FLUX, LINEAR, SCRIPT, original, rows_of, run, table, write
 
-from spectra_plot import Options, inspect, render_pdf, sheet_paths, tidy_row
+from spectra_plot import Options, complete, render_pdf, sheet_paths, tidy_row
 
 HEADER = "ID,DETECT,ORIGINALFILE,VREL,VERR,TDR,SN1,SN2,SG,SOURCE,RELIABLE"
 
@@ -40,7 +40,7 @@ def test_a_velocity_comes_from_the_table_then_the_file_then_a_measurement(tmp_pa
     from astropy.io import fits
 
     def velocity(measure=False, **cells):
-        row, _ = inspect(tidy_row({"ORIGINALFILE": path, **cells}), Options(measure=measure))
+        row, _ = complete(tidy_row({"ORIGINALFILE": path, **cells}), Options(measure=measure))
         return row["SOURCE"], row["VREL"]
 
     path = original(tmp_path / "a.fits", cz=1400)
@@ -56,7 +56,7 @@ def test_a_velocity_comes_from_the_table_then_the_file_then_a_measurement(tmp_pa
 def test_a_catalogue_row_in_the_file(tmp_path, warning, reliable):
     catalogue = table(Z=[0.1], Z_ERR=[1e-4], ZWARNING=[warning])
     path = write(tmp_path / "a.fits", FLUX, LINEAR | {"SN1": 4.5, "SG": 2}, catalogue)
-    row, _ = inspect(tidy_row({"ORIGINALFILE": path, "SG": 0}), Options())
+    row, _ = complete(tidy_row({"ORIGINALFILE": path, "SG": 0}), Options())
     found = [row[name] for name in ("VREL", "VERR", "RELIABLE", "SN1", "SG")]
     assert found == [29979.25, 29.98, reliable, 4.5, 0]
 
@@ -163,3 +163,19 @@ def test_an_interrupted_batch_leaves_whole_sheets(tmp_path, stop, status):
         with Image.open(path) as sheet:
             sheet.load()
     assert 0 < len(rows_of("sheets/summary.csv")) < 500
+
+
+def test_files_that_were_there_are_not_lost(tmp_path):
+    (tmp_path / "bad.fits").write_text("no spectrum")
+    (tmp_path / "keep.pdf").write_text("an earlier run")
+    (tmp_path / "summary.csv").write_text("my,own")
+    assert run("bad.fits", "--out", "keep.pdf") == 1
+    assert (tmp_path / "keep.pdf").read_text() == "an earlier run"
+    assert (tmp_path / "summary.csv.bak").read_text() == "my,own"
+
+
+def test_a_summary_remembers_the_index_and_a_rejected_velocity(tmp_path):
+    write(tmp_path / "a.fits", [FLUX, FLUX * 1e3], LINEAR)
+    assert run("a.fits", "--index", 1) == 0
+    row, spectrum = complete(tidy_row(rows_of("sheets/summary.csv")[0]), Options())
+    assert spectrum.flux.mean() > 1e4 and row["rejected"]

@@ -39,11 +39,14 @@ def path(tmp_path):
         (LINEAR | {"COEFF0": 3.6, "COEFF1": 1e-4, "DC-FLAG": 0}, WAVE),  # resampled since
         ({"CRVAL1": 3.7, "CD1_1": 1e-4, "CTYPE1": "LINEAR", "DC-FLAG": 1}, LOG),
         ({"COEFF0": 3.7, "COEFF1": 1e-4}, LOG),
+        ({"CRVAL1": 3.7, "CDELT1": 1e-4}, LOG),
+        ({"CRVAL1": np.log(LOG[0]), "CDELT1": np.log(10) / 1e4, "CTYPE1": "AWAV-LOG"}, LOG),
+        (LINEAR | {"CTYPE1": "PIXEL"}, WAVE),
         ({"COEFF0": 3.7, "COEFF1": 1e-4, "CRVAL1": 3.7, "CRPIX1": -9999, "DC-FLAG": ""}, LOG),
         ({"CRVAL1": LOG[0], "CDELT1": LOG[0] * np.log(10) / 1e4, "CTYPE1": "AWAV-LOG"}, LOG),
         ({"CRVAL1": np.log(LOG[0]), "CDELT1": np.log(10) / 1e4, "CTYPE1": "log(wave)"}, LOG),
         (
-            {"CRVAL1": 3.0, "CDELT1": 3e-4, "CTYPE1": "WAVE-LOG", "CUNIT1": "um"},
+            {"CRVAL1": 3.0, "CDELT1": 3e-4, "CTYPE1": "WAVE-LOG", "CUNIT1": "micron"},
             3e4 * np.exp(1e-4 * PIXEL),
         ),
     ],
@@ -105,6 +108,10 @@ LAYOUTS = {
     "extension": (FLUX, LINEAR, image(NOISE**2, "VARIANCE")),
     "rows of variance": ([FLUX, NOISE**2, FLUX * 9], LINEAR),
     "rows of ivar": ([FLUX, NOISE**-2, WAVE], LINEAR),
+    "astropy": (FLUX, LINEAR, image(NOISE**-2, "UNCERT", UTYPE="InverseVariance")),
+    "axis in the primary": (None, LINEAR, image(FLUX), image(NOISE, "ERR")),
+    "rows from wavelength": ([WAVE / 1e4, FLUX, NOISE], {"XUNITS": "um"}),
+    "inv_var": (None, {}, table(wave=WAVE, flux_skysub=FLUX, wave_err=WAVE, inv_var=NOISE**-2)),
     "rows of error": ([FLUX, NOISE], LINEAR),
     "named rows": (
         [FLUX, FLUX - 50, NOISE],
@@ -179,6 +186,8 @@ def test_the_original_layout_whatever_its_flux_is_called(path, name):
         ("# wavelength flux error\n", "{0} {1} {2}"),
         ("# Wavelength (nm)  Flux (erg/s)  Error\n", "{3} {1} {2}"),
         ('id,"Flux",flux_error,lambda [nm]\r\n', "star,{1},{2},{3}\r"),
+        ("# flux wavelength error\n", "{1}\t\t{0}\t\t{2}"),
+        ("wave flux error\nnm Jy Jy\n", "{3} {1} {2}"),
         ("wave;flux;sigma\n", "{0};{1};{2}"),
     ],
 )
@@ -328,3 +337,18 @@ def test_real_files_match_their_truth(real_data):
         assert stated == (truth["medium_stated"] and truth["medium_stated"].split()[0])
         if truth["catalogue_cz"] is not None:
             assert spectrum.header_row["VREL"] == pytest.approx(truth["catalogue_cz"], abs=0.1)
+
+
+@pytest.mark.parametrize(
+    "name", ["frequency (GHz)", "velocity", "energy_keV", "time", "wavenumber"]
+)
+def test_a_text_column_of_something_else_is_no_wavelength(tmp_path, name):
+    (tmp_path / "a.csv").write_text("\n".join([f"{name},flux", *map("{},{}".format, WAVE, FLUX)]))
+    with pytest.raises(ValueError, match="not a wavelength"):
+        read_spectrum(tmp_path / "a.csv")
+
+
+def test_a_row_of_units_is_believed(tmp_path):
+    rows = map("{} {}".format, WAVE / 4, FLUX)
+    (tmp_path / "a.txt").write_text("\n".join(["wave flux", "nm Jy", *rows]))
+    assert read_spectrum(tmp_path / "a.txt").wavelength[0] == 12500

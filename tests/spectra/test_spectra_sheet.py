@@ -7,7 +7,7 @@ from astropy.table import Table
 from matplotlib.text import Text
 from spectra_files import FLUX, LINEAR, NOISE, WAVE, image, original, table, write
 
-from spectra_plot import C, Options, Sheet, inspect, plot_spectrum, tidy_row
+from spectra_plot import C, Options, Sheet, complete, plot_spectrum, tidy_row
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ def test_zooms_are_as_asked_or_move_to_lines_that_are_covered(row):
 
 def test_an_untrusted_velocity_is_marked(row, tmp_path):
     assert "UNTRUSTED VELOCITY" in texts(plot_spectrum(row | {"TDR": 2}))
-    guess = plot_spectrum({"ORIGINALFILE": original(tmp_path / "faint.fits", snr=0.1)})
+    guess = plot_spectrum(original(tmp_path / "faint.fits", snr=0.1))
     assert "UNTRUSTED VELOCITY" in texts(guess)
     assert panels(guess)["main"].get_xlabel().startswith("Observed")
 
@@ -144,7 +144,7 @@ def test_text_stays_text(row, tmp_path):
 
 def test_a_reused_sheet_keeps_nothing_of_the_last_object(row, tmp_path):
     def pixels(sheet, result):
-        canvas = sheet.draw(*inspect(tidy_row(result), Options()), Options()).canvas
+        canvas = sheet.draw(*complete(tidy_row(result), Options()), Options()).canvas
         canvas.draw()
         return np.array(canvas.buffer_rgba())
 

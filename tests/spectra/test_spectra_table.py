@@ -19,6 +19,8 @@ def read(tmp_path, text, encoding="utf-8"):
         *[(PLAIN.replace(",", mark), "utf-8") for mark in (";", "\t", "|", " , ")],
         *[(PLAIN.replace("\n", end), "utf-8") for end in ("\r\n", "\r", ",,\n", "\n\n,,,\n")],
         (PLAIN.lower(), "utf-8"),
+        ("# " + PLAIN.replace(",,", ",-9999,").replace(",", " "), "utf-8"),
+        (PLAIN.replace("FILE\n", "FILE\n--,---,---,---,---\n"), "utf-8"),
         (PLAIN.replace("FILE\n", "FILE\n,,km/s,km/s,\n"), "utf-8"),
         (PLAIN.replace(",,", ",nan,").replace(",", "   "), "utf-8"),
         (PLAIN.replace(",", ";").replace(".5", ",5").replace(".25", ",25"), "utf-8"),

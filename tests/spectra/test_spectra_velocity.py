@@ -97,3 +97,8 @@ def test_real_spectra_measured_blind(real_data):
                 lamost.append(miss)
     assert np.mean(trusted) >= 0.9
     assert np.std(lamost, ddof=1) < 8
+
+
+def test_a_lone_line_near_its_rest_wavelength_is_guessed_to_be_at_rest():
+    velocity = measure_velocity(star(np.arange(6000, 7400, 2.5), [6564], -0.3, width=600))
+    assert abs(velocity.vrel) < 300 and not velocity.reliable
