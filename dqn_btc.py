@@ -56,7 +56,8 @@ import pandas as pd
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.ticker import LogLocator, MaxNLocator
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -127,19 +128,21 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
 # Each column, in Binance's order, and the letters of the headings that mean it, best first.
 ALIASES = {
-    "time": "opentime timeopen unix unixtimestamp unixtime datetime date timestamp time "
-    "opentimestamp dateutc timeutc datetimeutc gmttime localtime start starttime snappedat ts t",
-    "open": "open openprice openingprice priceopen o",
-    "high": "high highprice pricehigh h",
-    "low": "low lowprice pricelow l",
-    "close": "close closeprice closingprice priceclose closelast last price c",
-    "volume": "volume vol basevolume volumefrom volumetraded tickvol tickvolume v",
+    "time": "opentime timeopen unix unixtimestamp unixtime datetime date timestamp time ts t",
+    "open": "open o",
+    "high": "high max h",
+    "low": "low min l",
+    "close": "close closeprice closingprice closelast last price c",
+    "volume": "volume tickvol tickvolume vol basevolume volumefrom v",
     "close_time": "closetime",
-    "quote_volume": "quotevolume quoteassetvolume volumeusdt volumeusd volumeto turnover",
+    "quote_volume": "quotevolume quoteassetvolume volumeusdt volumeusd volumeeur volumeto turnover",
     "count": "count trades tradecount numberoftrades numtrades",
     "taker_buy_volume": "takerbuyvolume takerbuybasevolume takerbuybaseassetvolume",
     "taker_buy_quote_volume": "takerbuyquotevolume takerbuyquoteassetvolume",
 }
+# Failing those, a heading that holds one of these patterns, such as "Volume BTC" or "trade_date".
+LOOSE_ALIASES = {"time": "date|time|start|snapped", "volume": "volume", "open": "open"}
+LOOSE_ALIASES |= {"high": "high", "low": "low", "close": "(?<!time)clos|last"}
 PRICES = ["open", "high", "low", "close"]
 
 
@@ -183,29 +186,40 @@ def match_headings(row: list[str]) -> dict[str, list[int]]:
         name: [i for alias in aliases.split() for i, word in enumerate(words) if word == alias]
         for name, aliases in ALIASES.items()
     }
-    volumes = [i for i, word in enumerate(words) if word.startswith("volume")]  # "Volume BTC"
-    found["volume"] += sorted(volumes, key=lambda i: i in found["quote_volume"])
+    for name, pattern in LOOSE_ALIASES.items():
+        taken = {columns[0] for columns in found.values() if columns}
+        loose = [i for i, word in enumerate(words) if re.search(pattern, word) and i not in taken]
+        found[name] = found[name] or loose
     return {name: columns for name, columns in found.items() if columns}
 
 
 def find_table(data: bytes) -> tuple[int, str, list[str]]:
     """Skip any title lines. Returns where the rows start, their separator and their headings."""
-    offset = 0
+    offset, unknown = 0, ""
     for line in data[:100_000].split(b"\n")[:100]:
-        for separator in "\t;|, ":
-            text = line.decode(errors="replace")
-            row = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
+        text = line.decode(errors="replace")
+        for separator in "\t;|,":
+            row = next(csv.reader([text], delimiter=separator), [])
             found = match_headings(row)
-            if "close" in found and len(found) > (3 if separator == " " else 1):
+            if "close" in found and len(found) > 1:
                 return offset + len(line) + 1, separator, row
-            numeric = [re.fullmatch(r"\d[\d\s.,:/+TZeE-]*", cell) is not None for cell in row[:5]]
-            if len(row) >= 5 and sum(numeric) >= 4:
-                # No headings: Binance's order, or time, prices, volume and perhaps trades.
-                start = ["date", "time"] if ":" in row[1] else ["date"]
-                rest = list(ALIASES)[1:] if len(row) >= 11 else [*PRICES, "volume", "count"]
-                return offset, separator, [*start, *rest][: len(row)]
+            numeric = [re.fullmatch(r"\s*\d[\d\s.,:/+TZeE-]*", cell) is not None for cell in row]
+            if len(row) >= 5 and sum(numeric[:5]) >= 4:
+                if unknown:  # to guess the order could take tomorrow's move for today's volume
+                    raise ValueError(f"rename its headings to time, open, high... ({unknown:.80})")
+                return offset, separator, assumed_headings(row)
+            if sum(map(bool, row)) >= 5 and not any(numeric):
+                unknown = text
         offset += len(line) + 1
     raise ValueError("no candles found: it needs columns for time, open, high, low and close")
+
+
+def assumed_headings(row: list[str]) -> list[str]:
+    """For a file with none. Past the prices, only the layouts that are known by their width."""
+    when = ["date", "time"] if ":" in row[1] else ["date"]
+    binance = list(ALIASES)[1:]
+    layouts = {5: [*PRICES, "volume"], 6: [*PRICES, "volume", "count"], 10: binance, 11: binance}
+    return when + layouts.get(sum(map(bool, row)) - len(when), PRICES)
 
 
 def read_cells(data: bytes) -> tuple[pd.DataFrame, list[pd.Series]]:
@@ -226,16 +240,16 @@ def read_cells(data: bytes) -> tuple[pd.DataFrame, list[pd.Series]]:
         skipinitialspace=True,
         encoding_errors="replace",
     )
-    # With no heading for the time, take the first column that is nothing else.
-    taken = {columns[0] for columns in found.values()}
-    time_columns = found.pop("time", [min(set(range(len(headings))) - taken, default=0)])
+    # With no heading for the time, try the first columns that are nothing else.
+    spare = set(range(len(headings))) - {columns[0] for columns in found.values()}
+    time_columns = found.pop("time", sorted(spare)[:2] or [0])
     # Lines with no time and no price are further headings, notes or padding, and not bad bars.
     time_and_price = table.iloc[:, time_columns[0]] + table.iloc[:, found["close"][0]]
     table = table[time_and_price.str.contains(r"\d")]
     if table.empty:
         raise ValueError("has headings but no bars")
     times = [table.iloc[:, column].astype(str).str.strip() for column in time_columns]
-    if len(times) > 1 and re.match(r"\d\d?:\d\d", times[-1].iloc[len(table) // 2]):
+    if len(times) > 1 and re.match(r"\d\d?:\d\d|\d{6}$", times[-1].iloc[len(table) // 2]):
         *times, date, clock = times  # the time of day has a column of its own
         times.append(date + " " + clock)
     return pd.DataFrame({name: table.iloc[:, found[name][0]] for name in found}), times
@@ -243,13 +257,14 @@ def read_cells(data: bytes) -> tuple[pd.DataFrame, list[pd.Series]]:
 
 def parse_numbers(cells: pd.DataFrame) -> pd.DataFrame:
     """Numbers such as 67211.9, "$67,211.90", "67.211,9" and 65.59K; NaN where there is none."""
-    sample = " ; ".join(cells[PRICES].iloc[:: len(cells) // 1000 + 1].to_numpy().ravel())
-    # A mark that is not followed by exactly three digits cannot be grouping thousands.
-    decimal = r"\{0}(?!\d{{3}}\b)\d|(?:\b0|\d{{4}}|[.,]\d{{3}})\{0}\d+(?![\d.,])"
-    commas, points = (len(re.findall(decimal.format(mark), sample)) for mark in ",.")
-    if not commas and not points and (unclear := re.search(r"\d+,\d{3}", sample)):
+    sample = re.sub(r"[^\d.,;]", "", ";".join(cells[PRICES][:: len(cells) // 999 + 1].stack()))
+    votes = {}
+    for point, group in [(".", ","), (",", ".")]:
+        well_formed = re.compile(rf"(\d+|[1-9]\d?\d?([{group}]\d\d\d)+)([{point}]\d+)?")
+        votes[point] = sum(bool(well_formed.fullmatch(cell)) for cell in sample.split(";"))
+    if votes["."] == votes[","] and (unclear := re.search(r"\d+,\d+", sample)):
         raise ValueError(f"is the comma in {unclear[0]} a decimal mark? Save it with points")
-    point, group = (",", ".") if commas > points else (".", ",")
+    point, group = (",", ".") if votes[","] > votes["."] else (".", ",")
 
     def parse(column: pd.Series) -> pd.Series:
         if point == ".":
@@ -257,14 +272,17 @@ def parse_numbers(cells: pd.DataFrame) -> pd.DataFrame:
                 return column.astype(float)
             except ValueError:
                 pass  # not all plain numbers, so take the slow way
-        text = column.str.replace(r"[\s'\u2019\ufffd$€£¥]|USDT?|EUR", "", regex=True)
+        text = column.str.replace(r"[\s'$]|[^\d -~]|USDT?|EUR", "", regex=True)
         text = text.str.replace(rf"\{group}(?=\d{{3}}(\D|$))", "", regex=True)
         text = text.mask(text.str.contains(group, regex=False), "").str.replace(point, ".")
-        for suffix, power in {"K": "e3", "M": "e6", "B": "e9", "T": "e12"}.items():
+        for suffix, power in {"K": "e3", "M": "e6", "B": "e9"}.items():
             text = text.str.replace(suffix, power, case=False)
         return pd.to_numeric(text, errors="coerce").astype(float)
 
-    return cells.apply(parse).replace([np.inf, -np.inf], np.nan)
+    numbers = cells.apply(parse).replace([np.inf, -np.inf], np.nan)
+    if "count" in numbers and (numbers["count"] % 1 > 0).any():
+        del numbers["count"]  # whatever this column is, it is no count of trades
+    return numbers
 
 
 def choose_times(columns: list[pd.Series]) -> pd.DatetimeIndex:
@@ -283,6 +301,9 @@ def choose_times(columns: list[pd.Series]) -> pd.DatetimeIndex:
 def parse_times(text: pd.Series) -> pd.Series:
     if re.fullmatch(r"\d{1,3}([\s.,']\d{3}){3,}", text.iloc[len(text) // 2]):
         text = text.str.replace(r"\D", "", regex=True)  # a spreadsheet grouped the thousands
+    compact = r"^(20\d\d[01]\d[0-3]\d)([0-2]\d(?:[0-5]\d){0,2})$"
+    if re.match(compact, text.iloc[len(text) // 2]):  # 202403170800 is a date, not an epoch
+        text = text.str.replace(compact, r"\1 \2", regex=True)
     numbers = pd.to_numeric(text.str.replace(",", "."), errors="coerce")
     if numbers.median() > 1e8:  # since 1970, in s, ms, us or ns, even mixed
         seconds = numbers / 1000.0 ** np.digitize(numbers, [1e11, 1e14, 1e17])
@@ -294,7 +315,9 @@ def parse_times(text: pd.Series) -> pd.Series:
     elif 20_000 < numbers.median() < 80_000:  # a spreadsheet's days since 1900
         times = pd.to_datetime(((numbers - 25_569) * 86_400).round(), unit="s", utc=True)
     else:
-        text = year_first(text)
+        # Left in, the GMT of GMT+0200 would flip the sign. The 07-PM is CryptoDataDownload's.
+        text = year_first(text).str.replace(r"(GMT|UTC)(?=[+-])|\(.*\)", "", regex=True)
+        text = text.str.replace(r"-(?=[AP]M)", ":00 ", regex=True)
         times = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
         rest = text[times.isna() & text.str.contains(r"\d{4}|\d\W+[A-Za-z]{3,}\W+\d")]
         times = times.fillna(pd.to_datetime(rest, format="mixed", utc=True, errors="coerce"))
@@ -312,7 +335,8 @@ def year_first(text: pd.Series) -> pd.Series:
     if parts.empty:
         return text
     day_first, month_first = (parts[0] > 12).any(), (parts[1] > 12).any()
-    if day_first == month_first:
+    changes = (parts.diff() != 0).sum()  # in 24/03/17 the last part may be the day, too
+    if day_first == month_first or changes[2] > changes[0]:
         example = text[parts.index[0]]
         raise ValueError(f"is the day or the month first in {example}? Write dates as 2024-03-17")
 
@@ -337,8 +361,8 @@ def repair(candles: pd.DataFrame) -> pd.DataFrame:
         raise ValueError("most rows have no usable prices: check the headings and separators")
     kept = candles.assign(high=np.fmax(candles.high, top), low=np.fmin(candles.low, bottom))[good]
     repeat = kept.index.duplicated(keep="last")
-    clashes = repeat & ~kept[PRICES].reset_index().duplicated(keep="last").to_numpy()
-    if clashes.sum() > 2 + 0.1 * len(kept):
+    exact_copies = kept[PRICES].reset_index().duplicated().sum()
+    if repeat.sum() - exact_copies > 2 + 0.1 * len(kept):
         raise ValueError("different bars share a time: times were rounded, or symbols are mixed")
     repairs = {
         "bad rows dropped": (~good).sum(),
@@ -394,7 +418,10 @@ def download_candles(symbol: str, interval: str) -> pd.DataFrame:
     """Top up the cache and return it. Only whole pages of finished candles ever reach it."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     cache = home / "onefile-rl" / f"{symbol}-{interval}.csv"
-    old = [load_candles(cache)] if cache.exists() else []
+    try:
+        old = [load_candles(cache)] if cache.exists() else []
+    except UsageError as error:
+        raise UsageError(f"the cache is damaged, so delete it: {error}") from error
     start_ms = int(old[0].index[-1].timestamp() * 1000) + 1 if old else 0
     new: list[pd.DataFrame] = []
     try:
@@ -419,8 +446,10 @@ def download_candles(symbol: str, interval: str) -> pd.DataFrame:
     finally:
         if new:
             cache.parent.mkdir(parents=True, exist_ok=True)
-            with atomic(cache) as file:
+            own = cache.with_suffix(f".{os.getpid()}")  # another run may be topping up too
+            with atomic(own) as file:
                 pd.concat(old + new).to_csv(file)
+            own.replace(cache)
     return load_candles(cache) if new else old[0]
 
 
@@ -516,16 +545,17 @@ class Market:
 
     def bars_per_year(self) -> float:
         times, year = self.candles.index, 365 * 86_400
-        if (times.day_of_week == 5).any():  # it trades every day, so missing bars are only missing
+        saturdays, sundays = (np.mean(times.day_of_week == day) for day in (5, 6))
+        if min(saturdays, sundays) > 0.1:  # it never closes, so missing bars are only missing
             return year / self.bar_seconds
         return year * (len(times) - 1) / (times[-1] - times[0]).total_seconds()
 
 
 def follow(actions: np.ndarray, position: int) -> np.ndarray:
     """The position after each bar, given the action for each (bar, position before it)."""
-    positions = []
-    for choices in NEXT_POSITION[[0, 1], actions].tolist():
-        position = choices[position]
+    positions, moves = [], NEXT_POSITION.tolist()  # lists are far quicker to index one by one
+    for action in actions.tolist():
+        position = moves[position][action[position]]
         positions.append(position)
     return np.array(positions)
 
@@ -790,10 +820,12 @@ def load_network(run_dir: str | Path) -> tuple[QNetwork, dict[str, Any]]:
 
 def load_policy(run_dir: str | Path) -> Callable[[np.ndarray], int]:
     """From a row of `make_features`, with the position appended, to BUY, HOLD or SELL."""
-    network, _ = load_network(run_dir)
+    network, saved = load_network(run_dir)
 
     def policy(obs: np.ndarray) -> int:
         *features, position = np.asarray(obs, np.float32)
+        if len(features) != len(saved["features"]):
+            raise UsageError(f"an observation is {', '.join(saved['features'])}, position")
         return int(greedy(network, torch.tensor([features]))[0, int(position)])
 
     return policy
@@ -814,8 +846,9 @@ def market_for(saved: dict[str, Any], args: argparse.Namespace) -> tuple[Market,
         )
         raise UsageError(f"the model needs bars of {wanted}, but {source} has bars of {given}")
     if missing := [name for name in saved["features"] if name not in market.features]:
-        raise UsageError(f"{source} lacks {', '.join(missing)}: use data like the training data")
-    return market, torch.tensor(market.features[saved["features"]].to_numpy(np.float32))
+        warn(f"Warning: {source} lacks {', '.join(missing)}; the model sees their training means")
+    features = market.features.reindex(columns=saved["features"])
+    return market, torch.tensor(features.to_numpy(np.float32))
 
 
 def evaluate(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
@@ -902,7 +935,7 @@ def sharpe_interval(
 
 def random_positions(market: Market, start: int, like: np.ndarray, rng: np.random.Generator) -> Any:
     """As many fills as the agent made, at random bars: the middle outcome of 21 tries."""
-    fills = max(int(np.count_nonzero(np.diff(like, prepend=0))), 1)
+    fills = np.count_nonzero(np.diff(like, prepend=0))
     flips = np.arange(len(like)) < fills
     tries = [(rng.permutation(flips).cumsum() % 2).astype(np.int8) for _ in range(21)]
     return sorted(tries, key=lambda positions: market.equity(start, positions)[-1])[10]
@@ -957,8 +990,7 @@ def draw_report(
     edges: list[int],
     results: dict[str, Any],
 ) -> None:
-    figure = Figure(figsize=(11, 8))
-    figure.subplots_adjust(left=0.08, right=0.98, top=0.86, bottom=0.05, hspace=0.2)
+    figure = Figure(figsize=(11, 8), layout=ConstrainedLayoutEngine(rect=(0, 0, 0.99, 0.9)))
     panels = figure.subplots(3, sharex=True, height_ratios=[3, 3, 1.4])
     price, wealth, losses = panels
     title = f"DQN on bars that it never saw: {results['source']}"
@@ -979,8 +1011,8 @@ def draw_report(
     for fold, (start, end) in enumerate(itertools.pairwise(edges), start=1):
         top = price.get_xaxis_transform()
         price.text(times[start], 0.97, f" fold {fold}", transform=top, va="top", color="0.4")
-        for axes in panels if fold % 2 == 0 else ():
-            axes.axvspan(times[start], times[end - 1], color="0.95", zorder=0)
+        for axes in panels:
+            axes.axvspan(times[start], times[end - 1], color="1" if fold % 2 else "0.95", zorder=0)
 
     styles = {"dqn": ("#1f5fbf", 1.8), "buy_and_hold": ("#f08c00", 1.4), "kdj": ("#9775c9", 0.9)}
     for order, (name, figures) in enumerate(results["strategies"].items()):
@@ -992,13 +1024,19 @@ def draw_report(
             losses.plot(times[shown], drawdown(equity[name])[shown], **style)
     losses.yaxis.set_major_formatter("{x:.0%}")
 
+    price.set_yscale("log")
+    wealth.set_yscale("log")
+    poorest = min(equity["dqn"].min(), equity["buy_and_hold"].min())
+    wealth.set_ylim(bottom=max(wealth.get_ylim()[0], poorest / 2))  # a ruined baseline may leave
     for axes in (price, wealth):
-        axes.set_yscale("log")
-        if axes.dataLim.y1 < 20 * axes.dataLim.y0:  # too narrow for ticks at powers of ten
-            axes.yaxis.set_major_locator(MaxNLocator(6))
+        low, high = axes.get_ylim()
+        ticks = MaxNLocator(6) if high < 15 * low else LogLocator(subs=(1, 3), numticks=20)
+        axes.yaxis.set_major_locator(ticks)
         axes.yaxis.set_major_formatter("{x:,.7g}")
         axes.minorticks_off()
-        axes.legend(loc=(0, 1), ncols=4, fontsize=9, frameon=False, columnspacing=1.2)
+        axes.legend(
+            loc=(0, 1), ncols=4, fontsize=8.5, frameon=False, columnspacing=1, handlelength=1
+        )
     for axes, name in zip(panels, ["Price", "Equity after costs", "Drawdown"], strict=True):
         axes.set(ylabel=name, xlim=(times[0], times[-1]))
         axes.spines[["top", "right"]].set_visible(False)
@@ -1012,12 +1050,12 @@ def print_verdict(results: dict[str, Any]) -> None:
     print(f"\n{results['source']}: {results['test_bars']:,} test bars, {period}, after costs")
     if results["simulated"]:
         print("The model learnt on SIMULATED prices, so this says nothing of any real market.")
-    headings = ["return", "CAGR", "Sharpe", "drawdown", "trades", "exposure"]
-    formats = ["+,.1%", "+,.1%", ".2f", ".1%", ",", ".0%"]
-    print(" " * 14, *(f"{heading:>10}" for heading in headings))
+    print(f"{'':14}{'return':>12}{'CAGR':>12}  Sharpe  drawdown  trades  exposure")
+    row = "{:14}{total_return:+12,.1%}{:>12}{sharpe:8.2f}{max_drawdown:10.1%}{trades:8,}"
+    row += "{exposure:10.0%}"
     for name, figures in results["strategies"].items():
-        cells = map(format, figures.values(), formats)
-        print(f"{LABELS[name]:<14}", *(f"{cell:>10}" for cell in cells))
+        cagr = f"{figures['cagr']:+,.1%}" if figures["cagr"] < 1000 else "-"  # from a few hours
+        print(row.format(LABELS[name], cagr, **figures))
     print(results["verdict"])
 
 

@@ -12,7 +12,7 @@
 """Double DQN with n-step returns on vectorised Gymnasium environments.
 
     python dqn_cartpole.py                                  # solves CartPole-v1 in seconds
-    python dqn_cartpole.py --env-id Acrobot-v1 --target-return -75
+    python dqn_cartpole.py --num-envs 16 --n-step 3 --tensorboard
     python dqn_cartpole.py --evaluate runs/NAME --capture-video
 
 Papers: DQN (Mnih et al. 2015), double targets (van Hasselt et al. 2016), n-step returns
@@ -104,6 +104,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error("the budget ends before learning starts: raise --total-timesteps")
     if args.buffer_size < max(args.batch_size, args.num_envs):
         parser.error("--buffer-size must be at least --batch-size and --num-envs")
+    if args.start_e < args.end_e:
+        parser.error(f"exploration only falls: --start-e must be at least --end-e ({args.end_e})")
     if args.selective_replay and args.num_envs > 1:
         parser.error("--selective-replay follows one episode at a time: add --num-envs 1")
     if args.shape_reward and "CartPole" not in args.env_id:
@@ -131,8 +133,8 @@ def inspect_env(args: argparse.Namespace) -> tuple[int, int, int]:
     if observations.shape is None or len(observations.shape) != 1:
         kind = f"{type(observations).__name__} of shape {observations.shape}"
         raise UsageError(f"observations must be flat vectors, but {args.env_id} gives a {kind}")
-    if args.capture_video and "rgb_array" not in env.metadata["render_modes"]:
-        raise UsageError(f"{args.env_id} draws no frames: leave out --capture-video")
+    if (args.render or args.capture_video) and "rgb_array" not in env.metadata["render_modes"]:
+        raise UsageError(f"{args.env_id} draws nothing: leave out --render and --capture-video")
     # Without any time limit, a greedy check might never end.
     own_limit = env.spec and env.spec.max_episode_steps
     args.max_episode_steps = args.max_episode_steps or own_limit or 10_000
@@ -320,9 +322,11 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
 
     def finished() -> bool:
         known = None not in (state.best_return, args.target_return)
-        solved = known and state.best_return >= args.target_return
+        solved = known and state.updates > 0 and state.best_return >= args.target_return
         return solved or state.steps >= args.total_timesteps
 
+    if finished():
+        print("This run has met its --target-return or --total-timesteps: raise it to go on.")
     with run.training(args.total_timesteps, state.steps):
         while not finished() and not run.interrupted:
             # Act.
@@ -342,11 +346,14 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
                 reward = shaped_reward(next_obs, terminated)
             step = Step(obs, action, reward, next_obs, terminated, done, keep=~resetting)
             obs, resetting = next_obs, done
-            episode.append(step)
-            if done[0] or not args.selective_replay:
-                for step in select_steps(episode, rng) if args.selective_replay else episode:
-                    replay.add(step)
-                episode.clear()
+            if not args.selective_replay:
+                replay.add(step)
+            else:
+                episode.append(step)
+                if done[0]:
+                    for selected in select_steps(episode, rng):
+                        replay.add(selected)
+                    episode.clear()
 
             # Learn.
             if state.steps > args.learning_starts and len(replay) > 0:
@@ -360,11 +367,12 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
                     state.updates += 1
 
             # Check the greedy policy and keep the best, because DQN can unlearn what it had.
+            # The target network plays: as a running mean of the online one, it is the steadier.
             if state.steps % args.check_every < args.num_envs or finished() or run.interrupted:
-                score, _ = play(online, check_envs, seed=int(rng.integers(2**31)))
+                score, _ = play(target, check_envs, seed=int(rng.integers(2**31)))
                 if state.best_return is None or score > state.best_return:
                     state.best_return = score
-                    best.load_state_dict(online.state_dict())
+                    best.load_state_dict(target.state_dict())
                     if args.render:
                         watch(args, lambda obs: greedy(best, obs[None])[0] + first_action, "human")
                 mean_return, completed = np.mean(recent, axis=0) if recent else (None, None)
@@ -426,9 +434,12 @@ def load_policy(run_dir: str | Path) -> Callable[[np.ndarray], int]:
 
 
 def evaluate(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    network, _ = load_network(folder)
+    if list(inspect_env(args)[:2]) != load_file(folder / "policy.pt")["shape"][:2]:
+        raise UsageError(f"{args.env_id} has other observations or actions than this policy knows")
     # Training and its checks take seeds below 2**31, so these episodes are new to the policy.
     seed = 2**31 + args.seed * FINAL_EPISODES
-    score, completed = play(load_network(folder)[0], make_envs(args, FINAL_EPISODES), seed)
+    score, completed = play(network, make_envs(args, FINAL_EPISODES), seed)
     if args.capture_video:
         save_gif(folder / "policy.gif", watch(args, load_policy(folder), "rgb_array"), fps=50)
     if args.render:
@@ -732,7 +743,6 @@ def main(argv: list[str] | None = None) -> None:
         args = parse_args(argv)
         torch.set_num_threads(1)  # more threads only slow down matrices of this size
         if args.evaluate:
-            inspect_env(args)
             folder = Path(args.evaluate)
             results = evaluate(args, folder)
         else:

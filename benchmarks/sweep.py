@@ -86,6 +86,8 @@ def plan(argv: list[str]) -> tuple[argparse.Namespace, list[Job]]:
     args, fixed = parser.parse_args(argv[:split]), argv[split + 1 :]
     if not args.script.is_file():
         parser.error(f"{args.script} does not exist")
+    if args.out.is_file():
+        parser.error(f"--out {args.out} is a file: name a folder")
     if args.jobs is not None and args.jobs < 1:
         parser.error("--jobs must be at least 1")
     if any(len(axis) < 2 for axis in args.vary):
@@ -106,7 +108,7 @@ def plan(argv: list[str]) -> tuple[argparse.Namespace, list[Job]]:
         home = args.out.resolve() / quote(",".join(pairs), safe="=,")
         record = home / "flags.json"
         made_by = [args.script.name, *flags]
-        if record.is_file() and json.loads(record.read_bytes()) != made_by:
+        if any(home.glob("*/config.json")) and json.loads(record.read_bytes()) != made_by:
             parser.error(f"{home} holds runs of another script or flags: pick another --out")
         home.mkdir(parents=True, exist_ok=True)
         record.write_text(json.dumps(made_by))
@@ -205,6 +207,8 @@ def cell(values: list[float]) -> str:
         return "-"
     mean, margin = mean_and_margin(values)
     digits = ",.0f" if abs(mean) >= 1000 else ".1f" if abs(mean) >= 20 else ".2f"
+    if 0 < max(map(abs, values)) < 0.1:
+        digits = ".2g"
     if len(values) == 1:
         return f"{mean:{digits}}"
     return (
@@ -215,7 +219,7 @@ def cell(values: list[float]) -> str:
 def report(jobs: list[Job], args: argparse.Namespace) -> None:
     runs = [(job, read_results(job)) for job in jobs]
     keys = list(dict.fromkeys(key for _, results in runs for key in results))
-    metrics = args.metric or [key for key in DEFAULT_METRICS if key in keys]
+    metrics = args.metric or [key for key in DEFAULT_METRICS if key in keys] or keys[:1]
     if unknown := [metric for metric in metrics if metric not in keys]:
         sys.exit(f"error: results.json has no {unknown[0]}; it has {', '.join(keys)}")
     with (args.out / "runs.csv").open("w", newline="", encoding="utf-8") as file:
@@ -225,7 +229,8 @@ def report(jobs: list[Job], args: argparse.Namespace) -> None:
 
     groups: dict[str, list[dict[str, float]]] = {}
     for job, results in runs:
-        groups.setdefault(job.variant, []).append(results)
+        mark = " (SIMULATED)" if results.get("simulated") else ""
+        groups.setdefault(job.variant + mark, []).append(results)
     figure = Figure(figsize=(8, 1.3 + 0.5 * len(groups)), layout="constrained")
     axes = figure.subplots()
     table = [["variant", "seeds", *metrics], ["---"] * (len(metrics) + 2)]

@@ -28,6 +28,7 @@ if args.fragile and args.seed == "2" and not args.resume:
     sys.exit("error: it broke")
 score = int(args.seed) * float(args.gain or 1)
 results = {"eval_return": score, "deep": {"resumed": bool(args.resume)}}
+results["simulated"] = args.gain == "-2"
 (folder / "results.json").write_text(json.dumps(results))
 """
 
@@ -48,7 +49,7 @@ def test_the_table_has_means_and_t_intervals(run, tmp_path):
     run("--seeds 1-2 3 --vary gain 1 -2")
     table = (tmp_path / "out/table.md").read_text()
     assert "| gain=1 | 3 | 2.00 +/- 2.48 (1.00 to 3.00) |" in table  # 4.303 / sqrt(3)
-    assert "| gain=-2 | 3 | -4.00 +/- 4.97 (-6.00 to -2.00) |" in table
+    assert "| gain=-2 (SIMULATED) | 3 | -4.00 +/- 4.97 (-6.00 to -2.00) |" in table
     assert (tmp_path / "out/plot.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -188,7 +188,8 @@ def test_predict_evaluate_and_load_policy_agree(tmp_path, capsys):
     ar1_candles(100, 0, seed=1, bar="h").to_csv(newer)
     assert "needs bars of 1 days" in refusal(capsys, "--predict", run, "--data", newer)
     CANDLES.drop(columns="volume").to_csv(newer)
-    assert "lacks volume" in refusal(capsys, "--predict", run, "--data", newer)
+    dqn_btc.main(["--predict", str(run), "--data", str(newer)])
+    assert "lacks volume" in capsys.readouterr().err
 
 
 def test_a_simulated_run_is_marked_and_cannot_predict(tmp_path, capsys):

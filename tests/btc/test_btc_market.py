@@ -79,6 +79,12 @@ def test_sharpe_is_annualised_for_the_bar_length(bar, expected):
     assert market.bars_per_year() == pytest.approx(expected, rel=0.005)
 
 
+def test_a_stray_weekend_bar_does_not_change_the_year():
+    candles = ar1_candles(700, 0, seed=1)
+    kept = candles[(candles.index.day_of_week < 5) | (np.arange(700) < 7)]
+    assert Market(kept, "", 0, 0).bars_per_year() == pytest.approx(261, rel=0.01)
+
+
 def test_the_interval_covers_no_difference_and_finds_a_real_one():
     rng = np.random.default_rng(0)
     a, b = 1000 * np.cumprod(1 + rng.normal(0, 0.02, (2, 1460)), axis=1)

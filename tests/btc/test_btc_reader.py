@@ -55,6 +55,13 @@ EXPORTS = {
     "month names": dated('"%b %d, %Y"'),
     "excel month names": dated("%d-%b-%y"),
     "compact dates": dated("%Y%m%d"),
+    "compact times": dated("%Y%m%d%H%M"),
+    "compact date and clock": dated("%Y%m%d,%H%M%S").replace("Date", "<DATE>,<TIME>"),
+    "hour and half of the day": dated("%Y-%m-%d %I-%p"),
+    "javascript": dated("%a %b %d %Y 02:00:00 GMT+0200 (EET)"),
+    "prefixed headings": stamped(str, "window_start,X.Open,X.High,X.Low,X.Close,Volume X"),
+    "row numbers first": stamped(lambda s: f"{s // 86_400 % 99},{s}", ",MTS,o,h,l,c,v"),
+    "rupees": dated("%Y-%m-%d", ",", lambda x: f'"\u20b9{x:,.2f}"'),
     "zoned": dated("%Y-%m-%dT08:00:00+08:00"),
     "german": dated("%d.%m.%Y", ";", german),
     "quoted decimal commas": dated("%Y-%m-%d", ",", lambda x: f'"{german(x)}"'),
@@ -130,6 +137,16 @@ def test_a_bad_first_row_without_headings_is_counted(tmp_path, capsys):
     assert "1 bad rows" in capsys.readouterr().err
 
 
+def test_millions_without_decimals(tmp_path):
+    text = dated("%Y-%m-%d", ",", lambda x: f'"{x * 1000:,.0f}"')
+    np.testing.assert_allclose(read(tmp_path, text), CANDLES * 1000)
+
+
+@pytest.mark.parametrize("tail", [",1.5", ",1,1"])
+def test_unknown_columns_without_headings_are_not_guessed(tmp_path, tail):
+    assert list(read(tmp_path, stamped(str, None, tail))) == list(CANDLES)
+
+
 def test_a_last_line_cut_inside_its_close_is_dropped(tmp_path):
     cut = PLAIN[: PLAIN.rindex(",") - 5]
     np.testing.assert_allclose(read(tmp_path, cut), CANDLES[:-1])
@@ -150,6 +167,8 @@ REFUSED = {
     "cannot read times": dated("00:00.0"),
     "no open prices": "snapped_at,price,market_cap,total_volume\n2013-04-28,135.3,1,0\n",
     "no candles found": "",
+    "rename its headings": stamped(str, "Fecha,Apertura,Alto,Bajo,Cierre,Volumen,Cambio", ",1"),
+    "month first in 15/01": dated("%y/%m/%d"),
     "no bars": "time,open,high,low,close\n",
     "one symbol": "Price,Close,Close,High,High,Low,Low,Open,Open\n2020-01-01" + ",1" * 8,
     "check the headings": PLAIN.replace("High,Low", "Low,High"),

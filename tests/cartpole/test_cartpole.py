@@ -140,7 +140,7 @@ def test_double_target_by_hand():
 def test_it_learns_the_chains_q_values(train):
     folder = train(
         "--env-id Chain-v0 --gamma 0.5 --n-step 1 --end-e 1 --learning-starts 100 --num-envs 4 "
-        "--total-timesteps 1600 --check-every 1600 --learning-rate 0.002 --hidden-size 16"
+        "--total-timesteps 2400 --check-every 2400 --learning-rate 0.002 --tau 0.05"
     )
     values = dqn_cartpole.load_network(folder)[0](torch.eye(3))
     torch.testing.assert_close(values, torch.tensor([[1, 2.5], [1, 5], [1, 10]]), atol=0.1, rtol=0)
@@ -204,6 +204,8 @@ def test_evaluation_repeats_and_the_gif_moves(train, capsys):
         gif.seek(gif.n_frames - 1)
         assert first.std() > 5 and (np.array(gif.convert("L")) != first).any()
     assert type(dqn_cartpole.load_policy(folder)(np.zeros(4))) is int
+    with pytest.raises(SystemExit, match=r"^2$"):
+        dqn_cartpole.main(["--evaluate", str(folder), "--env-id", "Acrobot-v1"])
 
 
 def test_an_input_that_never_varies_is_harmless():
@@ -220,6 +222,8 @@ def test_an_input_that_never_varies_is_harmless():
         ("--env-id Blackjack-v1", "flat vectors"),
         ("--env-id Nothing-v1", "cannot make"),
         ("--env-id Acrobot-v1 --shape-reward", "CartPole only"),
+        ("--start-e 0", "--end-e"),
+        ("--env-id Chain-v0 --render", "draws nothing"),
         ("--selective-replay", "--num-envs 1"),
         ("--total-timesteps 200", "before learning starts"),
     ],
