@@ -74,9 +74,9 @@ SMOKE |= {"hidden_size": 16, "batch_size": 32, "check_every": 100, "eval_episode
 # Steps of the batched physics are nearly free, so those runs take far more of them per update.
 PACE_FLAGS = ["total_timesteps", "num_envs", "train_frequency", "check_every"]
 PACE = {
-    "simple_tag": [2_000_000, 128, 128, 64_000],
-    "simple_spread": [6_000_000, 128, 128, 64_000],
-    "not batched": [200_000, 16, 16, 10_000],
+    "simple_tag": [1_280_000, 128, 128, 64_000],
+    "simple_spread": [2_560_000, 128, 128, 32_000],
+    "not batched": [100_000, 16, 8, 10_000],
 }
 
 
@@ -99,6 +99,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
     flag = parser.add_argument_group("learning").add_argument
     flag("--critic", choices=["central", "local"], default="central", help="MADDPG or DDPG")
+    flag("--others-scale", type=rate, help="on a critic's view of others; 0.1 in chases, else 1")
     flag("--hidden-size", type=count, default=64, help="width of the two hidden layers")
     flag("--learning-rate", type=rate, default=2e-3, help="of the critics, at the start")
     flag("--actor-learning-rate", type=rate, default=3e-3, help="of the actors, at the start")
@@ -107,7 +108,6 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     flag("--gamma", type=share, default=0.85, help="discount")
     flag("--tau", type=share, default=0.1, help="how far the target networks move per update")
     flag("--exploration-noise", type=share, default=0.5, help="deviation, on actions in [-1, 1]")
-    flag("--reward-scale", type=rate, help="for the critics; 0.1 where a touch pays 10, else 1")
     flag("--learning-starts", type=number(int, 0), default=5000, help="random steps, at first")
 
     flag = parser.add_run_flags()
@@ -122,7 +122,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     pace = PACE[task if is_batched(args) else "not batched"]
     for name, default in zip(PACE_FLAGS, pace, strict=True):
         setattr(args, name, getattr(args, name) or default)
-    args.reward_scale = args.reward_scale or (0.1 if task in CHASES else 1.0)
+    args.others_scale = args.others_scale or (0.1 if task in CHASES else 1.0)
     if not isinstance(args.env_kwargs.get("max_cycles", 0), int | float) and args.env_id in MPE:
         parser.error("--env-kwargs max_cycles must be a number of steps")
     if args.total_timesteps < args.learning_starts + args.train_frequency:
@@ -524,19 +524,23 @@ def others(seats: list[int], n: int) -> Tensor:
 class Critics(nn.Module):
     """A Q-function for each learner. A central one also sees what all the others see and do."""
 
-    def __init__(self, team: Team, hidden_size: int, central: bool) -> None:
+    def __init__(self, team: Team, hidden_size: int, central: bool, others_scale: float) -> None:
         super().__init__()
         watched = others(team.seats.tolist(), len(team.agents))
         self.watched = nn.Buffer(watched if central else watched[:, :0], persistent=False)
         self.seats = nn.Buffer(team.seats, persistent=False)
+        # Predators share their reward. Seen at full strength, the first to learn explains all of
+        # it, and another can settle for keeping out of the way. Faint, each finds its own part.
+        self.others_scale = others_scale
         inputs = (1 + self.watched.shape[1]) * sum(widths(team.agents))
         self.net = MLPs(len(self.seats), inputs, hidden_size, 1)
 
     def forward(self, obs: Tensor, action: Tensor, own: Tensor | None = None) -> Tensor:
         """Values (batch, learners). Each critic takes its own agent's action from `own`."""
         own = action.index_select(1, self.seats) if own is None else own
-        rest = torch.cat([obs, action], dim=2).index_select(1, self.watched.flatten())
-        x = torch.cat([obs.index_select(1, self.seats), own, rest.view(*own.shape[:2], -1)], dim=2)
+        rest = self.others_scale * torch.cat([obs, action], dim=2)
+        rest = rest.index_select(1, self.watched.flatten()).view(*own.shape[:2], -1)
+        x = torch.cat([obs.index_select(1, self.seats), own, rest], dim=2)
         return self.net(x).squeeze(2)
 
 
@@ -637,11 +641,12 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     device = pick_device(args.device, auto="cpu")  # networks this small are fastest there
     torch.manual_seed(args.seed)
     actors, novices = Actors(agents, seats, args.hidden_size), Team(agents, seats)
-    online = Networks(actors, Critics(actors, args.hidden_size, args.critic == "central"))
+    critics = Critics(actors, args.hidden_size, args.critic == "central", args.others_scale)
+    online = Networks(actors, critics)
     for module in (online, novices, opponents):
         module.to(device)
     target, best = copy.deepcopy(online), copy.deepcopy(actors)
-    rates = {online.critics: args.learning_rate, actors: args.actor_learning_rate}
+    rates = {critics: args.learning_rate, actors: args.actor_learning_rate}
     groups = [{"params": module.parameters(), "lr": rate} for module, rate in rates.items()]
     optimizer = torch.optim.Adam(groups, fused=True)
     replay = ReplayBuffer(args.buffer_size, actors)
@@ -667,8 +672,7 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
             action = joint_action(seen, team, opponents, args.exploration_noise)
             next_obs, reward, terminated, done = envs.step(action.cpu().numpy())
             reward, discount = reward[:, seats], args.gamma * (1 - terminated[:, seats])
-            transition = seen, action, reward * args.reward_scale, next_obs, discount
-            replay.add(Batch(*map(torch.as_tensor, transition)))
+            replay.add(Batch(*map(torch.as_tensor, (seen, action, reward, next_obs, discount))))
             state.steps += len(obs)
             returns += reward.mean(axis=1).sum() / args.num_envs
             obs = next_obs[~done]
@@ -835,17 +839,17 @@ def play(
     return total / episodes
 
 
-def score(args: argparse.Namespace, team: Team, opponents: Team) -> dict[str, Any]:
+def score(args: argparse.Namespace, team: Team, opponents: Team, episodes: int) -> dict[str, Any]:
     """Returns and measures on the environment itself, never on the batched physics."""
-    envs = Copies([make_env(args) for _ in range(min(args.eval_episodes, 50))], team.agents)
+    envs = Copies([make_env(args) for _ in range(min(episodes, 50))], team.agents)
     total, measured = np.zeros(len(team.agents)), []
-    for start in range(0, args.eval_episodes, len(envs.envs)):
-        count = min(len(envs.envs), args.eval_episodes - start)
+    for start in range(0, episodes, len(envs.envs)):
+        count = min(len(envs.envs), episodes - start)
         # Training and its checks take seeds below 2**32, so these episodes are new to the policy.
         seed = 2**32 + args.seed * 100_003 + start
         total += count * play(envs, team, opponents, count, seed)
         measured += [measure(task_name(args), infos) for infos in envs.infos]
-    each = total / args.eval_episodes
+    each = total / episodes
     results = {"eval_return": float(each[team.seats.tolist()].mean())}
     results |= {key: float(np.mean([row[key] for row in measured])) for key in measured[0]}
     return results | {"agent_returns": {agent.name: each[agent.seat] for agent in team.agents}}
@@ -867,8 +871,9 @@ def evaluate(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     agents = inspect_env(args)
     seats, opponents = pick_sides(args, agents)
     actors = select(load_actors(folder), agents, seats, folder)
-    results = score(args, actors, opponents)
-    results["random_return"] = score(args, Team(agents, seats), opponents)["eval_return"]
+    results = score(args, actors, opponents, args.eval_episodes)
+    baseline = score(args, Team(agents, seats), opponents, min(args.eval_episodes, 200))
+    results["random_return"] = baseline["eval_return"]
     if args.capture_video:
         save_gif(folder / "policy.gif", watch(args, actors, opponents, "rgb_array"), fps=10)
     if args.render:

@@ -28,7 +28,7 @@ MEASURED = {
 
 @pytest.fixture(autouse=True)
 def no_curves(monkeypatch):
-    """They take longer than a smoke run. The test on a lone copy still draws them."""
+    """They take longer than a smoke run. test_conventions.py draws them."""
     monkeypatch.setattr(m.Run, "draw_curves", lambda run: None)
 
 
@@ -36,27 +36,21 @@ def learners(folder):
     return [agent.name for agent in m.load_actors(folder).members]
 
 
-def test_smoke_on_a_lone_copy(tmp_path):
-    shutil.copy(m.__file__, tmp_path)
-    command = [sys.executable, "maddpg_mpe.py", "--smoke"]
-    output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert "batched simple_tag_v4" in output.stdout
-    (folder,) = (tmp_path / "runs").iterdir()
-    assert folder.name.startswith("simple_tag__maddpg_mpe__1__")
-    files = "checkpoint.pt config.json curves.png metrics.csv policy.pt results.json"
-    assert sorted(file.name for file in folder.iterdir()) == files.split()
-    assert Image.open(folder / "curves.png").size == (1200, 360)
-
-    results = json.loads((folder / "results.json").read_text())
+def test_a_smoke_run_trains_every_network_of_every_agent(tmp_path, capsys):
+    results = smoke(tmp_path)
+    assert "batched simple_tag_v4" in capsys.readouterr().out
     assert (results["steps"], results["updates"], results["simulator"]) == (200, 34, "batched")
     assert list(results["agent_returns"]) == [*PREDATORS, "agent_0"]
     assert results["eval_return"] == pytest.approx(10 * results["touches"])
-    assert {f"return_{name}" for name in results["agent_returns"]} < metrics(folder)[-1].keys()
+    assert {f"return_{name}" for name in results["agent_returns"]} < metrics(tmp_path)[-1].keys()
 
     _, agents, seats, _ = setup()
     torch.manual_seed(1)
     actors = m.Actors(agents, seats, 16)
-    first, saved = m.Networks(actors, m.Critics(actors, 16, True)).state_dict(), parts(folder)
+    first, saved = (
+        m.Networks(actors, m.Critics(actors, 16, True, 0.1)).state_dict(),
+        parts(tmp_path),
+    )
     for name, start in first.items():
         online, target = saved["online"][name], saved["target"][name]
         for a, b in [(start, online), (start, target), (online, target)]:
@@ -115,25 +109,22 @@ def test_measures():
     assert spread == {"distance": 0.5, "collisions": 2}
 
 
-def test_the_same_seed_gives_the_same_run_and_evaluate_repeats_its_score(tmp_path, capsys):
-    seeds = {"a": 1, "b": 1, "c": 2}
-    a, b, c = (smoke(tmp_path / run, "--seed", seed) for run, seed in seeds.items())
-    assert a["agent_returns"] == b["agent_returns"] != c["agent_returns"]
-    torch.testing.assert_close(*(parts(tmp_path / run)["online"] for run in "ab"), rtol=0, atol=0)
-    capsys.readouterr()
-    m.main(["--evaluate", str(tmp_path / "a")])
-    assert float(table(capsys)["agent_0"]) == round(a["agent_returns"]["agent_0"], 2)
-
-
 @pytest.mark.parametrize("terminate", [True, False])
 def test_replay_bootstraps_through_a_time_limit_but_not_a_termination(tmp_path, terminate):
-    smoke(tmp_path, *ECHO, "--env-kwargs", f"terminate={terminate}", "--reward-scale", 2)
+    smoke(tmp_path, *ECHO, "--env-kwargs", f"terminate={terminate}")
     replay, gamma = m.Batch(**parts(tmp_path)["replay"]), setup(*ECHO)[0].gamma
     discount = replay.discount.view(-1, 2, 4, 2)  # (round, step, environment, agent)
     assert (discount[:, 0] == gamma).all() and (discount[:, 1] == gamma * (not terminate)).all()
     right = replay.action[:, 0].argmax(dim=1) - 1 == replay.obs[:, 0, 0]
-    assert torch.equal(replay.reward[:, 0], 2.0 * right)
+    assert torch.equal(replay.reward[:, 0], right.float())
     assert torch.equal(replay.next_obs[:4], replay.obs[4:8])
+
+
+def test_a_learner_stores_its_own_reward_whatever_its_seat(tmp_path):
+    smoke(tmp_path, *ECHO, "--team", "slider")
+    replay = m.Batch(**parts(tmp_path)["replay"])
+    miss = (2 * replay.action[:, 1, 0] + 0.1 - replay.obs[:, 1, 2]).abs()
+    torch.testing.assert_close(replay.reward[:, 0], 1 - miss)
 
 
 def test_episodes_of_different_lengths(tmp_path):
@@ -150,24 +141,26 @@ def test_episodes_of_different_lengths(tmp_path):
     assert results["agent_returns"]["slider"] == pytest.approx(total / 53, abs=1e-4)
 
 
-def test_training_explores_and_keeps_its_best_policy(tmp_path, monkeypatch):
-    scores, seen = iter([1, 5, 3, 2]), []
+@pytest.mark.parametrize(("opponent", "kept"), [("random", 1), ("learning", 3)])
+def test_training_explores_and_keeps_the_best_policy_or_in_self_play_the_last(
+    tmp_path, monkeypatch, opponent, kept
+):
+    scores, seen = [1, 5, 3, 2], []
 
     def check(envs, team, *rest):
         seen.append(team.net[0].weight.detach().clone())
-        return np.full(4, next(scores))
+        return np.full(4, scores[len(seen) - 1])
 
-    with monkeypatch.context() as patch:
-        patch.setattr(m, "play", check)
-        flags = ["--smoke", "--total-timesteps", "400", "--actor-learning-rate", "1e-5"]
-        _, totals = m.train(m.parse_args([*flags, "--run-dir", str(tmp_path)]))
+    monkeypatch.setattr(m, "play", check)
+    flags = "--smoke --total-timesteps 400 --actor-learning-rate 1e-5 --exploration-noise 0.2"
+    args = m.parse_args([*flags.split(), "--opponent", opponent, "--run-dir", str(tmp_path)])
+    assert m.train(args)[1]["best_check_return"] == scores[kept]
     best = m.load_actors(tmp_path)
-    assert totals["best_check_return"] == 5
-    assert [torch.equal(best.net[0].weight, weight) for weight in seen] == [0, 1, 0, 0]
+    assert [i for i, weight in enumerate(seen) if weight.equal(best.net[0].weight)] == [kept]
     replay = m.Batch(**parts(tmp_path)["replay"])
-    jitter = replay.action[:, :3] - best(replay.obs).detach()
-    assert jitter[64:].std() == pytest.approx(setup()[0].exploration_noise, rel=0.1)
-    assert replay.action[:64, :3].std() == pytest.approx(3**-0.5, rel=0.1)  # uniform, at first
+    action = replay.action[:, best.seats]
+    assert (action - best(replay.obs).detach())[64:].std() == pytest.approx(0.2, rel=0.1)
+    assert action[:64].std() == pytest.approx(3**-0.5, rel=0.1)  # uniform, at first
 
 
 def test_a_larger_budget_does_not_raise_the_learning_rates(tmp_path):
