@@ -27,7 +27,6 @@ widest agent. To change it, start at `Actors`, `Critics`, `td_target` or `actor_
 from __future__ import annotations
 
 import argparse
-import ast
 import atexit
 import copy
 import csv
@@ -49,7 +48,7 @@ from datetime import datetime
 from importlib.metadata import version
 from itertools import compress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, NoReturn
+from typing import Any, BinaryIO, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -72,11 +71,11 @@ SMOKE = {"total_timesteps": 200, "learning_starts": 64, "num_envs": 4, "train_fr
 SMOKE |= {"hidden_size": 16, "batch_size": 32, "check_every": 100, "eval_episodes": 4}
 
 # Steps of the batched physics are nearly free, so those runs take far more of them per update.
-PACE_FLAGS = ["total_timesteps", "num_envs", "train_frequency", "check_every"]
-PACE = {
-    "simple_tag": [1_280_000, 128, 128, 64_000],
-    "simple_spread": [2_560_000, 128, 128, 32_000],
-    "not batched": [100_000, 16, 8, 10_000],
+PACE = {"total_timesteps": 100_000, "num_envs": 16, "train_frequency": 8, "check_every": 10_000}
+BATCHED_PACE = {"num_envs": 128, "train_frequency": 128}
+BATCHED_BUDGETS = {
+    "simple_tag": {"total_timesteps": 1_280_000, "check_every": 64_000},
+    "simple_spread": {"total_timesteps": 1_920_000, "check_every": 32_000},
 }
 
 
@@ -86,7 +85,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
     flag = parser.add_argument_group("task").add_argument
     flag("--env-id", default="simple_tag", help="an mpe2 name, or module:name")
-    flag("--env-kwargs", type=keywords, nargs="+", default={}, help="KEY=VALUE ..., or JSON")
+    flag("--env-kwargs", action=Keywords, nargs="+", default={}, help="KEY=VALUE ..., or JSON")
     flag("--opponent", default="random", help="random, learning, or an earlier run's folder")
     flag("--team", nargs="+", metavar="PREFIX", help="the agents that face the opponent")
     flag("--eval-episodes", type=count, default=1000, help="episodes behind the final scores")
@@ -99,7 +98,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
     flag = parser.add_argument_group("learning").add_argument
     flag("--critic", choices=["central", "local"], default="central", help="MADDPG or DDPG")
-    flag("--others-scale", type=rate, help="on a critic's view of others; 0.1 in chases, else 1")
+    flag("--others-scale", type=rate, help="factor on others in a critic; 0.1 for predators")
     flag("--hidden-size", type=count, default=64, help="width of the two hidden layers")
     flag("--learning-rate", type=rate, default=2e-3, help="of the critics, at the start")
     flag("--actor-learning-rate", type=rate, default=3e-3, help="of the actors, at the start")
@@ -115,16 +114,11 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     flag("--capture-video", action="store_true", help="write policy.gif")
 
     args = parser.parse_run(argv)
-    if isinstance(args.env_kwargs, list):
-        args.env_kwargs = {key: value for word in args.env_kwargs for key, value in word.items()}
     args.env_id = full_name(args.env_id)
     task = task_name(args)
-    pace = PACE[task if is_batched(args) else "not batched"]
-    for name, default in zip(PACE_FLAGS, pace, strict=True):
+    pace = BATCHED_PACE | BATCHED_BUDGETS[task] if simulator(args) == "batched" else PACE
+    for name, default in (pace | {"others_scale": 0.1 if task in PREDATOR_TASKS else 1.0}).items():
         setattr(args, name, getattr(args, name) or default)
-    args.others_scale = args.others_scale or (0.1 if task in CHASES else 1.0)
-    if not isinstance(args.env_kwargs.get("max_cycles", 0), int | float) and args.env_id in MPE:
-        parser.error("--env-kwargs max_cycles must be a number of steps")
     if args.total_timesteps < args.learning_starts + args.train_frequency:
         parser.error("the budget ends before learning starts: raise --total-timesteps")
     if args.buffer_size < max(args.batch_size, args.num_envs):
@@ -132,25 +126,29 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     return args
 
 
-def keywords(text: str) -> dict[str, Any]:
-    """An argparse type: a JSON object, or KEY=VALUE with a value in JSON, Python or plain text."""
-    key, equals, value = text.partition("=")
-    for parse in (ast.literal_eval, json.loads):
-        with suppress(ValueError, SyntaxError):
-            value = parse(value)
-            break
-    try:
-        given = {key: value} if equals and key.isidentifier() else {**json.loads(text)}
-        return json.loads(json.dumps(given, allow_nan=False))  # as config.json will give it back
-    except (ValueError, TypeError):
-        raise argparse.ArgumentTypeError(f"{text} is neither KEY=VALUE nor a JSON object") from None
+class Keywords(argparse.Action):
+    """Adds KEY=VALUE words or JSON objects to the dict so far, which may be a saved run's."""
+
+    PYTHON: ClassVar = {"True": "true", "False": "false", "None": "null"}
+
+    def __call__(self, parser: Any, args: Any, words: Any, flag: str | None = None) -> None:
+        for word in words:
+            key, equals, value = word.partition("=")
+            with suppress(ValueError):  # or else it is plain text
+                value = json.loads(self.PYTHON.get(value, value))
+            try:
+                given = {key: value} if equals and key.isidentifier() else {**json.loads(word)}
+                json.dumps(given, allow_nan=False)  # as config.json must
+            except (ValueError, TypeError):
+                parser.error(f"{flag} {word} is neither KEY=VALUE nor a JSON object")
+            setattr(args, self.dest, getattr(args, self.dest) | given)
 
 
 # ---- Environment ---------------------------------------------------------------------------------
 
 MPE = {name.removeprefix("mpe/"): module for name, module in mpe_environments.items()}
-CHASES = ["simple_tag", "simple_world_comm"]
-MEASURED = [*CHASES, "simple_spread", "simple_speaker_listener", "simple_adversary"]  # by the paper
+PREDATOR_TASKS = ["simple_tag", "simple_world_comm"]
+MEASURED = [*PREDATOR_TASKS, "simple_spread", "simple_speaker_listener", "simple_adversary"]
 TEAMS = {  # who faces the opponent, by the start of their names; elsewhere, everyone cooperates
     "simple_tag": ["adversary"],
     "simple_world_comm": ["adversary", "leadadversary"],
@@ -187,7 +185,7 @@ def make_env(args: argparse.Namespace, **extra: Any) -> ParallelEnv:
         maker = pkgutil.resolve_name(args.env_id)
         env = getattr(maker, "parallel_env", maker)(**kwargs)
     except Exception as error:  # an environment refuses its arguments in any way it likes
-        mend = "check --env-id and --env-kwargs"
+        mend = "leave out --render and --capture-video" if extra else "check --env-kwargs"
         raise UsageError(f"cannot make {args.env_id}: {error}; {mend}") from error
     if not isinstance(env, ParallelEnv):
         raise UsageError(f"{args.env_id} gives no ParallelEnv: name a function or class that does")
@@ -236,12 +234,20 @@ def describe_agent(env: ParallelEnv, seat: int, is_mpe: bool) -> Agent:
 
 
 def inspect_env(args: argparse.Namespace) -> list[Agent]:
-    """Refuse what MADDPG cannot play, and describe the agents."""
-    with closing(make_env(args)) as env:
-        if args.capture_video and "rgb_array" not in env.metadata.get("render_modes", []):
-            raise UsageError(f"{args.env_id} draws no frames: leave out --capture-video")
-        seats = range(len(env.possible_agents))
-        return [describe_agent(env, seat, args.env_id in MPE) for seat in seats]
+    """Refuse what MADDPG cannot play or show, and describe the agents."""
+    env = make_env(args)
+    agents = [describe_agent(env, seat, args.env_id in MPE) for seat in range(env.max_num_agents)]
+    env.close()
+    if args.env_id in MPE and not isinstance(env.unwrapped.max_cycles, int | float):
+        raise UsageError("--env-kwargs max_cycles must be a number of steps")
+    if args.capture_video or args.render:
+        with closing(make_env(args, render_mode="rgb_array")) as env:
+            env.reset(seed=args.seed)
+            draws = type(env).render is not ParallelEnv.render
+            if not draws or (args.capture_video and env.render() is None):
+                mend = "leave out --render and --capture-video"
+                raise UsageError(f"{args.env_id} draws no frames: {mend}")
+    return agents
 
 
 def widths(agents: list[Agent]) -> tuple[int, int]:
@@ -279,6 +285,8 @@ class Copies:
         return np.array([pad(obs, self.agents) for obs in firsts])
 
     def step(self, action: np.ndarray) -> Outcome:
+        if not np.isfinite(action).all():
+            raise FloatingPointError("the actions are not finite")
         steps = [self.step_one(i, row) for i, row in zip(self.playing, action, strict=True)]
         outcome = Outcome(*map(np.array, zip(*steps, strict=True)))
         self.playing = list(compress(self.playing, ~outcome.done))
@@ -312,11 +320,11 @@ class Particles:
     DT, DAMPING, CONTACT_FORCE, CONTACT_MARGIN = 0.1, 0.25, 100, 1e-3
     MOVES = np.array([0, -1, 1, -1j, 1j])  # the discrete actions
 
-    def build(self, bodies: list[tuple], landmarks: int, solid: float, extent: float) -> None:
-        """Each agent's (size, accel, max_speed); the landmarks' number, solid radius and range."""
+    def build(self, bodies: list[tuple], landmarks: int, radius: float, extent: float) -> None:
+        """Each agent's (size, accel, max_speed); the landmarks' number, radius and range."""
         self.size, self.accel, self.max_speed = np.transpose(bodies)
         self.others = others(list(range(len(bodies))), len(bodies)).numpy()
-        self.obstacle_size = np.full(landmarks if solid else 0, solid)
+        self.obstacle_size = np.full(landmarks if radius else 0, radius)  # at 0, none is solid
         self.num_landmarks, self.extent = landmarks, extent
 
     def reset(self, count: int, seed: int) -> np.ndarray:
@@ -371,14 +379,15 @@ class Tag(Particles):
 
     def __post_init__(self) -> None:
         bodies = [(0.075, 3, 1.0)] * self.num_adversaries + [(0.05, 4, 1.3)] * self.num_good
-        self.build(bodies, self.num_obstacles, solid=0.2, extent=0.9)
+        self.build(bodies, self.num_obstacles, radius=0.2, extent=0.9)
         self.prey = np.arange(len(bodies)) >= self.num_adversaries
 
     def observe(self) -> np.ndarray:
-        # All see the velocity of each prey but themselves, which leaves a prey's last slot empty.
-        slots = np.flatnonzero(self.prey)
-        seen = slots + (self.prey[:, None] & (slots >= np.arange(len(self.prey))[:, None]))
-        return self.view(np.pad(self.vel, [(0, 0), (0, 1)])[:, seen])
+        speeds = np.zeros((*self.pos.shape, self.num_good), complex)  # of each prey but oneself
+        for seat, rest in enumerate(self.others):
+            seen = rest[self.prey[rest]]
+            speeds[:, seat, : len(seen)] = self.vel[:, seen]
+        return self.view(speeds)
 
     def reward(self) -> np.ndarray:
         caught = self.touching()[:, :, ~self.prey].sum(axis=2) * self.prey
@@ -394,7 +403,7 @@ class Spread(Particles):
     local_ratio: float = 0.5
 
     def __post_init__(self) -> None:
-        self.build([(0.15, 5, math.inf)] * self.N, self.N, solid=0, extent=1)
+        self.build([(0.15, 5, math.inf)] * self.N, self.N, radius=0, extent=1)
 
     def observe(self) -> np.ndarray:
         return self.view(np.zeros((len(self.pos), *self.others.shape)))  # messages, always silent
@@ -408,13 +417,16 @@ class Spread(Particles):
 BATCHED: dict[str, type[Particles]] = {"simple_tag": Tag, "simple_spread": Spread}
 
 
-def is_batched(args: argparse.Namespace) -> bool:
+def simulator(args: argparse.Namespace) -> str:
+    """What training runs on."""
     task = BATCHED.get(task_name(args))
-    return task is not None and args.env_kwargs.keys() <= {field.name for field in fields(task)}
+    if task and args.env_kwargs.keys() <= {field.name for field in fields(task)}:
+        return "batched"
+    return "mpe2" if args.env_id in MPE else "pettingzoo"
 
 
 def make_envs(args: argparse.Namespace, agents: list[Agent], count: int) -> Copies | Particles:
-    if is_batched(args):
+    if simulator(args) == "batched":
         return BATCHED[task_name(args)](**args.env_kwargs)
     return Copies([make_env(args) for _ in range(count)], agents)
 
@@ -654,9 +666,8 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     state = argparse.Namespace(steps=0, updates=0, rate=1.0, best_return=None)
     run = Run(args, task_name(args), parts, state)
 
-    simulator = "batched" if is_batched(args) else "mpe2" if args.env_id in MPE else "pettingzoo"
-    print(f"Training {len(seats)} of {len(agents)} agents on the {simulator} {args.env_id}")
-    check_episodes = min(args.eval_episodes, 512 if is_batched(args) else 64)
+    print(f"Training {len(seats)} of {len(agents)} agents in {args.env_id} ({simulator(args)})")
+    check_episodes = min(args.eval_episodes, 512 if simulator(args) == "batched" else 64)
     envs, check_envs = (make_envs(args, agents, n) for n in (args.num_envs, check_episodes))
     rng = np.random.default_rng([args.seed, state.steps])
     torch.manual_seed(rng.integers(2**31))
@@ -676,9 +687,8 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
             state.steps += len(obs)
             returns += reward.mean(axis=1).sum() / args.num_envs
             obs = next_obs[~done]
-            check_due = state.steps % args.check_every < len(next_obs)
             if done.all():
-                returns, episodic_return = 0.0, returns
+                episodic_return, returns = returns, 0.0  # the round is over: start the next
                 obs = envs.reset(args.num_envs, seed=int(rng.integers(2**31)))
 
             # Learn. With min, a resume with a larger budget cannot raise the rates again.
@@ -692,7 +702,7 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
 
             # Check the greedy policy, always on the same episodes, and keep the best.
             last = state.steps >= args.total_timesteps
-            if check_due or last or run.interrupted:
+            if state.steps % args.check_every < len(done) or last or run.interrupted:
                 each = play(check_envs, actors, opponents, check_episodes, args.seed)
                 score = float(each[seats].mean())
                 # A return against a learning opponent says nothing of skill: keep the latest.
@@ -709,7 +719,8 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
                     run.save({"actors": export(best), "opponents": export(opponents)})
 
     totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
-    return run.folder, {"best_check_return": state.best_return, "simulator": simulator, **totals}
+    totals["simulator"] = simulator(args)
+    return run.folder, {"best_check_return": state.best_return, **totals}
 
 
 # ---- Teams from saved runs -----------------------------------------------------------------------
@@ -740,7 +751,7 @@ def load_actors(run_dir: str | Path, side: str = "actors") -> Actors:
 def select(actors: Actors, agents: list[Agent], seats: list[int], source: str | Path) -> Actors:
     """Of the actors that were loaded from `source`, those for these seats of this environment."""
     if actors.agents != agents:
-        raise UsageError(f"{source} has other agents: use the same --env-id and --env-kwargs")
+        raise UsageError(f"{source} has other agents: use its --env-id and --env-kwargs")
     held = actors.seats.tolist()
     if missing := [agents[seat].name for seat in seats if seat not in held]:
         raise UsageError(f"{source} did not train {missing[0]}: pick another run or --team")
@@ -751,10 +762,10 @@ def select(actors: Actors, agents: list[Agent], seats: list[int], source: str | 
 
 def load_opponents(args: argparse.Namespace) -> Actors:
     """A run keeps a copy of its frozen opponents, because their own run may move or train on."""
-    own = args.resume or args.evaluate
-    saved = own and Path(own, "policy.pt").is_file() and load_file(Path(own, "policy.pt"))
-    if saved and saved["settings"]["opponent"] == args.opponent:
-        return load_actors(own, "opponents")
+    if own := args.resume or args.evaluate:
+        policy = Path(own, "policy.pt")
+        if policy.is_file() and load_file(policy)["settings"]["opponent"] == args.opponent:
+            return load_actors(own, "opponents")
     if not Path(args.opponent).is_dir():
         raise UsageError(f"--opponent {args.opponent} is not random, learning or a run's folder")
     return load_actors(args.opponent)
@@ -762,24 +773,29 @@ def load_opponents(args: argparse.Namespace) -> Actors:
 
 def pick_sides(args: argparse.Namespace, agents: list[Agent]) -> tuple[list[int], Team]:
     """The seats of the learners, and the team that fills all the other seats."""
-    names, everyone = [str(agent.name) for agent in agents], range(len(agents))
+    names, everyone = [str(agent.name) for agent in agents], list(range(len(agents)))
+    if args.opponent == "learning":
+        return everyone, Team(agents, [])
     for prefix in args.team or []:
         if not any(name.startswith(prefix) for name in names):
             raise UsageError(f"--team {prefix} starts no name: choose from {', '.join(names)}")
     prefixes = tuple(args.team or TEAMS.get(task_name(args), names))
-    seats = [s for s in everyone if names[s].startswith(prefixes) or args.opponent == "learning"]
+    seats = [seat for seat in everyone if names[seat].startswith(prefixes)]
+    frozen = None if args.opponent == "random" else load_opponents(args)
+    if frozen and not args.team:  # take the seats that it leaves free, if it leaves any
+        seats = [seat for seat in everyone if seat not in frozen.seats] or seats
     rest = [seat for seat in everyone if seat not in seats]
     if not seats:
         raise UsageError(f"{args.env_id} is left with no agent to train: check --env-kwargs")
-    if args.opponent in ("random", "learning"):
-        return seats, Team(agents, rest)
-    if not rest:
+    if frozen and not rest:
         raise UsageError(f"all agents of {args.env_id} are on one side: split them with --team")
-    frozen = load_opponents(args)
-    if not args.team and frozen.seats.tolist() == seats:  # it trained our side: take the other
-        seats, rest = rest, seats
-        args.team = [names[seat] for seat in seats]
-    return seats, select(frozen, agents, rest, args.opponent)
+    return seats, select(frozen, agents, rest, args.opponent) if frozen else Team(agents, rest)
+
+
+def load_sides(args: argparse.Namespace, folder: Path) -> tuple[Actors, Team]:
+    agents = inspect_env(args)
+    seats, opponents = pick_sides(args, agents)
+    return select(load_actors(folder), agents, seats, folder), opponents
 
 
 def load_policy(run_dir: str | Path) -> Callable[[dict[str, Any]], dict[str, Any]]:
@@ -798,6 +814,7 @@ def load_policy(run_dir: str | Path) -> Callable[[dict[str, Any]], dict[str, Any
 
 # ---- Evaluation ----------------------------------------------------------------------------------
 
+FPS = 10  # a step is a tenth of a second
 REACHED = 0.4  # an agent succeeds if it ends this near its goal; the paper gives no threshold
 
 
@@ -806,16 +823,17 @@ def measure(task: str, infos: list[dict]) -> dict[str, float]:
     if task not in MEASURED:
         return {}
     data = [[info[name]["benchmark_data"] for info in infos] for name in infos[0]]
-    if task in CHASES:
+    if task in PREDATOR_TASKS:
         return {"touches": np.sum(data)}
     if task == "simple_spread":
         _, collisions, distances, _ = np.transpose(data)  # each is (steps, agents)
         return {"distance": distances[-1, 0] / len(data), "collisions": collisions.sum() / 2}
-    # In the other two, the last figure is the squared distance to the goal, or its negative.
-    first, *rest = (math.sqrt(abs(np.ravel(steps[-1])[-1])) for steps in data)
     if task == "simple_adversary":
-        return {"success": min(rest) < REACHED, "adversary_success": first < REACHED}
-    return {"distance": first, "success": first < REACHED}
+        adversary, *good = (steps[-1] for steps in data)  # squared distances, the goal's last
+        nearest = min(squared[-1] for squared in good)
+        return {"success": nearest < REACHED**2, "adversary_success": adversary < REACHED**2}
+    distance = math.sqrt(-data[-1][-1])  # from the listener's last reward
+    return {"distance": distance, "success": distance < REACHED}
 
 
 def play(
@@ -830,12 +848,13 @@ def play(
     obs, total = envs.reset(episodes, seed), np.zeros(len(team.agents))
     with torch.random.fork_rng(devices=[]):  # the same seed, the same random opponents
         torch.default_generator.manual_seed(seed)
+        on_step()
         while len(obs):
-            on_step()
             action = joint_action(torch.as_tensor(obs, device=team.seats.device), team, opponents)
             outcome = envs.step(action.cpu().numpy())
             total += outcome.reward.sum(axis=0)
             obs = outcome.obs[~outcome.done]
+            on_step()
     return total / episodes
 
 
@@ -845,8 +864,8 @@ def score(args: argparse.Namespace, team: Team, opponents: Team, episodes: int) 
     total, measured = np.zeros(len(team.agents)), []
     for start in range(0, episodes, len(envs.envs)):
         count = min(len(envs.envs), episodes - start)
-        # Training and its checks take seeds below 2**32, so these episodes are new to the policy.
-        seed = 2**32 + args.seed * 100_003 + start
+        # Training and its checks take seeds below 2**31, so these episodes are new to the policy.
+        seed = 2**31 + args.seed * 100_003 % 2**30 + start
         total += count * play(envs, team, opponents, count, seed)
         measured += [measure(task_name(args), infos) for infos in envs.infos]
     each = total / episodes
@@ -861,24 +880,20 @@ def watch(
     """Play a few episodes, in a window ("human") or into a list of frames ("rgb_array")."""
     frames: list[Any] = []
     with closing(make_env(args, render_mode=mode)) as env:
+        if args.env_id in MPE:  # its window waits a frame after each agent's move, as well as ours
+            env.unwrapped.metadata = env.metadata | {"render_fps": FPS * (len(team.agents) + 1)}
         envs = Copies([env], team.agents)
         for episode in range(episodes):
             play(envs, team, opponents, 1, args.seed + episode, lambda: frames.append(env.render()))
     return frames
 
 
-def evaluate(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    agents = inspect_env(args)
-    seats, opponents = pick_sides(args, agents)
-    actors = select(load_actors(folder), agents, seats, folder)
+def evaluate(args: argparse.Namespace, actors: Actors, opponents: Team) -> dict[str, Any]:
+    print(f"Scoring on {args.eval_episodes:,} episodes")
     results = score(args, actors, opponents, args.eval_episodes)
-    baseline = score(args, Team(agents, seats), opponents, min(args.eval_episodes, 200))
-    results["random_return"] = baseline["eval_return"]
-    if args.capture_video:
-        save_gif(folder / "policy.gif", watch(args, actors, opponents, "rgb_array"), fps=10)
-    if args.render:
-        watch(args, actors, opponents, "human")
-    return results | {"eval_episodes": args.eval_episodes}
+    novices = Team(actors.agents, actors.seats.tolist())
+    baseline = score(args, novices, opponents, min(args.eval_episodes, 200))["eval_return"]
+    return results | {"random_return": baseline, "eval_episodes": args.eval_episodes}
 
 
 def save_gif(path: Path, frames: list[np.ndarray], fps: float) -> None:
@@ -1176,17 +1191,19 @@ def main(argv: list[str] | None = None) -> None:
     with plain_errors():
         args = parse_args(argv)
         torch.set_num_threads(1)  # more threads only slow down matrices of this size
-        if args.evaluate:
-            folder = Path(args.evaluate)
-            results = evaluate(args, folder)
-        else:
-            folder, totals = train(args)
-            results = evaluate(args, folder) | totals
+        folder, totals = (Path(args.evaluate), {}) if args.evaluate else train(args)
+        sides = load_sides(args, folder)
+        results = evaluate(args, *sides) | totals
+        if not args.evaluate:
             save_file(folder / "results.json", results)
         each = {f"  {name}": value for name, value in results.pop("agent_returns").items()}
         for name, value in ({"eval_return": results["eval_return"]} | each | results).items():
             shown = value if isinstance(value, str) else f"{round(value, 2):,}"
             print(f"{name:<20}{shown:>12}")
+        if args.capture_video:
+            save_gif(folder / "policy.gif", watch(args, *sides, "rgb_array"), FPS)
+        if args.render:
+            watch(args, *sides, "human")
         print(f"Run folder: {folder}")
 
 

@@ -36,10 +36,7 @@ def cross_play(team_run: Path, opponent_run: Path) -> dict[str, Any]:
     """What `--evaluate TEAM_RUN --opponent OPPONENT_RUN` reports, without the random score."""
     flags = ["--evaluate", str(team_run), "--opponent", str(opponent_run)]
     args = maddpg_mpe.parse_args(flags)
-    agents = maddpg_mpe.inspect_env(args)
-    seats, opponents = maddpg_mpe.pick_sides(args, agents)
-    team = maddpg_mpe.select(maddpg_mpe.load_actors(team_run), agents, seats, team_run)
-    return maddpg_mpe.score(args, team, opponents, EPISODES)
+    return maddpg_mpe.score(args, *maddpg_mpe.load_sides(args, team_run), EPISODES)
 
 
 def compare(task: str, folder: Path, seeds: int) -> dict[str, list[dict[str, Any]]]:
@@ -47,6 +44,7 @@ def compare(task: str, folder: Path, seeds: int) -> dict[str, list[dict[str, Any
     competitive = task in maddpg_mpe.TEAMS
     budget = TASKS[task][0]
     flags = ["--env-id", task, "--opponent", "learning", "--total-timesteps", str(budget)]
+    flags += ["--others-scale", "1"]  # the paper's central critic, on every task
     flags += ["--eval-episodes", str(20 if competitive else EPISODES)]
     grid = ["--seeds", f"1-{seeds}", "--vary", "critic", *CRITICS, "--jobs", "1"]
     sweep.main([maddpg_mpe.__file__, "--out", str(folder), *grid, "--", *flags])

@@ -1,59 +1,62 @@
 """CPU seconds of training until simple_spread scores -15: maddpg_mpe.py against AgileRL's MADDPG.
 
     python -m venv peer && peer/bin/pip install agilerl==2.58.0 mpe2==1.2.0
-    python benchmarks/maddpg_speed.py --peer-python peer/bin/python
+    python benchmarks/maddpg_speed.py --out runs/spread --peer-python peer/bin/python
 
 Both run one after the other on the same core. A policy has reached the target when its greedy
 return over 1,000 mpe2 episodes has; the time of that scoring is not counted for either.
+maddpg_mpe.py then trains to the end of its budget, which gives its final figures too.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import torch
+import sweep
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import maddpg_mpe
 
 TARGET = -15.0
+FIGURES = [
+    "seconds_to_target",
+    "eval_return",
+    "distance",
+    "collisions",
+    "random_return",
+    "cpu_seconds",
+]
 
 
-class Reached(Exception):
-    """Ends a run, with its CPU seconds and its score."""
-
-
-def time_to_target(seed: int, folder: Path) -> tuple[float, float]:
-    """Train with the default settings, and score on mpe2 whenever the run's own check passes."""
+def train(seed: int, folder: Path) -> dict[str, float]:
+    """A default run, scored on mpe2 as well whenever its own check passes, until that does too."""
     flags = ["--env-id", "simple_spread", "--seed", str(seed), "--run-dir", str(folder)]
     args, log = maddpg_mpe.parse_args(flags), maddpg_mpe.Run.log
+    reached = math.inf
 
     def log_and_score(run: maddpg_mpe.Run, step: int, row: dict[str, Any]) -> None:
+        nonlocal reached
         log(run, step, row)
-        if row["greedy_return"] >= TARGET:
+        if reached == math.inf and row["greedy_return"] >= TARGET:
             actors, started = run.parts["online"].actors, time.process_time()
             nobody = maddpg_mpe.Team(actors.agents, [])
-            score = maddpg_mpe.score(args, actors, nobody, 1000)["eval_return"]
-            if score >= TARGET:
-                raise Reached(run.rows[-1]["cpu_seconds"], score)
+            if maddpg_mpe.score(args, actors, nobody, 1000)["eval_return"] >= TARGET:
+                reached = run.rows[-1]["cpu_seconds"]
             run.spent["cpu_seconds"] -= time.process_time() - started
 
-    try:
-        with mock.patch.object(maddpg_mpe.Run, "log", log_and_score):
-            maddpg_mpe.train(args)
-    except Reached as reached:
-        return reached.args
-    sys.exit(f"seed {seed} never reached {TARGET}")
+    with mock.patch.object(maddpg_mpe.Run, "log", log_and_score):
+        maddpg_mpe.main(flags)
+    return json.loads((folder / "results.json").read_bytes()) | {"seconds_to_target": reached}
 
 
 def run_peer(python: str, settings: str, cap: float) -> list[dict[str, float]]:
@@ -68,6 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("--out", type=Path, required=True, help="gets a run folder for each seed")
     parser.add_argument("--peer-python", help="of a virtual environment with agilerl and mpe2")
     parser.add_argument("--seeds", type=int, default=5, help="of maddpg_mpe.py; the peer has one")
     parser.add_argument(
@@ -75,18 +79,15 @@ def main() -> None:
     )
     parser.add_argument("--settings", nargs="+", default=["defaults"], help="defaults, example")
     args = parser.parse_args()
-    torch.set_num_threads(1)
-    if hasattr(os, "sched_setaffinity"):
+    if hasattr(os, "sched_setaffinity"):  # the peer's 16 processes inherit this
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
-    seconds = []
-    for seed in range(1, args.seeds + 1):
-        with tempfile.TemporaryDirectory() as folder:
-            spent, score = time_to_target(seed, Path(folder))
-        seconds.append(spent)
-        print(f"maddpg_mpe.py, seed {seed}: {score:.2f} after {spent:.1f} CPU s", flush=True)
-    ours = statistics.mean(seconds)
-    print(f"maddpg_mpe.py, mean: {ours:.1f} CPU s", flush=True)
+    runs = [train(seed, args.out / f"seed-{seed}") for seed in range(1, args.seeds + 1)]
+    for figure in FIGURES:
+        print(f"{figure}: {sweep.cell([run[figure] for run in runs])}", flush=True)
+    ours = statistics.mean(run["seconds_to_target"] for run in runs)
+    if ours == math.inf:
+        sys.exit(f"a seed never reached {TARGET}, so there is no ratio")
 
     for settings in args.settings if args.peer_python else []:
         checks = run_peer(args.peer_python, settings, args.cap * ours)

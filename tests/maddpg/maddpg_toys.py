@@ -16,7 +16,7 @@ class Echo(ParallelEnv):
 
     metadata: ClassVar = {"name": "echo"}
 
-    def __init__(self, steps=2, terminate=True, flaw=None):
+    def __init__(self, steps=2, terminate=True, flaw=None, render_mode=None):
         self.possible_agents = ["picker", "slider"]
         self.steps, self.terminate, self.flaw = steps, terminate, flaw
 
@@ -34,7 +34,7 @@ class Echo(ParallelEnv):
         return {"picker": np.float32([self.sign]), "slider": np.float32([0, 0, self.sign])}
 
     def reset(self, seed=None, options=None):
-        self.rng, self.agents = np.random.default_rng(seed), list(self.possible_agents)
+        self.rng, self.agents = np.random.RandomState(seed), list(self.possible_agents)
         self.left = self.steps or 1 + seed % 3
         return self.observe(), {name: {} for name in self.agents}
 
@@ -43,6 +43,7 @@ class Echo(ParallelEnv):
         assert all(self.action_space(name).contains(actions[name]) for name in self.agents)
         miss = abs(actions["slider"].item() - 12 - self.sign)
         rewards = {"picker": float(actions["picker"] == self.sign), "slider": 1 - miss}
+        rewards["slider"] *= np.nan if self.flaw == "nan" else 1
         self.left -= 1
         over = dict.fromkeys(self.agents, self.left == 0)
         over["picker"] |= self.flaw == "leaves"

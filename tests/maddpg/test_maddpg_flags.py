@@ -13,7 +13,7 @@ ECHO = "--env-id maddpg_toys:Echo"
 @pytest.mark.parametrize(
     "words",
     [
-        ["N=4", "on=True", "off=false", "mode=a=b", "size=(1,2)"],
+        ["N=4", "on=True", "off=false", "mode=a=b", "size=[1,2]"],
         ['{"N": 4, "on": true, "off": false, "mode": "a=b", "size": [1, 2]}'],
     ],
 )

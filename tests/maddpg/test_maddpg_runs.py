@@ -38,7 +38,7 @@ def learners(folder):
 
 def test_a_smoke_run_trains_every_network_of_every_agent(tmp_path, capsys):
     results = smoke(tmp_path)
-    assert "batched simple_tag_v4" in capsys.readouterr().out
+    assert "simple_tag_v4 (batched)" in capsys.readouterr().out
     assert (results["steps"], results["updates"], results["simulator"]) == (200, 34, "batched")
     assert list(results["agent_returns"]) == [*PREDATORS, "agent_0"]
     assert results["eval_return"] == pytest.approx(10 * results["touches"])
@@ -82,7 +82,7 @@ def test_the_reported_scores_are_load_policys_on_plain_mpe2(tmp_path, module):
     env, policy = module.parallel_env(continuous_actions=True), m.load_policy(tmp_path)
     total, distances = 0, []
     for episode in range(4):
-        obs, _ = env.reset(seed=2**32 + 100_003 + episode)
+        obs, _ = env.reset(seed=2**31 + 100_003 + episode)
         while env.agents:
             with warnings.catch_warnings(action="error"):
                 obs, rewards, *_ = env.step(policy(obs))
@@ -134,7 +134,7 @@ def test_episodes_of_different_lengths(tmp_path):
     assert len(parts(tmp_path)["replay"]["obs"]) == results["steps"]
     env, policy, total = m.make_env(setup(*ECHO)[0], steps=0), m.load_policy(tmp_path), 0
     for episode in range(53):
-        obs, _ = env.reset(seed=2**32 + 100_003 + episode)
+        obs, _ = env.reset(seed=2**31 + 100_003 + episode)
         while env.left:
             obs, rewards, *_ = env.step(policy(obs))
             total += rewards["slider"]
@@ -207,17 +207,34 @@ def test_self_play_then_frozen_opponents(tmp_path, capsys):
     for flags, words in [
         (["--team", "adversary"], "did not train agent_0"),
         (["--env-kwargs", "num_obstacles=1"], "has other agents"),
-        (["--env-id", "simple_spread"], "one side"),
+        (["--team", "a"], "one side"),
     ]:
         with pytest.raises(m.UsageError, match=words):
             setup("--opponent", str(hunters), *flags)
+
+
+def test_the_other_side_of_your_own_environment_learns_against_a_run(tmp_path):
+    smoke(tmp_path / "a", *ECHO, "--team", "picker")
+    smoke(tmp_path / "b", *ECHO, "--opponent", tmp_path / "a")
+    assert learners(tmp_path / "b") == ["slider"]
+
+
+def test_typed_env_kwargs_add_to_the_saved_ones(tmp_path):
+    smoke(tmp_path, *ECHO, "--env-kwargs", "steps=3", "--env-kwargs", "terminate=False")
+    args = m.parse_args(["--evaluate", str(tmp_path), "--env-kwargs", "steps=5"])
+    assert args.env_kwargs == {"steps": 5, "terminate": False}
+
+
+def test_an_environment_never_gets_a_nan_action(tmp_path):
+    with pytest.raises(SystemExit, match="actions are not finite"):
+        smoke(tmp_path, *ECHO, "--env-kwargs", "flaw=nan")
 
 
 def test_capture_video_with_messages_on_screen(tmp_path):
     task = ["--env-id", "simple_speaker_listener", "--env-kwargs", "max_cycles=3"]
     smoke(tmp_path, *task, "--capture-video")
     gif = Image.open(tmp_path / "policy.gif")
-    assert gif.size == (700, 700) and gif.n_frames >= 8
+    assert gif.size == (700, 700) and gif.n_frames >= 12
 
 
 @pytest.mark.slow
