@@ -22,7 +22,7 @@ from agilerl.training.train_multi_agent_off_policy import train_multi_agent_off_
 from agilerl.vector.pz_async_vec_env import AsyncPettingZooVecEnv
 from mpe2 import simple_spread_v4
 
-NUM_ENVS, BUFFER_SIZE, CHECK_EVERY = 16, 100_000, 20_000
+NUM_ENVS, BUFFER_SIZE, CHECK_EVERY = 16, 100_000, 8_000
 LAYER = {"hidden_size": [64]}
 SETTINGS: dict[str, dict[str, Any]] = {
     "defaults": {},  # of its MADDPG class

@@ -24,10 +24,10 @@ import maddpg_mpe
 
 CRITICS = ["central", "local"]
 TASKS = {  # the budget, and the figures to show
-    "simple_speaker_listener": (25_000, ["eval_return", "success", "distance"]),
-    "simple_spread": (400_000, ["eval_return", "distance", "collisions"]),
-    "simple_adversary": (25_000, ["eval_return", "success", "adversary_success"]),
-    "simple_tag": (400_000, ["touches"]),
+    "simple_speaker_listener": (20_000, ["eval_return", "success", "distance"]),
+    "simple_spread": (320_000, ["eval_return", "distance", "collisions"]),
+    "simple_adversary": (20_000, ["eval_return", "success", "adversary_success"]),
+    "simple_tag": (320_000, ["touches"]),
 }
 EPISODES = 200
 

@@ -1,11 +1,12 @@
 """CPU seconds of training until simple_spread scores -15: maddpg_mpe.py against AgileRL's MADDPG.
 
-    python -m venv peer && peer/bin/pip install agilerl==2.58.0 mpe2==1.2.0
+    python -m venv peer && peer/bin/pip install agilerl==2.58.0 mpe2==1.2.0 peft
     python benchmarks/maddpg_speed.py --out runs/spread --peer-python peer/bin/python
 
-Both run one after the other on the same core. A policy has reached the target when its greedy
+Both run one after the other on one thread. A policy has reached the target when its greedy
 return over 1,000 mpe2 episodes has; the time of that scoring is not counted for either.
 maddpg_mpe.py then trains to the end of its budget, which gives its final figures too.
+Its seeds that are already finished in --out are not run again.
 """
 
 from __future__ import annotations
@@ -40,6 +41,9 @@ FIGURES = [
 
 def train(seed: int, folder: Path) -> dict[str, float]:
     """A default run, scored on mpe2 as well whenever its own check passes, until that does too."""
+    record = folder / "benchmark.json"
+    if record.is_file():
+        return json.loads(record.read_bytes())
     flags = ["--env-id", "simple_spread", "--seed", str(seed), "--run-dir", str(folder)]
     args, log = maddpg_mpe.parse_args(flags), maddpg_mpe.Run.log
     reached = math.inf
@@ -56,7 +60,9 @@ def train(seed: int, folder: Path) -> dict[str, float]:
 
     with mock.patch.object(maddpg_mpe.Run, "log", log_and_score):
         maddpg_mpe.main(flags)
-    return json.loads((folder / "results.json").read_bytes()) | {"seconds_to_target": reached}
+    results = json.loads((folder / "results.json").read_bytes()) | {"seconds_to_target": reached}
+    record.write_text(json.dumps(results))
+    return results
 
 
 def run_peer(python: str, settings: str, cap: float) -> list[dict[str, float]]:
@@ -79,8 +85,6 @@ def main() -> None:
     )
     parser.add_argument("--settings", nargs="+", default=["defaults"], help="defaults, example")
     args = parser.parse_args()
-    if hasattr(os, "sched_setaffinity"):  # the peer's 16 processes inherit this
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
     runs = [train(seed, args.out / f"seed-{seed}") for seed in range(1, args.seeds + 1)]
     for figure in FIGURES:
