@@ -31,10 +31,12 @@ To change it, start at `ACTS` (the controls), `Referee` (the reward), `QNetwork`
 from __future__ import annotations
 
 import argparse
+import atexit
 import copy
 import csv
 import ctypes
 import functools
+import gc
 import io
 import itertools
 import json
@@ -48,7 +50,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from importlib.metadata import version
@@ -82,8 +84,8 @@ KEYS |= {"jump": "z", "attack": "x", "dash": "c", "cast": "f"}
 
 STEP_SECONDS, PRESS_SECONDS = 0.165, 0.12  # an act lets go early, so that the next is a new press
 MAX_FIGHT_STEPS = 2000
-STACK, HEIGHT, WIDTH = 4, 72, 128  # what the agent sees: the last few frames, small and grey
-SHIFT = 4  # the network is given a crop: the middle in play, and up to this far off it in updates
+STACK, HEIGHT, WIDTH = 4, 43, 76  # what the agent sees: the last few frames, small but in colour
+SHIFT = 2  # the network is given a crop: the middle in play, and up to this far off it in updates
 CROP = HEIGHT - 2 * SHIFT, WIDTH - 2 * SHIFT
 
 
@@ -102,19 +104,21 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     flag("--keys", nargs="+", default=[], metavar="BUTTON=KEY", help=f"in place of {KEYS}")
     flag("--window-title", default="Hollow Knight", help="the whole title")
     shift = number(int, -14, 14)
-    flag("--hud-offset", nargs=2, type=shift, default=[0, 0], metavar=("X", "Y"), help="at 720p")
+    flag(
+        "--hud-offset", nargs=2, type=shift, default=[0, 0], metavar=("X", "Y"), help="of the masks"
+    )
     flag("--calibrate", nargs="?", const="", metavar="SCREENSHOT", help="write calibration.png")
 
     flag = parser.add_argument_group("learning").add_argument
     flag("--channels", type=number(int, 2), default=32, help="width of the trunk")
     flag("--learning-rate", type=number(float, 1e-12), default=1e-3, help="of Adam")
-    flag("--buffer-size", type=count, default=100_000, help="steps in replay, 9 kB each")
+    flag("--buffer-size", type=count, default=100_000, help="steps in replay, 10 kB each")
     flag("--batch-size", type=count, default=32, help="transitions in an update")
     flag("--gamma", type=share, default=0.9, help="discount")
     flag("--n-step", type=count, default=3, help="rewards in a target before it bootstraps")
-    flag("--tau", type=share, default=0.05, help="how far the target network moves per update")
+    flag("--tau", type=share, default=0.1, help="how far the target network moves per update")
     flag("--start-e", type=share, default=1.0, help="first exploration rate")
-    flag("--end-e", type=share, default=0.03, help="last exploration rate")
+    flag("--end-e", type=share, default=0.05, help="last exploration rate")
     flag("--exploration-fraction", type=share, default=0.1, help="of the budget, to reach end-e")
     flag("--learning-starts", type=number(int, 0), default=2000, help="steps before any update")
     flag("--train-frequency", type=count, default=4, help="steps for each update")
@@ -158,8 +162,11 @@ def sample_pixels(frame: np.ndarray, xs: np.ndarray, ys: np.ndarray) -> np.ndarr
 
 
 def read_hud(frame: np.ndarray, total_masks: int, offset: tuple[int, int] = (0, 0)) -> Hud:
-    """Both fighters' health, from an RGB picture of the game's client area."""
-    return Hud(read_masks(frame, total_masks, *offset), read_bar(frame, *offset))
+    """Both fighters' health, from an RGB picture of the game's client area.
+
+    The offset moves the masks only: the bar is the mod's own, and is always in the same place.
+    """
+    return Hud(read_masks(frame, total_masks, *offset), read_bar(frame))
 
 
 def read_masks(frame: np.ndarray, total: int, dx: int, dy: int) -> int:
@@ -176,8 +183,8 @@ def read_masks(frame: np.ndarray, total: int, dx: int, dy: int) -> int:
     return int(full.cumprod().sum())  # masks empty from the right, so a stray glint is not one
 
 
-def read_bar(frame: np.ndarray, dx: int, dy: int) -> float | None:
-    rows = sample_pixels(frame, BAR_X + dx, BAR_Y + np.array([0, -16]) + dy)
+def read_bar(frame: np.ndarray) -> float | None:
+    rows = sample_pixels(frame, BAR_X, BAR_Y + np.array([0, -16]))
     line, above = rows.transpose(0, 2, 1).copy()  # each is (3, columns)
     darkest, brightest = line.min(axis=0), line.max(axis=0)
     # The stock skin is red, then scenery at half of its brightness. A red floor is red above too.
@@ -200,16 +207,19 @@ def filled_columns(full: np.ndarray, empty: np.ndarray) -> int:
 
 
 def observe(frame: np.ndarray) -> np.ndarray:
-    """An RGB frame of any size as the agent sees it: (HEIGHT, WIDTH) uint8."""
+    """An RGB frame of any size as the agent sees it: (3, HEIGHT, WIDTH) uint8."""
     stride = max(frame.shape[0] // (3 * HEIGHT), 1)  # so that 4K takes no longer than 720p
-    grey = Image.fromarray(frame[::stride, ::stride]).convert("L")
-    return np.asarray(grey.resize((WIDTH, HEIGHT), Image.Resampling.BOX, reducing_gap=1))
+    picture = Image.fromarray(frame[::stride, ::stride])
+    small = picture.resize((WIDTH, HEIGHT), Image.Resampling.BILINEAR, reducing_gap=1)
+    return np.asarray(small).transpose(2, 0, 1)
 
 
 def shows_menu(frame: np.ndarray) -> bool:
-    """The difficulty menu is white lettering on the dark right side of the hall."""
-    panel = sample_pixels(frame, np.arange(740, 1140, 5), np.arange(130, 560, 5))[..., 2]
-    return bool((panel > 170).mean() > 0.01 and (panel < 60).mean() > 0.75)
+    """The difficulty menu is three lines of white lettering, on the dark right of the hall."""
+    panel = sample_pixels(frame, np.arange(770, 1140, 3), np.arange(293, 509, 3))
+    lines = functools.reduce(np.minimum, panel.transpose(2, 0, 1)).reshape(3, -1)  # darkest colour
+    lettered = ((lines > 170).mean(axis=1) > 0.005) & ((lines < 60).mean(axis=1) > 0.75)
+    return bool(lettered.all()) and read_bar(frame) is None
 
 
 def shows_loading(frame: np.ndarray) -> bool:
@@ -238,10 +248,6 @@ class BrokenFight(Exception):
     """The fight was disturbed, so nothing may be learnt from it."""
 
 
-class FocusLost(BrokenFight):
-    pass
-
-
 # The key names that work on both systems, as pydirectinput spells them and as X11 does.
 KEY_NAMES = {key: key for key in [*string.ascii_lowercase, *string.digits, "space"]}
 KEY_NAMES |= {key: key.title() for key in ["left", "right", "up", "down", "tab"]}
@@ -263,6 +269,13 @@ def bind_keys(changes: list[str]) -> dict[str, str]:
     return keys
 
 
+class Area(NamedTuple):
+    left: int
+    top: int
+    width: int
+    height: int
+
+
 class X11Desktop:
     def __init__(self) -> None:
         import Xlib.display
@@ -281,8 +294,9 @@ class X11Desktop:
     def find(self, title: str, parent: Any = None) -> Iterator[Any]:
         for window in (parent or self.root).query_tree().children:
             with suppress(self.gone):
-                name = window.get_full_text_property(self.display.get_atom("_NET_WM_NAME"))
-                if title in (name, window.get_wm_name()):
+                names = (self.display.get_atom(name) for name in ("_NET_WM_NAME", "WM_NAME"))
+                texts = (window.get_full_property(name, 0) for name in names)
+                if any(text and text.value == title.encode() for text in texts):
                     yield window
                 yield from self.find(title, window)
 
@@ -339,13 +353,6 @@ class WindowsDesktop:
         (self.input.keyDown if down else self.input.keyUp)(key)
 
 
-class Area(NamedTuple):
-    left: int
-    top: int
-    width: int
-    height: int
-
-
 def is_16_by_9(width: int, height: int) -> bool:
     return abs(9 * width - 16 * height) < 0.16 * height  # to 1%
 
@@ -360,23 +367,26 @@ class Window:
         self.screen = mss.MSS()  # first, since on Windows it makes sizes count true pixels
         self.title, self.keys, self.due = title, keys, 0.0
         self.held: set[str] = set()
-        self.candidates = list(self.desktop.find(title))  # a folder may have the game's name too
-        if not self.candidates:
+        found = {window: self.desktop.area(window) for window in self.desktop.find(title)}
+        # The game's folder has the same name, but not the same shape. Minimised, a window has none.
+        wide = [key for key, area in found.items() if area and is_16_by_9(*area[2:])]
+        minimised = [key for key, area in found.items() if area and not area.height]
+        if not found:
             raise UsageError(f"no window is called {title!r}: start the game, or use --practice")
+        self.window = [*wide, *minimised, *found][0]
 
     def focused_area(self) -> Area:
         """Where the game is now. If keys would not reach it, let go of them all and raise."""
-        areas = {window: self.desktop.area(window) for window in self.candidates}
-        if not any(areas.values()):
+        area = self.desktop.area(self.window)
+        if area is None:
             raise UsageError(f"the window {self.title!r} has closed: start the game again")
-        for window, area in areas.items():
-            if area and area.height and self.desktop.has_focus(window):
-                if self.desktop.pointer() != (0, 0):
-                    return area
-                self.hold(set())
-                signal.raise_signal(signal.SIGINT)  # the fail-safe corner is a Ctrl-C
+        focused = area.height > 0 and self.desktop.has_focus(self.window)
+        if focused and self.desktop.pointer() != (0, 0):
+            return area
         self.hold(set())
-        raise FocusLost("the game lost the focus")
+        if focused:
+            signal.raise_signal(signal.SIGINT)  # the fail-safe corner is a Ctrl-C
+        raise BrokenFight("the game lost the focus")
 
     def grab(self) -> np.ndarray:
         area = self.focused_area()
@@ -415,11 +425,9 @@ def open_window(title: str, keys: dict[str, str]) -> Iterator[Window]:
     """A key stays down when its process dies, so every signal becomes an exit through here."""
     window = Window(title, keys)
     before = {signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))}
-    for stop in signal.Signals:
-        if (
-            stop.name in ("SIGHUP", "SIGQUIT", "SIGBREAK")
-            and signal.getsignal(stop) != signal.SIG_IGN
-        ):
+    for name in {"SIGHUP", "SIGQUIT", "SIGBREAK"} & set(vars(signal)):
+        stop = signal.Signals[name]
+        if signal.getsignal(stop) != signal.SIG_IGN:  # as it is under nohup
             before[stop] = signal.signal(stop, lambda *_: signal.raise_signal(signal.SIGTERM))
     try:
         yield window
@@ -437,6 +445,7 @@ TICK, FLOOR, WALLS, GRAVITY = 0.015, 620, (100, 1180), 2400
 ZOOM = 0.3  # it is drawn at 384x216
 Colour = tuple[int, int, int]
 Script = Iterator[None]  # something that unfolds, and yields once a tick
+Spectator = Callable[[np.ndarray], None]  # is shown every fourth tick
 WHITE, BLACK = (240, 240, 245), (10, 10, 15)
 POSES = {  # the boss's width, height and colour
     "rest": (110, 120, (200, 110, 60)),
@@ -610,13 +619,14 @@ def scenery(scene: str, masks: int, total_masks: int) -> np.ndarray:
 class Arena:
     """A stand-in for the game, from the statue through the menu to the end of a fight."""
 
-    def __init__(self, seed: int | list[int], masks: int) -> None:
+    def __init__(
+        self, seed: int | list[int], masks: int, spectator: Spectator | None = None
+    ) -> None:
         self.rng, self.total_masks = np.random.default_rng(seed), masks
         self.held: set[str] = set()
         self.pressed: set[str] = set()  # the buttons that went down since the last tick
         self.polled: set[str] = set()
-        self.spectators: list[Callable[[np.ndarray], None]] = []  # each is shown every 4th tick
-        self.ticks = 0
+        self.spectator, self.ticks = spectator, 0
         self.scene, self.duel, self.script = "hall", Duel(self.rng, masks), self.run_scenes()
 
     def hold(self, buttons: set[str]) -> None:
@@ -628,8 +638,8 @@ class Arena:
             self.pressed, self.polled = self.held - self.polled, self.held
             next(self.script)
             self.ticks += 1
-            for spectator in self.spectators if self.ticks % 4 == 0 else []:
-                spectator(self.grab())
+            if self.spectator and self.ticks % 4 == 0:
+                self.spectator(self.grab())
 
     def run_scenes(self) -> Script:
         while True:
@@ -681,6 +691,10 @@ class Arena:
 # ---- Environment ---------------------------------------------------------------------------------
 
 
+Action = tuple[int, ...]  # (move, act)
+Policy = Callable[[np.ndarray], Action]  # from (STACK, 3, HEIGHT, WIDTH) uint8, oldest frame first
+
+
 class Referee:
     """Turns one fight's HUD readings into rewards and an outcome. No single frame is believed."""
 
@@ -689,25 +703,23 @@ class Referee:
     def __init__(self, masks: int) -> None:
         self.masks, self.boss = masks, 1.0
         self.won: bool | None = None
-        self.recent = deque([Hud(masks, None)] * 12, maxlen=12)
-        self.bars = deque([1.0], maxlen=2)  # the last readings in which there was a bar
+        self.recent = deque([Hud(masks, None)] * 12, maxlen=12)  # two seconds
 
     def judge(self, hud: Hud) -> float:
         self.recent.append(hud)
-        if hud.boss is not None:
-            self.bars.append(hud.boss)
-        ending = list(self.recent)[-4:]
-        # Health only falls, and only as far as two readings agree. No masks at all may be a menu
-        # or a flash: it is death only if it lasts, and if one blow could have done it.
-        masks = min(self.masks, max(hud.masks for hud in ending[-2:]) or self.masks)
-        boss = min(self.boss, max(self.bars))
+        counts, bars = zip(*list(self.recent)[-3:], strict=True)
+        # Health only falls, only as far as two readings agree, and never most of the bar at once.
+        masks = min(self.masks, max(counts[-2:]) or self.masks)
+        likely = [bar for bar in bars if bar is not None and bar > self.boss - 0.5]
+        boss = min(self.boss, max(likely[-2:])) if len(likely) > 1 else self.boss
+        # A HUD that vanishes may be a flash or a menu. It is an ending only if one blow could be.
         bonus = 0.0
-        if self.masks <= 2 and not any(hud.masks for hud in ending):
+        if self.masks <= 2 and not any(counts):
             self.won, masks, bonus = False, 0, -self.END_REWARD
-        elif self.bars[-1] < 0.25 and all(hud.masks and hud.boss is None for hud in ending):
+        elif self.boss < 0.25 and all(counts) and not any(bars):
             self.won, boss, bonus = True, 0.0, self.END_REWARD
-        elif not any(hud.masks for hud in self.recent):
-            raise BrokenFight("the masks were hidden for 2 s")
+        elif not any(hud.masks and (hud.boss or self.boss == 1) for hud in self.recent):
+            raise BrokenFight("the masks or the boss bar were hidden for 2 s")
         dealt, taken = self.boss - boss, self.masks - masks
         self.masks, self.boss = masks, boss
         return self.BOSS_REWARD * dealt - self.MASK_REWARD * taken + bonus
@@ -727,12 +739,15 @@ class BossFight:
         self.idle: Idle = lambda spare: None
         self.frame = np.zeros((720, 1280, 3), np.uint8)
         self.referee, self.started, self.jump_steps = Referee(args.masks), 0, 0
+        self.unfinished = 0  # fights in a row that were not followed to a win or a loss
         self.bar_seen = args.practice  # there, it is a poor policy that hides the bar, not a mod
 
     def reset(self) -> np.ndarray:
         self.game.hold(set())
         if self.started >= 5 and not self.bar_seen:
             self.fail("no boss bar in 5 fights: install the EnemyHPBar mod, or run --calibrate")
+        if self.unfinished >= 5:
+            self.fail("5 fights in a row had no ending that could be read: run --calibrate")
         self.wait_for_focus()
         # Once a fight has started the set-up is right, so bad luck need not end the night.
         for _ in range(2 if self.started else 0):
@@ -751,7 +766,7 @@ class BossFight:
         self.game.wait(2.25, self.idle)  # until the knight can move
         self.expect(healthy, 2, f"{self.total_masks} full masks: check --masks with --calibrate")
         self.referee, self.jump_steps = Referee(self.total_masks), 0
-        self.started += 1
+        self.started, self.unfinished = self.started + 1, self.unfinished + 1
         return observe(self.frame)
 
     def expect(
@@ -772,11 +787,12 @@ class BossFight:
 
     def wait_for_focus(self) -> np.ndarray:
         for look in range(4 * 3600):
-            with suppress(FocusLost):
+            with suppress(BrokenFight):
                 self.frame = self.game.grab()
                 return self.frame
             if look == 0:
                 tqdm.write("Paused: click on the game's window.")
+                self.unfinished = 0
             self.game.wait(0.25, self.idle)
         self.fail("waited an hour for the game to have the focus: click on its window")
 
@@ -801,16 +817,14 @@ class BossFight:
         hud = read_hud(self.frame, self.total_masks, self.offset)
         reward = self.referee.judge(hud)
         self.bar_seen |= self.referee.boss < 1
+        if self.referee.won is not None:
+            self.unfinished = 0
         return observe(self.frame), reward, self.referee.won is not None
 
     def stop(self) -> bool:
         """Let go of everything, and say whether the fight was won."""
         self.game.hold(set())
         return bool(self.referee.won)
-
-
-Action = tuple[int, ...]  # (move, act)
-Policy = Callable[[np.ndarray], Action]  # from (STACK, HEIGHT, WIDTH) uint8, oldest frame first
 
 
 class Episode(NamedTuple):
@@ -846,22 +860,23 @@ def play(env: BossFight, policy: Policy, limit: int = MAX_FIGHT_STEPS) -> Episod
 
 
 class QNetwork(nn.Module):
-    """Frames (batch, STACK, *CROP) to one (batch, choices) tensor of values for each branch."""
+    """Frames (batch, STACK, 3, *CROP) to one (batch, choices) tensor of values for each branch."""
 
     def __init__(self, branches: list[int], channels: int) -> None:
         super().__init__()
-        # Shrinking the picture early is what makes an update fit into a step's wait on a CPU.
+        # Seen from the side, a fight turns on horizontal distance. So the picture is cut down to
+        # five bands, and then to one row that keeps its detail: cheap, and quick to learn from.
         self.shrink = nn.Sequential(
-            nn.Conv2d(STACK, channels // 2, 4, stride=4),
+            nn.Conv2d(STACK * 3, channels // 2, 3, stride=3),
+            nn.MaxPool2d((3, 1), ceil_mode=True),
             nn.ReLU(),
-            nn.Conv2d(channels // 2, channels, 3, stride=2, padding=1),
-            nn.MaxPool2d(2, ceil_mode=True),
+            nn.Conv2d(channels // 2, channels, (math.ceil(CROP[0] // 3 / 3), 9), padding=(0, 4)),
         )
         self.residual = nn.Sequential(
             nn.ReLU(),
-            nn.Conv2d(channels, channels, 3, padding=1),
+            nn.Conv2d(channels, channels, (1, 3), padding="same"),
             nn.ReLU(),
-            nn.Conv2d(channels, channels, 3, padding=1),
+            nn.Conv2d(channels, channels, (1, 3), padding="same", dilation=(1, 5)),
         )
         hidden = 8 * channels
         # Keeping only each feature's strongest place makes a lesson hold all over the screen.
@@ -876,10 +891,12 @@ class QNetwork(nn.Module):
         )
         self.value = nn.Linear(hidden, 1)
         self.advantages = nn.ModuleList(nn.Linear(hidden, choices) for choices in branches)
+        for head in (self.value, *self.advantages):
+            nn.init.zeros_(head.weight)  # or the trunk's first lesson is to hush their noise
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, frames: Tensor) -> list[Tensor]:
-        x = self.shrink(frames.float().sub_(64).div_(32))
+        x = self.shrink(frames.flatten(1, 2).float().sub_(64).div_(32))
         x = self.dense(x + self.residual(x))
         value, advantages = self.value(x), [head(x) for head in self.advantages]
         return [value + each - each.mean(dim=1, keepdim=True) for each in advantages]
@@ -888,7 +905,7 @@ class QNetwork(nn.Module):
 @torch.no_grad()
 def greedy(network: QNetwork, obs: np.ndarray) -> Action:
     device = next(network.parameters()).device
-    middle = torch.tensor(obs[None, :, SHIFT:-SHIFT, SHIFT:-SHIFT], device=device)
+    middle = torch.tensor(obs[None, ..., SHIFT:-SHIFT, SHIFT:-SHIFT], device=device)
     return tuple(int(q.argmax()) for q in network(middle))
 
 
@@ -908,7 +925,7 @@ class ReplayBuffer:
 
     def __init__(self, size: int, n_step: int, gamma: float) -> None:
         self.columns: dict[str, np.ndarray] = {
-            "frame": np.zeros((size, HEIGHT, WIDTH), np.uint8),
+            "frame": np.zeros((size, 3, HEIGHT, WIDTH), np.uint8),
             "action": np.zeros((size, 2), np.int64),
             "reward": np.zeros(size, np.float32),
             "discount": np.zeros(size, np.float32),
@@ -943,11 +960,12 @@ class ReplayBuffer:
         """Each stack is cropped at a random shift, so that no frame can be learnt by heart."""
         # A fight's first frame stands in for those before it, as it does in `play`.
         back = np.minimum(np.arange(STACK)[::-1, None], self.columns["age"][rows])
-        crops = np.lib.stride_tricks.sliding_window_view(self.columns["frame"], CROP, axis=(1, 2))
+        crops = np.lib.stride_tricks.sliding_window_view(self.columns["frame"], CROP, axis=(2, 3))
         top, left = rng.integers(2 * SHIFT + 1, size=(2, len(rows)))
-        frames = crops[(rows - back) % self.size, top, left]  # (STACK, batch, height, width)
-        # Convolutions run fastest with the stack last in memory, and NumPy puts it there 5x sooner.
-        return np.stack(frames, axis=-1).transpose(0, 3, 1, 2)
+        frames = crops[(rows - back) % self.size, :, top, left]  # (STACK, batch, 3, *CROP)
+        # Convolutions want the channels last in memory, and NumPy is far faster at that than torch.
+        planes = [frame[:, colour] for frame in frames for colour in range(3)]
+        return np.stack(planes, axis=-1).transpose(0, 3, 1, 2).reshape(-1, STACK, 3, *CROP)
 
     def sample(self, count: int, rng: np.random.Generator, device: torch.device) -> Batch:
         rows = rng.choice(self.starts, count)
@@ -1003,11 +1021,15 @@ def update(
 def train(args: argparse.Namespace, env: BossFight) -> tuple[Path, dict[str, Any]]:
     device = pick_device(args.device, auto="cuda")
     torch.manual_seed(args.seed)
+    np.empty(30 << 20, np.uint8)  # once it has freed this much, glibc reuses each update's memory
     shape = env.branches, args.channels
     online = QNetwork(*shape).to(device)
     target, best = copy.deepcopy(online), copy.deepcopy(online)
     optimizer = torch.optim.Adam(online.parameters(), args.learning_rate, fused=True)
-    replay = ReplayBuffer(args.buffer_size, args.n_step, args.gamma)
+    try:
+        replay = ReplayBuffer(args.buffer_size, args.n_step, args.gamma)
+    except MemoryError as error:
+        raise UsageError("replay does not fit in memory: lower --buffer-size") from error
     parts = {"online": online, "target": target, "best": best, "adam": optimizer, "replay": replay}
     state = argparse.Namespace(steps=0, updates=0, epsilon=args.start_e, best_return=None)
     run = Run(args, env.name, parts, state)
@@ -1053,7 +1075,7 @@ def train(args: argparse.Namespace, env: BossFight) -> tuple[Path, dict[str, Any
             try:
                 limit = min(MAX_FIGHT_STEPS, args.total_timesteps - state.steps)
                 episode = play(env, explore, limit)
-            except UsageError:  # the game has gone wrong, but the night's learning has not
+            except Exception:  # the game has gone wrong, but the night's learning has not
                 save()
                 raise
             if episode is None:
@@ -1070,7 +1092,9 @@ def train(args: argparse.Namespace, env: BossFight) -> tuple[Path, dict[str, Any
             if len(run.rows) <= 30 or score >= state.best_return:
                 state.best_return = score
                 best.load_state_dict(target.state_dict())
-            if time.perf_counter() - run.saved_at > 300:  # a checkpoint grows to a gigabyte
+            if (
+                time.perf_counter() - run.saved_at > 10 * SAVE_EVERY
+            ):  # a checkpoint grows to a gigabyte
                 save()
         save()
 
@@ -1104,15 +1128,17 @@ def evaluate(env: BossFight, policy: Policy, fights: int) -> dict[str, Any]:
 
 
 def film_fight(path: Path, args: argparse.Namespace, policy: Policy) -> None:
-    arena = Arena([args.seed, 2], args.masks)
-    film: list[Image.Image] = []
-    arena.spectators.append(lambda frame: film.append(Image.fromarray(frame)))
-    play(BossFight(arena, args), policy)
+    film: list[np.ndarray] = []
+    play(BossFight(Arena([args.seed, 2], args.masks, film.append), args), policy)
+    # With one palette for the whole film, each frame stores only what has moved.
+    palette = Image.fromarray(np.concatenate(film[::7])).quantize(64, Image.Quantize.MAXCOVERAGE)
+    plain = Image.Dither.NONE
+    first, *rest = (Image.fromarray(each).quantize(palette=palette, dither=plain) for each in film)
     with atomic(path) as file:
-        film[0].save(file, "GIF", save_all=True, append_images=film[1:], duration=60, loop=0)
+        first.save(file, "GIF", save_all=True, append_images=rest, duration=60, loop=0)
 
 
-def open_viewer() -> Callable[[np.ndarray], None]:
+def open_viewer() -> Spectator:
     """A spectator that shows the arena in a window, and slows it down to its true speed."""
     import pygame
 
@@ -1132,16 +1158,15 @@ def open_viewer() -> Callable[[np.ndarray], None]:
     return show
 
 
-@contextmanager
-def open_env(args: argparse.Namespace, stream: int) -> Iterator[BossFight]:
-    """Practice fights from different streams of random numbers have nothing in common."""
+def open_arena(args: argparse.Namespace, stream: int) -> Arena:
+    """Fights from different streams of random numbers have nothing in common."""
+    return Arena([args.seed, stream], args.masks, open_viewer() if args.render else None)
+
+
+def open_game(args: argparse.Namespace) -> AbstractContextManager[Game]:
     if args.practice:
-        arena = Arena([args.seed, stream], args.masks)
-        arena.spectators += [open_viewer()] if args.render else []
-        yield BossFight(arena, args)
-    else:
-        with open_window(args.window_title, bind_keys(args.keys)) as window:
-            yield BossFight(window, args)
+        return nullcontext(open_arena(args, stream=0))
+    return open_window(args.window_title, bind_keys(args.keys))
 
 
 # ---- Calibration ---------------------------------------------------------------------------------
@@ -1161,7 +1186,8 @@ def load_screenshot(path: Path) -> np.ndarray:
 
 def calibrate(args: argparse.Namespace, output: Path) -> None:
     if not args.calibrate:
-        with open_env(args, stream=0) as env:
+        with open_game(args) as game:
+            env = BossFight(game, args)
             env.wait_for_focus()
             env.game.wait(1, env.idle)  # for the window to come to the front
             frame = env.wait_for_focus()
@@ -1172,25 +1198,30 @@ def calibrate(args: argparse.Namespace, output: Path) -> None:
     hud = read_hud(frame, args.masks, args.hud_offset)
     bar = "not seen (it shows after the first hit)" if hud.boss is None else f"{hud.boss:.1%}"
     menu = "open" if shows_menu(frame) else "not seen"
-    report = f"Masks: {hud.masks} of {args.masks}\nBoss bar: {bar}\nDifficulty menu: {menu}"
-    if hud.masks < args.masks:
-        shifts = itertools.product(range(-14, 15), repeat=2)
+    print(f"Masks: {hud.masks} of {args.masks}\nBoss bar: {bar}\nDifficulty menu: {menu}")
+    shifts = itertools.product(range(-14, 15), repeat=2)
+    if (full := read_masks(frame, len(MASK_X), *args.hud_offset)) != args.masks:
         fits = [shift for shift in shifts if read_masks(frame, args.masks, *shift) == args.masks]
-        mend = "try --hud-offset {:.0f} {:.0f}".format(*np.mean(fits, 0)) if fits else "set --masks"
-        report += f"\nIf the knight is at full health, {mend}"
+        mend = f"--masks {full}" if full else "a picture in which the masks show"
+        if fits and full < args.masks:
+            mend = "--hud-offset {:.0f} {:.0f}".format(*np.mean(fits, axis=0))
+        print(f"If the knight is at full health, try {mend}")
 
     picture = Image.fromarray(frame).resize((1280, 720))
     pen, (dx, dy) = ImageDraw.Draw(picture), args.hud_offset
     for slot, x in enumerate(MASK_X[: args.masks] + dx):
         box = x - 5, MASK_Y + dy - 5, x + 5, MASK_Y + dy + 5
         pen.rectangle(box, outline="lime" if slot < hud.masks else "red", width=2)
-    for share, colour in [(1, "red"), (hud.boss or 0, "lime")]:
-        box = BAR_X[0] + dx, BAR_Y + dy - 3, BAR_X[0] + dx + share * len(BAR_X), BAR_Y + dy + 3
-        pen.rectangle(box, outline=colour, width=2)
-    pen.text((40, 180), report, "yellow", font_size=22, stroke_width=2, stroke_fill="black")
-    picture.paste(Image.fromarray(observe(frame)).resize((384, 216), 0), (880, 16))
+    pen.rectangle((BAR_X[0], BAR_Y - 3, BAR_X[-1], BAR_Y + 3), outline="red", width=2)
+    if hud.boss:
+        edge = BAR_X[0] + hud.boss * len(BAR_X)
+        pen.rectangle((BAR_X[0], BAR_Y - 3, edge, BAR_Y + 3), outline="lime", width=2)
+    seen = Image.fromarray(observe(frame).transpose(1, 2, 0)[SHIFT:-SHIFT, SHIFT:-SHIFT])
+    picture.paste(
+        seen.resize((5 * seen.width, 5 * seen.height), Image.Resampling.NEAREST), (900, 20)
+    )
     picture.save(output)
-    print(f"{report}\nSee {output}: each box belongs on a mask's forehead, or along the bar.")
+    print(f"See {output}: each box belongs on a mask's forehead, or along the bar.")
 
 
 # ---- Flags and the run folder: the same text in every trainer, from here to main ----------------
@@ -1484,14 +1515,12 @@ def main(argv: list[str] | None = None) -> None:
         torch.set_num_threads(1)  # the other cores are the game's
         if args.calibrate is not None:
             return calibrate(args, Path("calibration.png"))
-        totals: dict[str, Any] = {}
-        if args.evaluate:
-            folder = Path(args.evaluate)
-        else:
-            with open_env(args, stream=0) as env:
-                folder, totals = train(args, env)
-        with open_env(args, stream=1) as env:
+        with open_game(args) as game:
+            env = BossFight(game, args)
+            folder, totals = (Path(args.evaluate), {}) if args.evaluate else train(args, env)
             env.folder = folder
+            if args.practice:
+                env.game = open_arena(args, stream=1)
             results = evaluate(env, load_policy(folder), args.eval_episodes) | totals
         if not args.evaluate:
             save_file(folder / "results.json", results)

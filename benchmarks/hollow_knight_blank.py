@@ -14,7 +14,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import dqn_hollow_knight as hk
 
-BLANK = np.zeros((hk.HEIGHT, hk.WIDTH), np.uint8)
+BLANK = np.zeros((3, hk.HEIGHT, hk.WIDTH), np.uint8)
 
 
 class Blindfolded(hk.BossFight):

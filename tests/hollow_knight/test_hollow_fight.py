@@ -10,8 +10,9 @@ from PIL import Image
 import dqn_hollow_knight as hk
 
 
-def judge(readings, masks=9):
+def judge(readings, masks=9, boss=1.0):
     referee = hk.Referee(masks)
+    referee.boss = boss
     return [round(referee.judge(hk.Hud(*reading)), 6) for reading in readings], referee.won
 
 
@@ -23,28 +24,36 @@ def test_hits_and_wounds_pay_once_when_a_second_reading_agrees():
 @pytest.mark.parametrize("glitch", [(0, None), (1, 0.01), (9, 1.0), (2, None)])
 @pytest.mark.parametrize("steady", [(7, 0.6), (2, 0.1), (1, 0.1)])
 def test_one_wrong_frame_changes_nothing(glitch, steady):
-    rewards, won = judge([steady] * 3 + [glitch] + [steady] * 5)
+    rewards, won = judge(
+        [steady] * 3 + [glitch] + [steady] * 5, boss=0.55 if steady[1] < 0.5 else 1
+    )
     assert (rewards[2:], won) == ([0] * 7, None)
 
 
 def test_a_whiteout_is_neither_a_win_nor_a_loss():
-    rewards, won = judge([(5, 0.1)] * 2 + [(0, None)] * 8 + [(5, 0.1)] * 2)
+    rewards, won = judge([(5, 0.1)] * 2 + [(0, None)] * 8 + [(5, 0.1)] * 2, boss=0.3)
     assert (rewards[2:], won) == ([0] * 10, None)
 
 
 def test_a_bar_that_goes_is_a_win_only_if_it_was_low():
-    assert judge([(9, 0.2)] * 2 + [(9, None)] * 4) == ([0, 20, 0, 0, 0, 6], True)
-    assert judge([(9, 0.6)] * 2 + [(9, None)] * 20)[1] is None
+    assert judge([(9, 0.2)] * 2 + [(9, None)] * 3, boss=0.3) == ([0, 2.5, 0, 0, 6], True)
+    assert judge([(9, 0.6)] * 2 + [(9, None)] * 8)[1] is None
     assert judge([(9, None)] * 20) == ([0] * 20, None)
 
 
+def test_a_speck_that_looks_like_a_bar_pays_nothing():
+    assert judge([(9, 0.01)] * 5 + [(9, None)] * 5) == ([0] * 10, None)
+    assert judge([(9, 0.8), *[(9, None)] * 3, (9, 0.8)]) == ([0] * 5, None)
+
+
 def test_losing_the_last_masks_is_a_loss():
-    assert judge([(0, None)] * 4, masks=2) == ([0, 0, 0, -3], False)
+    assert judge([(0, None)] * 3, masks=2) == ([0, 0, -3], False)
 
 
-def test_a_hidden_hud_breaks_the_fight():
+@pytest.mark.parametrize("hidden", [(0, None), (0, 0.6), (9, None)])
+def test_a_hidden_hud_breaks_the_fight(hidden):
     with pytest.raises(hk.BrokenFight):
-        judge([(0, None)] * 12)
+        judge([(5, 0.6)] * 2 + [hidden] * 12)
 
 
 class Watched(hk.Arena):
@@ -63,6 +72,11 @@ class Watched(hk.Arena):
 
     def grab(self):
         return self.retouch(super().grab())
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 def fight(game, *flags):
@@ -171,6 +185,26 @@ def test_a_wound_before_the_start_costs_one_try_not_the_night():
     arena.duel.masks = 1
     env.reset()
     assert arena.duel.masks == 2
+
+
+def test_a_dark_arena_is_not_taken_for_the_menu():
+    class Dark(hk.Arena):
+        def paint_fight(self, frame):
+            frame //= 3
+            super().paint_fight(frame)
+
+    for seed in range(4):
+        env = fight(arena := Dark(seed, 3), "--masks", "3")
+        hk.play(env, lambda obs: (2, 0), limit=8)
+        env.reset()
+        assert arena.scene == "fight"
+
+
+def test_fights_that_never_end_properly_stop_the_run():
+    env = fight(Watched(masks=1), "--practice", "--masks", "1")
+    with pytest.raises(hk.UsageError, match="5 fights in a row"):
+        for _ in range(6):
+            hk.play(env, lambda obs: (0, 0), limit=1)
 
 
 def test_a_missing_boss_bar_names_the_mod(tmp_path):

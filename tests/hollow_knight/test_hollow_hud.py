@@ -77,10 +77,11 @@ def test_a_flat_screen_has_no_hud(colour):
     assert read(Image.new("RGB", (1280, 720), colour)) == (0, None)
 
 
-def test_an_offset_moves_masks_and_bar():
-    frame = np.roll(with_bar(scene(), 0.5, "stock"), (13, -12), axis=(0, 1))
-    assert hk.read_hud(frame, 9) == (0, None)
-    assert hk.read_hud(frame, 9, offset=(-12, 13)) == (9, 0.5)
+def test_an_offset_moves_the_masks_and_not_the_bar():
+    shifted = Image.fromarray(np.roll(scene(), (13, -12), axis=(0, 1)))
+    picture = with_bar(shifted, 0.5, "stock")
+    assert read(picture) == (0, 0.5)
+    assert read(picture, offset=(-12, 13)) == (9, 0.5)
 
 
 def calibrate(capsys, picture, *flags):
@@ -103,7 +104,8 @@ def test_calibration_reports_draws_and_suggests(tmp_path, monkeypatch, capsys):
     shifted = Image.fromarray(np.roll(picture, (8, -9), axis=(0, 1)))
     flags = calibrate(capsys, shifted).split("try ")[1].split()[:3]
     assert "Masks: 9 of 9" in calibrate(capsys, shifted, *flags)
-    assert "set --masks" in calibrate(capsys, scene(5, 5))
+    assert "try --masks 5" in calibrate(capsys, scene(5, 5))
+    assert "try --masks 11" in calibrate(capsys, scene(11, 11))
 
 
 @pytest.mark.parametrize("name", ["missing.png", "text.png", "square.png", "calibration.png"])

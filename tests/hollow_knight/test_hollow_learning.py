@@ -3,8 +3,6 @@
 import copy
 import csv
 import json
-import shutil
-import subprocess
 import sys
 
 import numpy as np
@@ -14,13 +12,13 @@ from PIL import Image
 
 import dqn_hollow_knight as hk
 
-CPU = torch.device("cpu")
+CPU, FRAME = torch.device("cpu"), (3, 43, 76)
 
 
 def numbered(first, steps, terminated):
     """A fight whose frames, actions and rewards all give away their number."""
     numbers = range(first, first + steps + 1)
-    frames = [np.full((hk.HEIGHT, hk.WIDTH), n, np.uint8) for n in numbers]
+    frames = [np.full(FRAME, n, np.uint8) for n in numbers]
     actions, rewards = [(n % 3, n % 5) for n in numbers], [float(n) for n in numbers]
     return hk.Episode(frames, actions[:-1], rewards[:-1], terminated, won=False)
 
@@ -42,7 +40,7 @@ def test_every_sample_is_a_true_n_step_transition(size):
         restored = hk.ReplayBuffer(size, 3, 0.5)
         restored.load_state_dict(replay.state_dict())
         batch = restored.sample(400, rng, CPU)
-        batch = batch._replace(obs=batch.obs[..., 0, 0], next_obs=batch.next_obs[..., 0, 0])
+        batch = batch._replace(obs=batch.obs[..., 0, 0, 0], next_obs=batch.next_obs[..., 0, 0, 0])
         rows = list(zip(*(field.tolist() for field in batch), strict=True))
         assert all(list(row) == truth[row[0][-1]] for row in rows)
         assert {row[0][-1] for row in rows} == {n for n in truth if n >= first - size + 3}
@@ -54,19 +52,20 @@ def test_100_000_steps_take_about_a_gigabyte():
 
 
 def test_a_stack_shifts_as_one_and_play_sees_the_middle():
-    frame = np.zeros((hk.HEIGHT, hk.WIDTH), np.uint8)
-    frame[30, 50] = 255
+    frame = np.zeros(FRAME, np.uint8)
+    frame[2, 30, 50] = 255
     replay = hk.ReplayBuffer(10, 1, 0.9)
     replay.add(hk.Episode([frame] * 6, [(0, 0)] * 5, [0.0] * 5, True, False))
     obs = replay.sample(300, np.random.default_rng(0), CPU).obs
     assert (obs == obs[:, :1]).all()
-    _, rows, columns = obs[:, 0].nonzero().T
-    assert (set(rows.tolist()), set(columns.tolist())) == (set(range(22, 31)), set(range(42, 51)))
+    _, colours, rows, columns = obs[:, 0].nonzero().T
+    assert set(colours.tolist()) == {2}
+    assert (set(rows.tolist()), set(columns.tolist())) == (set(range(26, 31)), set(range(46, 51)))
 
     network, shown = hk.QNetwork([3, 6], 4), []
     network.register_forward_pre_hook(lambda _, inputs: shown.extend(inputs))
     hk.greedy(network, np.stack([frame] * 4))
-    assert shown[0][0, 0].nonzero().tolist() == [[26, 46]]
+    assert shown[0][0, 0].nonzero().tolist() == [[2, 28, 48]]
 
 
 def test_the_online_branches_choose_and_the_target_values():
@@ -79,7 +78,7 @@ def test_the_online_branches_choose_and_the_target_values():
 
 
 def test_the_branches_share_one_state_value():
-    moves, acts = hk.QNetwork([3, 6], 4)(torch.randint(255, (5, 4, *hk.CROP), dtype=torch.uint8))
+    moves, acts = hk.QNetwork([3, 6], 4)(torch.randint(255, (5, 4, 3, *hk.CROP), dtype=torch.uint8))
     assert (moves.shape, acts.shape) == ((5, 3), (5, 6))
     assert torch.allclose(moves.mean(dim=1), acts.mean(dim=1), atol=1e-6)
 
@@ -88,7 +87,7 @@ def test_updates_carry_a_reward_back_to_the_right_move_and_act():
     """Two steps, of which only the second pays: 1 for move 2, and 1 for act 1."""
     torch.manual_seed(0)
     rng, replay = np.random.default_rng(0), hk.ReplayBuffer(100, 1, 0.5)
-    frames = [np.full((hk.HEIGHT, hk.WIDTH), shade, np.uint8) for shade in (0, 200, 100)]
+    frames = [np.full(FRAME, shade, np.uint8) for shade in (0, 200, 100)]
     for action in np.ndindex(3, 2):
         paid = float(action[0] == 2) + action[1]
         replay.add(hk.Episode(frames, [action, action], [0.0, paid], True, False))
@@ -97,7 +96,7 @@ def test_updates_carry_a_reward_back_to_the_right_move_and_act():
     for _ in range(200):
         hk.update(replay.sample(12, rng, CPU), online, target, optimizer, tau=0.1)
     assert hk.greedy(online, np.stack([frames[0]] * 3 + [frames[1]])) == (2, 1)
-    start = online(torch.zeros(1, 4, *hk.CROP, dtype=torch.uint8))
+    start = online(torch.zeros(1, 4, 3, *hk.CROP, dtype=torch.uint8))
     assert torch.cat(start, dim=1)[0].tolist() == pytest.approx([0.5 * 2] * 5, abs=0.2)
 
 
@@ -113,7 +112,7 @@ class Live(hk.Arena):
     def grab(self):
         self.blink -= self.scene == "fight"
         if self.blink == 0:
-            raise hk.FocusLost
+            raise hk.BrokenFight
         return super().grab()
 
 
@@ -169,7 +168,7 @@ def test_a_game_that_goes_wrong_loses_no_learning(tmp_path, monkeypatch):
 
 def test_the_policy_kept_is_the_best_not_the_last(tmp_path, monkeypatch):
     def play(env, policy, limit):
-        calls.append(policy(np.zeros((4, hk.HEIGHT, hk.WIDTH), np.uint8)))
+        calls.append(policy(np.zeros((4, *FRAME), np.uint8)))
         return numbered(min(len(calls), 100 - len(calls)), 1, True)  # rises to 50, then falls
 
     calls = []
@@ -182,11 +181,9 @@ def test_the_policy_kept_is_the_best_not_the_last(tmp_path, monkeypatch):
     assert not torch.equal(kept, parts["target"]["value.weight"])
 
 
-def test_smoke_run_of_a_lone_copy_then_resume_and_evaluate(tmp_path, capsys):
-    shutil.copy(hk.__file__, tmp_path)
-    command = [sys.executable, "dqn_hollow_knight.py", "--smoke"]
-    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
-    (folder,) = (tmp_path / "runs").glob("practice__dqn_hollow_knight__1__*")
+def test_a_run_its_evaluation_and_its_resume(tmp_path, capsys):
+    folder = tmp_path / "run"
+    hk.main(["--smoke", "--run-dir", str(folder)])
     results, saved = json.loads((folder / "results.json").read_text()), checkpoint(folder)
     assert (results["steps"], results["updates"], results["win_rate"]) == (400, 75, 0)
     assert float(metrics(folder)[-1]["epsilon"]) == pytest.approx(saved["settings"]["end_e"])
@@ -195,7 +192,7 @@ def test_smoke_run_of_a_lone_copy_then_resume_and_evaluate(tmp_path, capsys):
     for name, untrained in hk.QNetwork([3, 6], 4).state_dict().items():
         for network in ("online", "target", "best"):
             assert not torch.equal(saved["parts"][network][name], untrained)
-    move, act = hk.load_policy(folder)(np.zeros((4, 72, 128), np.uint8))
+    move, act = hk.load_policy(folder)(np.zeros((4, *FRAME), np.uint8))
     assert move in range(3) and act in range(6)
 
     hk.main(["--evaluate", str(folder), "--capture-video"])
@@ -205,7 +202,7 @@ def test_smoke_run_of_a_lone_copy_then_resume_and_evaluate(tmp_path, capsys):
     hk.main(["--resume", str(folder), "--total-timesteps", "408", "--keys", "jump=space"])
     before, after = saved["parts"]["replay"], checkpoint(folder)["parts"]["replay"]
     assert after["added"] == before["added"] + 9
-    assert (after["frame"] == before["frame"]).all(dim=2).all(dim=1).sum() >= 32 - 9
+    assert (after["frame"] == before["frame"]).flatten(1).all(dim=1).sum() >= 32 - 9
     assert checkpoint(folder)["state"]["updates"] == 77
 
 
@@ -213,8 +210,8 @@ def test_render_shows_the_arena(monkeypatch):
     import pygame
 
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
-    with hk.open_env(hk.parse_args(["--practice", "--render"]), stream=0) as env:
-        env.game.wait(0.06, env.idle)
+    arena = hk.open_arena(hk.parse_args(["--practice", "--render"]), stream=0)
+    arena.wait(0.06, lambda spare: None)
     shown = pygame.surfarray.array3d(pygame.display.get_surface()).swapaxes(0, 1)
     pygame.quit()
-    assert np.array_equal(shown[1::3, 1::3], env.game.grab())
+    assert np.array_equal(shown[1::3, 1::3], arena.grab())

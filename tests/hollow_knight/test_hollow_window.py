@@ -179,3 +179,27 @@ def test_each_trouble_with_the_window_has_its_message():
             window.grab()
     with pytest.raises(hk.UsageError, match="has closed"):
         window.grab()
+
+
+@x11_only
+def test_a_folder_with_the_games_name_gets_no_keys():
+    desktop = hk.X11Desktop()
+    windows = []
+    for name, size in [(b"caf\xe9", (9, 9)), (b"Game", (500, 400)), (b"Game", (640, 360))]:
+        windows.append(desktop.root.create_window(10, 10, *size, 0, 0))
+        atoms = map(desktop.display.get_atom, ["_NET_WM_NAME", "UTF8_STRING"])
+        windows[-1].change_property(*atoms, 8, name)
+        windows[-1].map()
+    _, folder, game = windows
+    game.set_input_focus(2, 0)
+    desktop.display.sync()
+    with hk.open_window("Game", hk.KEYS) as window:
+        window.hold({"attack"})
+        assert any(desktop.display.query_keymap())
+        folder.set_input_focus(2, 0)
+        desktop.display.sync()
+        with pytest.raises(hk.BrokenFight):
+            window.wait(10, lambda spare: None)
+        with pytest.raises(hk.BrokenFight):
+            window.hold({"attack"})
+        assert not any(desktop.display.query_keymap())
