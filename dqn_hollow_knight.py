@@ -701,7 +701,7 @@ class Referee:
     BOSS_REWARD, MASK_REWARD, END_REWARD = 25.0, 1.0, 1.0  # for the whole bar; for each mask
 
     def __init__(self, masks: int) -> None:
-        self.masks, self.boss = masks, 1.0
+        self.masks, self.boss, self.quiet_steps = masks, 1.0, 0
         self.won: bool | None = None
         self.recent = deque([Hud(masks, None)] * 12, maxlen=12)  # two seconds
 
@@ -722,6 +722,9 @@ class Referee:
             raise BrokenFight("the masks or the boss bar were hidden for 2 s")
         dealt, taken = self.boss - boss, self.masks - masks
         self.masks, self.boss = masks, boss
+        self.quiet_steps = 0 if dealt or taken else self.quiet_steps + 1
+        if self.quiet_steps > 365:  # an ending was missed, and this is the hall
+            raise BrokenFight("nobody was hit for a minute")
         return self.BOSS_REWARD * dealt - self.MASK_REWARD * taken + bonus
 
 

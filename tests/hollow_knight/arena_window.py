@@ -147,7 +147,7 @@ class Rig:
         self.arena.duel.boss, self.arena.duel.ball = hk.Body(hk.WALLS[1], 0, 0, -100), None
 
     def wound(self):
-        self.arena.duel.health = 5
+        self.arena.duel.health = max(self.arena.duel.health - 18, 5)
 
     def kill(self):
         self.arena.duel.health = 0

@@ -56,6 +56,12 @@ def test_a_hidden_hud_breaks_the_fight(hidden):
         judge([(5, 0.6)] * 2 + [hidden] * 12)
 
 
+def test_a_fight_in_which_nothing_happens_is_broken():
+    assert judge([(9, None)] * 300 + [(8, None)] * 300)[1] is None
+    with pytest.raises(hk.BrokenFight, match="a minute"):
+        judge([(9, None)] * 400)
+
+
 class Watched(hk.Arena):
     """An arena that records how its buttons are held, and can be tampered with."""
 

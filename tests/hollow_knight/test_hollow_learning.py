@@ -4,6 +4,7 @@ import copy
 import csv
 import json
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -215,3 +216,27 @@ def test_render_shows_the_arena(monkeypatch):
     shown = pygame.surfarray.array3d(pygame.display.get_surface()).swapaxes(0, 1)
     pygame.quit()
     assert np.array_equal(shown[1::3, 1::3], arena.grab())
+
+
+@pytest.mark.parametrize("epsilon", ["0", "1"])
+def test_it_plays_the_greedy_action_unless_it_explores(epsilon, tmp_path, monkeypatch):
+    monkeypatch.setattr(hk, "greedy", lambda network, obs: (2, 4))
+    flags = "--total-timesteps 30 --learning-starts 20 --start-e {0} --end-e {0}"
+    train(tmp_path, *flags.format(epsilon).split())
+    moves, acts = checkpoint(tmp_path)["parts"]["replay"]["action"][:30].T.tolist()
+    expected = ({2}, {4}) if epsilon == "0" else (set(range(3)), set(range(6)))
+    assert (set(moves), set(acts)) == expected
+
+
+def test_replay_rebuilds_the_stacks_that_the_policy_was_shown():
+    shown = []
+
+    def policy(obs):
+        shown.append(obs)
+        return 2, 1
+
+    env = hk.BossFight(hk.Arena(0, 9), hk.parse_args(["--practice"]))
+    replay = hk.ReplayBuffer(20, 3, 0.9)
+    replay.add(hk.play(env, policy, limit=8))
+    unshifted = SimpleNamespace(integers=lambda high, size: np.full(size, hk.SHIFT))
+    assert np.array_equal(replay.stacks(np.arange(8), unshifted), np.stack(shown)[..., 2:-2, 2:-2])

@@ -93,8 +93,9 @@ def test_whole_fights_a_lost_focus_and_the_fail_safe_corner():
         rig.until(lambda state: len(state["fights"]) == 3)
         rig("calm")
         rig.until(playing(3))
-        slashes = rig("wound")["slashes"]
-        rig.until(lambda state: state["slashes"] > slashes + 3)
+        for _ in range(2):  # each wound stays on show for a few steps
+            slashes = rig("wound")["slashes"]
+            rig.until(lambda state, before=slashes: state["slashes"] > before + 3)
         rig("kill")
 
         rig.until(lambda state: len(state["fights"]) == 4)
