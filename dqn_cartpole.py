@@ -87,6 +87,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     flag("--start-e", type=share, default=1.0, help="first exploration rate")
     flag("--end-e", type=share, default=0.15, help="last exploration rate")
     flag("--exploration-fraction", type=share, default=0.02, help="of the budget, to reach end-e")
+    flag("--explore-repeat", type=count, default=1, help="steps before a random action changes")
     flag("--learning-starts", type=number(int, 0), default=2000, help="steps before any update")
     flag("--updates", type=count, default=1, help="updates in each round of learning")
 
@@ -314,6 +315,7 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     envs, check_envs = make_envs(args, args.num_envs), make_envs(args, CHECK_EPISODES)
     obs, _ = envs.reset(seed=int(rng.integers(2**31)))
     resetting, returns = np.zeros(args.num_envs, bool), np.zeros(args.num_envs)
+    random_action = np.zeros(args.num_envs, int)
     recent: deque[tuple[float, bool]] = deque(maxlen=100)  # episodes: (return, completed)
     episode: list[Step] = []
     losses: dict[str, Any] = {"td_loss": None, "q_values": None}
@@ -331,7 +333,8 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
         while not finished() and not run.interrupted:
             # Act.
             explore = rng.random(args.num_envs) < state.epsilon
-            random_action = rng.integers(num_actions, size=args.num_envs)
+            if state.steps // args.num_envs % args.explore_repeat == 0:
+                random_action = rng.integers(num_actions, size=args.num_envs)
             action = np.where(explore, random_action, greedy(online, obs))
             next_obs, reward, terminated, truncated, _ = envs.step(action + first_action)
             done = terminated | truncated

@@ -188,6 +188,12 @@ def test_it_keeps_the_best_policy_and_stops_at_the_target(train, monkeypatch):
     assert results(train("--target-return 40", "other"))["steps"] == 512
 
 
+def test_a_random_action_can_be_repeated(train):
+    folder = train(COUNTER + "--n-step 1 --num-envs 1 --end-e 1 --explore-repeat 4")
+    episodes = checkpoint(folder)["parts"]["replay"]["action"].view(-1, 3)  # and a step to reset
+    assert set(map(tuple, episodes.tolist())) == {(0, 0, 0), (1, 1, 1)}
+
+
 def test_a_larger_budget_never_raises_epsilon(train):
     folder = train("--exploration-fraction 1")
     dqn_cartpole.main(["--resume", str(folder), "--total-timesteps", "2048"])
