@@ -6,6 +6,7 @@ The scripted players read the arena's true state, which the agent never sees.
 """
 
 import argparse
+import itertools
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -47,6 +48,10 @@ def dodge(duel: hk.Duel, rng: np.random.Generator) -> tuple[str, str]:
     return stop_in_reach(duel, rng)
 
 
+def always(move: str, act: str) -> Player:
+    return lambda duel, rng: (move, act)
+
+
 def score(player: Player, fights: int, seed: int = 0) -> dict[str, float]:
     args = hk.parse_args(["--practice"])
     arena, rng = hk.Arena(seed, args.masks), np.random.default_rng(seed)
@@ -60,12 +65,16 @@ def score(player: Player, fights: int, seed: int = 0) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fights", type=int, default=200)
+    parser.add_argument("--fights", type=int, default=100)
     fights = parser.parse_args().fights
     print("| Player | Wins | Mean return |\n|---|---|---|")
     for player in (random_play, walk_and_slash, stop_in_reach, dodge):
         result = score(player, fights)
         print(f"| {player.__name__} | {result['win_rate']:.1%} | {result['eval_return']:.1f} |")
+    # Shown only blank frames, a greedy agent must repeat one action, whatever it has learnt.
+    actions = itertools.product(hk.MOVES, hk.ACTS["basic"])
+    rates = [score(always(*action), fights // 5)["win_rate"] for action in actions]
+    print(f"| best constant action, of {fights // 5} fights each | {max(rates):.1%} | |")
 
 
 if __name__ == "__main__":

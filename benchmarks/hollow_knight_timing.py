@@ -1,11 +1,11 @@
-"""Whether learning makes a live step late, and whether memory grows.
+"""Whether learning makes a live step late, and whether memory grows. Linux only.
 
     xvfb-run -s "-screen 0 1920x1200x24" python benchmarks/hollow_knight_timing.py steps
-    xvfb-run -s "-screen 0 1920x1200x24" python benchmarks/hollow_knight_timing.py memory
+    python benchmarks/hollow_knight_timing.py memory
 
-Both train the default network against the practice arena in a 1280x720 window of another process,
-through real capture and real key events. Linux only. `steps` plays at the live rate. `memory` takes
-the waits out of each step, to get through 10,000 of them after a small replay is full.
+Both train the default network, with a small replay. `steps` plays at the live rate against the
+arena in a 1280x720 window of another process, through real capture and real key events. `memory`
+plays practice fights for 10,000 steps after replay is full.
 """
 
 import argparse
@@ -27,61 +27,74 @@ import dqn_hollow_knight as hk  # noqa: E402
 BUFFER = 2000
 
 
-class Measured(hk.BossFight):
-    """Notes how long after its time each step presses its keys, and takes its frame."""
+class Timed(hk.BossFight):
+    """Notes how long after its time each step presses its keys, and has read its frame."""
 
     def __init__(self, window: hk.Window, args: argparse.Namespace) -> None:
         super().__init__(window, args)
-        self.window, self.rows = window, np.zeros((args.total_timesteps, 3))
-        self.count = 0
-        self.beat: float | None = None  # when this step should begin
-
-    def reset(self) -> np.ndarray:
-        self.beat = None
-        return super().reset()
+        self.window = window
+        self.late: list[tuple[float, float]] = []
 
     def step(self, action: hk.Action) -> tuple[np.ndarray, float, bool]:
-        began = time.perf_counter()
-        self.beat = self.beat or self.window.due
+        due, began = self.window.due, time.perf_counter()
         result = super().step(action)
-        pages = int(Path("/proc/self/statm").read_text().split()[1])
-        ended = time.perf_counter() - hk.STEP_SECONDS
-        self.rows[self.count] = began - self.beat, ended - self.beat, pages * 4096 / 1e6
-        self.count, self.beat = self.count + 1, self.window.due
+        self.late.append((began - due, time.perf_counter() - due - hk.STEP_SECONDS))
         return result
 
 
-def measure(steps: int) -> np.ndarray:
+class Weighed(hk.BossFight):
+    """Notes the resident memory at each step."""
+
+    def __init__(self, game: hk.Game, args: argparse.Namespace) -> None:
+        super().__init__(game, args)
+        self.megabytes: list[float] = []
+
+    def step(self, action: hk.Action) -> tuple[np.ndarray, float, bool]:
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        self.megabytes.append(pages * os.sysconf("SC_PAGE_SIZE") / 1e6)
+        return super().step(action)
+
+
+def train(args: argparse.Namespace, env: hk.BossFight) -> None:
+    with tempfile.TemporaryDirectory() as args.run_dir:
+        _, totals = hk.train(args, env)
+    print(f"{totals['steps']} steps, {totals['updates']} updates, load {os.getloadavg()[0]:.1f}")
+
+
+def settings(steps: int) -> argparse.Namespace:
+    flags = f"--total-timesteps {steps} --buffer-size {BUFFER} --learning-starts 0 --device cpu"
+    return hk.parse_args(flags.split())
+
+
+def time_steps(args: argparse.Namespace) -> None:
     with (
-        tempfile.TemporaryDirectory() as folder,
         arena_window.launch([sys.executable]) as rig,
         hk.open_window("Hollow Knight", hk.bind_keys(["jump=space"])) as window,
     ):
         rig("focus")
-        flags = f"--total-timesteps {steps} --buffer-size {BUFFER} --learning-starts 0 --device cpu"
-        args = hk.parse_args([*flags.split(), "--run-dir", folder])
-        env = Measured(window, args)
-        _, totals = hk.train(args, env)
-    print(f"{totals['steps']} steps, {totals['updates']} updates, load {os.getloadavg()[0]:.1f}")
-    return env.rows[: env.count]
+        train(args, env := Timed(window, args))
+    for name, late in zip(["keys pressed", "frame read"], np.array(env.late).T * 1e3, strict=True):
+        median, p99, worst = np.percentile(late, [50, 99, 100])
+        figures = f"median {median:.1f} ms, 99th percentile {p99:.1f}, worst {worst:.1f}"
+        print(f"{name}: {np.mean(abs(late) <= 20):.1%} within 20 ms; {figures}")
+
+
+def weigh(args: argparse.Namespace) -> None:
+    train(args, env := Weighed(hk.Arena(0, args.masks), args))
+    peaks = np.reshape(env.megabytes[-10_000:], (5, -1)).max(axis=1)
+    print("peak resident MB in each 2,000 steps:", *peaks.round())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["steps", "memory"])
-    parser.add_argument("--steps", type=int, default=1200, help="for `steps`")
+    parser.add_argument("--steps", type=int, default=800, help="for `steps`")
     args = parser.parse_args()
     torch.set_num_threads(1)
     if args.what == "steps":
-        rows = measure(args.steps)
-        for name, late in [("keys pressed", rows[:, 0] * 1e3), ("frame read", rows[:, 1] * 1e3)]:
-            median, p99, worst = np.percentile(late, [50, 99, 100])
-            figures = f"median {median:.1f} ms, 99th percentile {p99:.1f}, worst {worst:.1f}"
-            print(f"{name}: {np.mean(abs(late) <= 20):.1%} within 20 ms; {figures}")
+        time_steps(settings(args.steps))
     else:
-        hk.STEP_SECONDS, hk.PRESS_SECONDS = 0.002, 0.001
-        megabytes = measure(2 * BUFFER + 10_000)[-10_000:, 2].reshape(5, -1).max(axis=1)
-        print("peak resident MB in each 2,000 steps:", *megabytes.round())
+        weigh(settings(BUFFER + 10_000))
 
 
 if __name__ == "__main__":
