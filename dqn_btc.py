@@ -1030,7 +1030,8 @@ def draw_report(
     wealth.set_ylim(bottom=max(wealth.get_ylim()[0], poorest / 2))  # a ruined baseline may leave
     for axes in (price, wealth):
         low, high = axes.get_ylim()
-        ticks = MaxNLocator(6) if high < 15 * low else LogLocator(subs=(1, 3), numticks=20)
+        evenly = MaxNLocator(8, steps=[1, 2, 5])
+        ticks = evenly if high < 15 * low else LogLocator(subs=(1, 3), numticks=20)
         axes.yaxis.set_major_locator(ticks)
         axes.yaxis.set_major_formatter("{x:,.7g}")
         axes.minorticks_off()
