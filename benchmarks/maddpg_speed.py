@@ -69,8 +69,14 @@ def run_peer(python: str, settings: str, cap: float) -> list[dict[str, float]]:
     script = str(Path(__file__).with_name("maddpg_agilerl.py"))
     command = [python, script, settings, f"--target={TARGET}", f"--cap={cap}"]
     env = os.environ | {"OMP_NUM_THREADS": "1"}
-    output = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
-    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    checks = []
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as peer:
+        for line in peer.stdout or []:
+            print(line, end="", flush=True)
+            checks += [json.loads(line)] if line.startswith("{") else []
+    if peer.returncode:
+        sys.exit("the peer failed")
+    return checks
 
 
 def main() -> None:

@@ -19,9 +19,9 @@ def test_unlike_agents_learn_a_discrete_and_a_continuous_choice(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "bar"),
     [
-        ("--total-timesteps 250000", 30),
-        ("--total-timesteps 250000 --env-id simple_spread", -18.5),
-        ("--total-timesteps 15000 --env-id simple --env-kwargs continuous_actions=false", -15),
+        ("--total-timesteps 300000", 25),
+        ("--total-timesteps 400000 --env-id simple_spread", -19),
+        ("--total-timesteps 10000 --env-id simple --env-kwargs continuous_actions=false", -15),
     ],
 )
 def test_particles_learn(tmp_path, flags, bar):

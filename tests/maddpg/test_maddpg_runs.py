@@ -163,12 +163,17 @@ def test_training_explores_and_keeps_the_best_policy_or_in_self_play_the_last(
     assert action[:64].std() == pytest.approx(3**-0.5, rel=0.1)  # uniform, at first
 
 
-def test_a_larger_budget_does_not_raise_the_learning_rates(tmp_path):
+def test_a_larger_budget_does_not_raise_the_learning_rates(tmp_path, monkeypatch):
     smoke(tmp_path, "--env-kwargs", "max_cycles=5", "--learning-rate", 0.002)
-    before = [group["lr"] for group in parts(tmp_path)["adam"]["param_groups"]]
+    rates, update = [], m.update
+
+    def spy(batch, online, target, opponents, optimizer, tau):
+        rates.append(optimizer.param_groups[0]["lr"])
+        return update(batch, online, target, opponents, optimizer, tau)
+
+    monkeypatch.setattr(m, "update", spy)
     m.main(["--resume", str(tmp_path), "--total-timesteps", "400"])
-    assert [group["lr"] for group in parts(tmp_path)["adam"]["param_groups"]] == before
-    assert before[0] == pytest.approx(0.002 * m.LAST_RATE)
+    assert rates == pytest.approx([0.002 * m.LAST_RATE] * 50)
     assert [row["step"] for row in metrics(tmp_path)] == ["100", "200", "300", "400"]
 
 
