@@ -18,14 +18,16 @@
 Wavelength axes follow Greisen et al. (2006, A&A 446, 747) and IRAF's multispec format, air and
 vacuum Morton (2000, ApJS 130, 403), and velocities Tonry and Davis (1979, AJ 84, 1511).
 
-Where to start changing it: ROLES holds the column names that are understood, TEMPLATES the lines
-that measure a velocity, LINES and ZOOMS what is marked and enlarged, GRADES the keys of a review,
-and Sheet the drawing.
+To change it, start at `ROLES` (the column names that it knows), `TEMPLATES` (the lines that measure
+a velocity), `LINES` and `ZOOMS` (what is marked and enlarged), `GRADES` or `Sheet` (the drawing).
 """
+
+from __future__ import annotations
 
 import argparse
 import bz2
 import csv
+import functools
 import gzip
 import io
 import itertools
@@ -42,7 +44,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
-from functools import cache, partial
 from glob import glob
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO, NamedTuple, NoReturn, cast
@@ -86,10 +87,6 @@ ZOOMS = ((5800, 6700), (8400, 8750), (4800, 5300), (3680, 4400), (1170, 1600))  
 GRADES = {"1": "bad", "2": "doubtful", "3": "good", "4": "certain"}  # any keys but n, b and q
 
 
-class BadInput(ValueError):
-    """A fault in what the user gave us: reported in a line, without a traceback."""
-
-
 @dataclass(frozen=True)
 class Options:
     """The flags that decide what a sheet shows; parse_args describes them."""
@@ -103,64 +100,49 @@ class Options:
     measure: bool = False
 
 
-def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = Parser(description=__doc__)
+    angstrom = number(float, 1e-3)
+
     def line(text: str) -> tuple[str, float]:
         label, _, wavelength = text.rpartition("=")
-        return label or wavelength, float(wavelength)
+        return label or wavelength, angstrom(wavelength)
 
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.error = fail  # type: ignore[method-assign]
+    flag = parser.add_argument_group("input").add_argument
+    flag("paths", nargs="*", type=Path, metavar="FILES_OR_FOLDERS", help="FITS or text spectra")
+    flag("--table", type=Path, metavar="CSV", help="a results table that names the files")
+    flag("--index", type=number(int, 0), help="which spectrum of a file, in place of the best")
+    flag("--medium", choices=["air", "vacuum"], help="for files that do not say; else a guess")
+    flag("--measure", action="store_true", help="measure even the velocities that are given")
 
-    add = parser.add_argument_group("input").add_argument
-    add("paths", nargs="*", type=Path, metavar="FILES_OR_FOLDERS", help="FITS or text spectra")
-    add("--table", type=Path, metavar="CSV", help="a results table that names the files")
-    add("--index", type=int, help="which spectrum of a file, from 0 (default: best or first)")
-    add("--medium", choices=["air", "vacuum"], help="for files that do not say (default: guess)")
-    add("--measure", action="store_true", help="measure even the velocities that are given")
-
-    add = parser.add_argument_group("sheet").add_argument
-    add("--smooth", type=float, default=1.0, help="Gaussian sigma in pixels (default: 1)")
+    flag = parser.add_argument_group("sheet").add_argument
+    flag("--smooth", type=number(float, 0, 1000), default=1.0, help="Gaussian sigma in pixels")
     zoom: dict[str, Any] = {"dest": "zooms", "action": "append", "default": [], "metavar": "AA"}
-    add("--zoom", nargs=2, type=float, **zoom, help="from, to; once or twice (default: two)")
-    add("--lines", nargs="*", type=line, default=LINES, help="[NAME=]AA in air (default: LINES)")
-    add("--no-correct", dest="correct", action="store_false", help="stay in the observed frame")
+    flag("--zoom", nargs=2, type=angstrom, **zoom, help="from, to; once or twice")
+    flag("--lines", nargs="*", type=line, help="[NAME=]AA at rest in air, in place of LINES")
+    flag("--no-correct", action="store_true", help="stay in the observed frame")
 
-    add = parser.add_argument_group("output").add_argument
-    add("--out", type=Path, help="a folder for PNGs, or NAME.pdf (default: sheets)")
-    add("--workers", type=int, help="processes that draw PNGs (default: one for each core)")
-    add("--smoke", action="store_true", help="run every stage on synthetic spectra, in seconds")
+    flag = parser.add_argument_group("output").add_argument
+    flag("--out", type=Path, help="a folder for PNGs in place of sheets, or NAME.pdf")
+    flag("--workers", type=number(int, 1), help="processes that draw PNGs; else one for each core")
+    flag("--smoke", action="store_true", help="run every stage on synthetic spectra, in seconds")
 
-    add = parser.add_argument_group("review").add_argument
-    add("--review", action="store_true", help="grade the sheets in a window")
-    add("--grades", type=Path, default="grades.csv", help="their file (default: %(default)s)")
+    flag = parser.add_argument_group("review").add_argument
+    flag("--review", action="store_true", help="grade the sheets in a window")
+    flag("--grades", type=Path, default="grades.csv", help="their file")
 
     args = parser.parse_args(argv)
+    args.correct, args.lines = not args.no_correct, LINES if args.lines is None else args.lines
     if bool(args.paths) + bool(args.table) + args.smoke > 1:
-        fail("give only one of FILES_OR_FOLDERS, --table and --smoke")
-    if not 0 <= args.smooth <= 1000:
-        fail("--smooth must be from 0 to 1000 pixels")
-    if len(args.zooms) > 2 or not all(0 < low < high < math.inf for low, high in args.zooms):
-        fail("--zoom takes two rising wavelengths, as in --zoom 6400 6700, at most twice")
-    if not all(0 < wavelength < math.inf for _, wavelength in args.lines):
-        fail("--lines takes positive wavelengths, as in --lines 6562.8 HeI=5875.6")
+        parser.error("give only one of FILES_OR_FOLDERS, --table and --smoke")
+    if len(args.zooms) > 2 or any(low >= high for low, high in args.zooms):
+        parser.error("--zoom takes two rising wavelengths, as in --zoom 6400 6700, at most twice")
     if args.out and args.out.suffix.lower() in (".png", ".jpg", ".svg"):
-        fail("--out takes a folder, which gets one PNG for each spectrum, or NAME.pdf")
-    if args.index is not None and args.index < 0:
-        fail("--index must be 0 or more")
-    if args.workers is not None and args.workers < 1:
-        fail("--workers must be 1 or more")
+        parser.error("--out takes a folder, which gets one PNG for each spectrum, or NAME.pdf")
     return args
 
 
-def fail(message: str) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)
-    raise SystemExit(2)
-
-
-# ---- Wavelength axes ---------------------------------------------------------------------------
-
+# ---- Wavelength axes -----------------------------------------------------------------------------
 
 # In a CTYPE, a unit or a column's name.
 NOT_WAVELENGTH = re.compile(
@@ -186,7 +168,7 @@ def to_vacuum(air: Any) -> Any:
     return air * refractive_index(air * refractive_index(air))
 
 
-def number(value: Any) -> float:
+def as_float(value: Any) -> float:
     """A header card as a float, or NaN if it is missing, text or a placeholder."""
     with suppress(TypeError, ValueError):
         if not isinstance(value, bool) and float(value) not in (-999, -9999):
@@ -196,7 +178,7 @@ def number(value: Any) -> float:
 
 def card(header: Any, *keys: str, default: float = math.nan) -> float:
     """The first of these cards that holds a number."""
-    values = (number(header.get(key)) for key in keys)
+    values = (as_float(header.get(key)) for key in keys)
     return next(filter(math.isfinite, values), default)
 
 
@@ -212,16 +194,16 @@ def make_axis(values: Array, unit: str, label: str) -> Axis:
     if unit and (scale is None or re.search(r"\d", unit)):  # m, 0.1 nm, km/s and the like
         try:
             scale = units.Unit(unit.lower() if unit.isupper() else unit).to("Angstrom")
-        except ValueError as cause:  # a unit that nobody knows counts as a missing one
+        except ValueError as error:  # a unit that nobody knows counts as a missing one
             foreign = NOT_WAVELENGTH.search(unit) or "pix" in unit.lower()
-            if foreign or isinstance(cause, units.UnitConversionError):
-                raise BadInput(f"its axis is in {unit}, which is not a wavelength") from None
+            if foreign or isinstance(error, units.UnitConversionError):
+                raise UsageError(f"its axis is in {unit}, which is not a wavelength") from None
 
     known = values[np.isfinite(values) & (values > 0)]
     if known.size < MIN_PIXELS or np.ptp(known) == 0:
-        raise BadInput("its wavelengths are missing, not positive or all the same")
+        raise UsageError("its wavelengths are missing, not positive or all the same")
     if known.min() == 1 and np.all(np.diff(known) == 1):
-        raise BadInput("its axis is 1, 2, 3...: pixel numbers, with no wavelength calibration")
+        raise UsageError("its axis is 1, 2, 3...: pixel numbers, with no wavelength calibration")
 
     assumed = None
     if scale is None and known.min() > 3.3 and known.max() < 4.2:  # far commoner than the L band
@@ -230,7 +212,7 @@ def make_axis(values: Array, unit: str, label: str) -> Axis:
         ranges = [(912, 3e5, "Angstrom"), (200, 912, "nm"), (0.2, 30, "um"), (1e-8, 3e-5, "m")]
         assumed = next((name for low, high, name in ranges if low <= np.median(known) < high), None)
         if assumed is None:
-            raise BadInput(f"its axis has no unit, and {np.median(known):.4g} suggests none")
+            raise UsageError(f"its axis has no unit, and {np.median(known):.4g} suggests none")
         scale = units.Unit(assumed).to("Angstrom")
 
     medium = None
@@ -257,11 +239,11 @@ def header_axis(header: fits.Header, k: int, size: int) -> Axis:
     ctype = str(header.get(f"CTYPE{k}") or "").upper()
     unit = str(header.get(f"CUNIT{k}") or iraf_unit(header)).strip()
     if re.match(r"RA\b|DEC\b|[GE]L(ON|AT)", ctype):
-        raise BadInput("it is an image of the sky, not a spectrum")
+        raise UsageError("it is an image of the sky, not a spectrum")
     if NOT_WAVELENGTH.search(ctype):
-        raise BadInput(f"its axis is {ctype} in {unit or 'no unit'}, which is not a wavelength")
+        raise UsageError(f"its axis is {ctype} in {unit or 'no unit'}, which is not a wavelength")
     if re.match(r"(WAVE|AWAV)-(TAB|GR.|.2.)", ctype):
-        raise BadInput(f"its {ctype} axis is not supported; resample it to a linear one")
+        raise UsageError(f"its {ctype} axis is not supported; resample it to a linear one")
 
     start = card(header, f"CRVAL{k}", "COEFF0")
     step = card(header, f"CDELT{k}", "COEFF1") * card(header, f"PC{k}_{k}", default=1)
@@ -270,7 +252,7 @@ def header_axis(header: fits.Header, k: int, size: int) -> Axis:
     counts_pixels = step in (1, 2, 4) and (0 <= start <= step or (ctype + unit == "PIXEL" and flat))
     square_pixels = abs(step) < 0.01 and abs(step) == abs(card(header, "CD2_2", "CDELT2"))
     if not math.isfinite(start + step) or counts_pixels or (square_pixels and not ctype + unit):
-        raise BadInput("it is a plain image: no wavelength axis (CRVAL1 with CD1_1 or CDELT1)")
+        raise UsageError("it is a plain image: no wavelength axis (CRVAL1 with CD1_1 or CDELT1)")
     # The standard's default for CRPIX is 0, but the programs that leave it out mean 1.
     offset = step * (np.arange(1, size + 1) - card(header, f"CRPIX{k}", default=1))
 
@@ -298,14 +280,14 @@ def multispec_axes(header: fits.Header, size: int) -> Iterator[Axis]:
     for text in re.findall(r'spec\d+\s*=\s*"([^"]*)"', iraf_text(header, 2)):
         _, _, dtype, start, step, _, z, _, _, *rest = map(float, text.replace("D", "E").split())
         if dtype < 0:
-            raise BadInput("its orders have no wavelength calibration (dtype -1)")
+            raise UsageError("its orders have no wavelength calibration (dtype -1)")
         values = np.zeros(size) if dtype == 2 else start + step * (pixel - 1)
         if dtype == 1 and start < 20:
             values = 10**values
         while dtype == 2 and rest:
             weight, offset, kind, order, low, high, *rest = rest
             if kind not in (1, 2, 3, 4):
-                raise BadInput(f"IRAF's function type {kind:g} is not supported; run dispcor on it")
+                raise UsageError(f"IRAF's function type {kind:g} is not supported; run dispcor")
             count = int(order) + {3: 3, 4: 1}.get(int(kind), 0)
             terms, rest = rest[:count], rest[count:]
             if kind <= 2:
@@ -320,7 +302,7 @@ def multispec_axes(header: fits.Header, size: int) -> Iterator[Axis]:
         yield make_axis(values / (1 + z), iraf_unit(header), "")
 
 
-# ---- Reading spectra ---------------------------------------------------------------------------
+# ---- Reading spectra -----------------------------------------------------------------------------
 
 # What a column, an HDU or a row of an image holds, by the words in its name. The first match wins.
 ROLES = {
@@ -334,6 +316,7 @@ ROLES = {
     "flux": r"flux\w*|flam\w*|fnu|f (lam|lambda|nu)|spec|spectrum|intensity|counts|sci|(sci)?data",
 }
 NOISE_POWERS = {"error": 1.0, "variance": 0.5, "ivar": -0.5}  # sigma = array ** power
+TRUNCATED = "it is truncated; copy or download it again"
 
 
 @dataclass
@@ -378,9 +361,8 @@ class Candidate(NamedTuple):
 def role(name: str) -> str | None:
     # Leave out a unit in brackets, and the remarks in "spectrum - background fit, weights none".
     words = " ".join(re.findall(r"[^\W\d_]+", re.split(r"[:(\[]| - ", name.lower())[0]))
-    return next(
-        (role for role, names in ROLES.items() if re.search(rf"\b({names})\b", words)), None
-    )
+    matches = (kind for kind, names in ROLES.items() if re.search(rf"\b({names})\b", words))
+    return next(matches, None)
 
 
 def as_sigma(kind: Any, values: Array) -> Array:
@@ -421,7 +403,7 @@ def table_spectra(data: Any, columns: dict[str, str], header: Any) -> Iterator[C
 
     wave, flux = find("wave", "loglam"), find("flux")
     if not wave or not flux:
-        raise BadInput(f"no columns of wavelength and flux among {', '.join(names)[:80]}")
+        raise UsageError(f"no columns of wavelength and flux among {', '.join(names)[:80]}")
     error = find(*NOISE_POWERS, after=names.index(flux))
     label = f"{wave}: {header.get(f'TUCD{names.index(wave) + 1}', '')}"
 
@@ -473,7 +455,7 @@ def image_spectra(hdu: Any, others: list[Any], primary: fits.Header) -> Iterator
     ctypes = {k: str(header.get(f"CTYPE{k}")) for k in range(1, len(hdu.shape) + 1)}
     k = next((k for k in ctypes if re.match("WAVE|AWAV|LAMBDA", ctypes[k])), 1)
     if k == 3 and min(hdu.shape[-2:]) > 1:
-        raise BadInput("it is a data cube; extract a spectrum from it first")
+        raise UsageError("it is a data cube; extract a spectrum from it first")
     data = np.moveaxis(hdu.data, -k, -1)
     size = data.shape[-1]
 
@@ -514,10 +496,10 @@ def fits_spectra(hdus: fits.HDUList) -> list[Candidate]:
             elif hdu in images and (original or holds_flux(hdu, first=not found)):
                 at = images.index(hdu)
                 found += image_spectra(hdu, images[at + 1 :] + images[:at][::-1], hdus[0].header)
-        except BadInput as cause:
-            causes.append(cause)
+        except UsageError as error:
+            causes.append(error)
     if not found:
-        raise causes[0] if causes else BadInput("it holds no spectrum")
+        raise causes[0] if causes else UsageError("it holds no spectrum")
     return found
 
 
@@ -546,13 +528,13 @@ def text_spectra(text: str) -> list[Candidate]:
         return [cell.strip(" \"'") for cell in re.split(separator, line.lstrip("#%! "))]
 
     def numbers(line: str) -> list[float]:
-        return [number(cell.replace(",", ".").replace("D", "E")) for cell in cells(line)]
+        return [as_float(cell.replace(",", ".").replace("D", "E")) for cell in cells(line)]
 
     width = len(cells(sample))
     parsed = {i: numbers(line) for i, line in enumerate(lines) if line[0] not in "#%!"}
     rows = {i: row for i, row in parsed.items() if len(row) == width and np.isfinite(row).any()}
     if width < 2 or len(rows) < max(MIN_PIXELS, len(body) / 2):
-        raise BadInput("it is neither FITS nor a text table of wavelength and flux")
+        raise UsageError("it is neither FITS nor a text table of wavelength and flux")
     data = np.array(list(rows.values())).T
 
     below = [""] * width
@@ -572,13 +554,13 @@ def text_spectra(text: str) -> list[Candidate]:
             break
         remark = line[0] in "#%!" and role(names[1]) != "flux"
         if NOT_WAVELENGTH.search(names[0].replace("_", " ")) and not remark:
-            raise BadInput(f"its first column is {names[0]}, which is not a wavelength")
+            raise UsageError(f"its first column is {names[0]}, which is not a wavelength")
         if re.fullmatch(r"(?i)\W*(nm|um|µm|microns?|aa?|angstroms?)\W*", names[0]):
             below = [unit.strip("()[]") for unit in names]
     else:
         steps = np.diff(data[0])
         if max(np.mean(steps > 0), np.mean(steps < 0)) < 0.9:
-            raise BadInput("its first column is no wavelength; name the columns in a header line")
+            raise UsageError("its first column is no wavelength; name the columns in a header line")
         kind = guess_noise(data[1], data[2]) if width > 2 else None
         names = [f"wavelength ({below[0]})", "flux", kind or "unknown"][:width]
     columns = {name: "".join(re.findall(r"[(\[](.*)[)\]]", name)) for name in names}
@@ -597,12 +579,12 @@ def read_bytes(path: Path) -> bytes:
             file.seek(0)
             return file.read()
     except EOFError:
-        raise BadInput("it is truncated; copy or download it again") from None
+        raise UsageError(TRUNCATED) from None
 
 
 def check_size(size: float) -> None:
     if size > MAX_BYTES:
-        raise BadInput(f"it is over the size limit of {MAX_BYTES / 1e6:g} MB unpacked (MAX_BYTES)")
+        raise UsageError(f"unpacked, it is over the size limit of {MAX_BYTES / 1e6:g} MB")
 
 
 def decode(raw: bytes) -> str:
@@ -616,17 +598,16 @@ def decode(raw: bytes) -> str:
 
 
 def open_fits(raw: bytes) -> fits.HDUList:
-    truncated = BadInput("it is truncated; copy or download it again")
     try:
         hdus = fits.open(io.BytesIO(raw), lazy_load_hdus=False, ignore_missing_simple=True)
     except OSError:
-        raise truncated from None
+        raise UsageError(TRUNCATED) from None
     # Astropy only warns of a short file, and drops an HDU whose header is cut.
     last = hdus[-1].fileinfo()
     end = last["datLoc"] + last["datSpan"]
     padding = -hdus[-1].size % 2880
     if len(raw) < end - padding or raw[end : end + 1] == b"X":
-        raise truncated
+        raise UsageError(TRUNCATED)
     check_size(sum(hdu.size for hdu in hdus))  # a tile-compressed image counts as unpacked
     return hdus
 
@@ -666,12 +647,12 @@ def read_spectrum(path: Any, index: int | None = None, medium: str | None = None
             candidates = fits_spectra(hdus) if hdus else text_spectra(decode(raw))
             index = best_index(candidates) if index is None else index
             return assemble(candidates, index, hdus, medium)
-    except BadInput as cause:
-        raise BadInput(f"{path}: {cause}") from None
-    except OSError as cause:
-        raise BadInput(f"{path}: {cause.strerror or cause}") from None
-    except Exception as cause:  # astropy and the unpackers fail in many ways on a damaged file
-        raise BadInput(f"{path}: it is damaged ({type(cause).__name__}: {cause})") from cause
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror or error}") from None
+    except Exception as error:  # astropy and the unpackers fail in many ways on a damaged file
+        raise UsageError(f"{path}: it is damaged ({type(error).__name__}: {error})") from error
 
 
 def best_index(candidates: list[Candidate]) -> int:
@@ -688,7 +669,7 @@ def assemble(candidates: list[Candidate], index: int, hdus: Any, medium: str | N
     """Put one candidate in ascending order, with what the rest of its file says about it."""
     count = len(candidates)
     if not 0 <= index < count:
-        raise BadInput(f"it has no spectrum {index}; --index goes from 0 to {count - 1}")
+        raise UsageError(f"it has no spectrum {index}; --index goes from 0 to {count - 1}")
     axis, flux, noise, flux_unit, own_header = candidates[index]
     header = ChainMap(own_header, hdus[0].header if hdus else {})
 
@@ -715,7 +696,7 @@ def assemble(candidates: list[Candidate], index: int, hdus: Any, medium: str | N
         header_row=header_row(hdus, header),
     )
     if spectrum.good.sum() < MIN_PIXELS:
-        raise BadInput("its flux is all zero, NaN or without a valid error")
+        raise UsageError("its flux is all zero, NaN or without a valid error")
 
     for hdu in reversed([hdu for hdu in hdus if hdu.is_image and len(hdu.shape) == 2]):
         rows, columns = hdu.shape
@@ -729,7 +710,7 @@ def assemble(candidates: list[Candidate], index: int, hdus: Any, medium: str | N
     return spectrum
 
 
-# ---- Velocities --------------------------------------------------------------------------------
+# ---- Velocities ----------------------------------------------------------------------------------
 
 
 @dataclass
@@ -825,7 +806,7 @@ class Peak(NamedTuple):
     name: str
 
 
-@cache
+@functools.cache
 def build_template(name: str, width: float, cores_only: bool = False) -> tuple[Array, Array]:
     """The template on REST_GRID, and the cells at which its separate features begin."""
     template = TEMPLATES[name]
@@ -1009,7 +990,7 @@ def measure_velocity(spectrum: Spectrum) -> Velocity:
     return Velocity(C * (stretch - 1), error * stretch, float(best.tdr), bool(reliable))
 
 
-# ---- The results table -------------------------------------------------------------------------
+# ---- The results table ---------------------------------------------------------------------------
 
 NUMBERS = ("VREL", "VERR", "TDR", "SN1", "SN2", "SG")
 COLUMNS = ("ID", "DETECT", "ORIGINALFILE", *NUMBERS, "SOURCE", "RELIABLE")
@@ -1035,14 +1016,14 @@ def tidy_row(cells: Mapping[str, Any], decimal: str = ".") -> Row:
         try:
             row[name] = math.nan if text.lower() in BLANKS else float(digits.replace(decimal, "."))
         except ValueError:
-            raise BadInput(f"{name} is {text!r}; give a number or leave it empty") from None
-        row[name] = number(row[name])  # -9999 is a blank too
+            raise UsageError(f"{name} is {text!r}; give a number or leave it empty") from None
+        row[name] = as_float(row[name])  # -9999 is a blank too
     if row["VREL"] <= -C or math.isinf(row["VREL"]):
-        raise BadInput(f"VREL is {row['VREL']:g}; give cz in km/s or leave it empty")
+        raise UsageError(f"VREL is {row['VREL']:g}; give cz in km/s or leave it empty")
     if not (math.isnan(row["DETECT"]) or row["DETECT"].is_integer()):
-        raise BadInput(f"DETECT is {row['DETECT']:g}; give a whole number")
+        raise UsageError(f"DETECT is {row['DETECT']:g}; give a whole number")
     if row.get("ORIGINALFILE", "").lower() in BLANKS:
-        raise BadInput("ORIGINALFILE is empty; give the path of the spectrum")
+        raise UsageError("ORIGINALFILE is empty; give the path of the spectrum")
 
     stem = SUFFIX.sub("", PureWindowsPath(row["ORIGINALFILE"]).name)
     numbered = re.fullmatch(r"(\d+)_([1-9]\d?)", stem)  # ID_DETECT
@@ -1052,7 +1033,7 @@ def tidy_row(cells: Mapping[str, Any], decimal: str = ".") -> Row:
     row["DETECT"] = int(detect if math.isnan(row["DETECT"]) else row["DETECT"])
     verdict = row.get("RELIABLE", "").lower()
     if verdict not in {*VERDICTS, *BLANKS}:
-        raise BadInput(f"RELIABLE is {verdict!r}; give True or False, or leave it empty")
+        raise UsageError(f"RELIABLE is {verdict!r}; give True or False, or leave it empty")
     row["RELIABLE"] = VERDICTS.get(verdict)
     return row
 
@@ -1064,7 +1045,7 @@ def decimal_mark(cells: list[str], separator: str) -> str:
     if marks := [found[1] for found in clear if found]:
         return max(".,", key=marks.count)
     if separator != "," and (commas := [cell for cell in unclear if "," in cell]):
-        raise BadInput(f"{commas[0]} may be a decimal or a thousand; save it with decimal points")
+        raise UsageError(f"{commas[0]} may be a decimal or a thousand; save it with decimal points")
     return "."
 
 
@@ -1096,10 +1077,10 @@ def read_table(path: Any) -> list[Row]:
     path = Path(path)
     lines = io.StringIO(decode(read_bytes(path)), newline=None).readlines()
     if not (header := find_header(lines)):
-        raise BadInput(f"{path} has no ORIGINALFILE column; a table needs one, to name the files")
+        raise UsageError(f"{path} has no ORIGINALFILE column; a table needs one, to name the files")
     start, separator, names = header
     if twice := [name for name in COLUMNS if names.count(name) > 1]:
-        raise BadInput(f"{path} has two {twice[0]} columns; remove one")
+        raise UsageError(f"{path} has two {twice[0]} columns; remove one")
 
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
     rows, where, column = [], str(path), names.index("ORIGINALFILE")
@@ -1116,11 +1097,11 @@ def read_table(path: Any) -> list[Row]:
             if comment or not has_data or list(map(column_name, cells)) == names:
                 continue
             if any(cells[len(names) :]):
-                raise BadInput(f"more cells than columns; quote any {separator!r} within a cell")
+                raise UsageError(f"more cells than columns; quote any {separator!r} within a cell")
             row = tidy_row({n: c for n, c in zip(names, cells, strict=False) if n}, decimal)
             rows.append(row | {"ORIGINALFILE": locate(row["ORIGINALFILE"], path.parent)})
-    except (BadInput, csv.Error) as cause:
-        raise BadInput(f"{where}: {cause}") from None
+    except (UsageError, csv.Error) as error:
+        raise UsageError(f"{where}: {error}") from None
     return rows
 
 
@@ -1135,22 +1116,8 @@ def write_table(path: Path, rows: list[Row], columns: Sequence[str] = COLUMNS) -
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(columns)
     writer.writerows([cell(row.get(name, "")) for name in columns] for row in rows)
-    with replacing(path) as file:
+    with atomic(path) as file:
         file.write(text.getvalue().encode(errors="replace"))
-        file.flush()
-        os.fsync(file.fileno())
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole."""
-    partial_path = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        with partial_path.open("wb") as file:
-            yield file
-        partial_path.replace(path)
-    finally:
-        partial_path.unlink(missing_ok=True)
 
 
 def find_files(paths: Iterable[Path]) -> list[Path]:
@@ -1198,7 +1165,7 @@ def complete(row: Row, options: Options) -> tuple[Row, Spectrum]:
     return row, spectrum
 
 
-# ---- The sheet ---------------------------------------------------------------------------------
+# ---- The sheet -----------------------------------------------------------------------------------
 
 SIZE, DPI = (40 / 3, 7.5), 120  # 1600 x 900 pixels
 LEFT, RIGHT, TOP = 0.06, 0.79, 0.84  # of the plots, as fractions of the sheet
@@ -1218,7 +1185,7 @@ class Curve(NamedTuple):
     def limits(self) -> Array:
         return self.x[np.isfinite(self.flux)][[0, -1]]
 
-    def between(self, low: float, high: float) -> "Curve":
+    def between(self, low: float, high: float) -> Curve:
         first, last = np.searchsorted(self.x, (low, high))
         return Curve(*(array[max(first - 1, 0) : last + 1] for array in self))
 
@@ -1245,7 +1212,7 @@ def smoothed(spectrum: Spectrum, sigma: float, stretch: float) -> tuple[Curve, i
     calm[good] = calmed(flux[good], None if spectrum.noise is None else noise[good])
     calm[inside(spectrum.wavelength, AIRGLOW)] = np.nan
 
-    blur = partial(ndimage.gaussian_filter1d, sigma=max(sigma, 0.01))
+    blur = functools.partial(ndimage.gaussian_filter1d, sigma=max(sigma, 0.01))
     for values in (flux, calm):  # a gap neither spreads nor drags its edges to zero
         known = np.isfinite(values)
         values[known] = blur(np.nan_to_num(values))[known] / blur(known.astype(float))[known]
@@ -1319,9 +1286,7 @@ class Sheet:
             ax.ticklabel_format(useOffset=False, style="plain")
             ax.spines[:].set_color(FAINT)
             ax.spines[["top", "right"]].set_visible(False)
-            ax.xaxis.set_major_locator(
-                MaxNLocator(9 if ax not in self.zooms else 6, steps=[1, 2, 5])
-            )
+            ax.xaxis.set_major_locator(MaxNLocator(6 if ax in self.zooms else 9, steps=[1, 2, 5]))
             ax.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5]))
         self.observed.xaxis.tick_top()
         self.observed.yaxis.set_visible(False)
@@ -1368,9 +1333,8 @@ class Sheet:
             self.place(self.strip, LEFT, top - 0.09, RIGHT, top - 0.005)
             self.draw_strip(spectrum, row["DETECT"], curve.limits, stretch)
             top -= 0.09
-        self.place(
-            self.main, LEFT, 0.44 if zooms else 0.11, RIGHT, top - (0.055 if lines else 0.01)
-        )
+        top -= 0.055 if lines else 0.01  # room for their labels
+        self.place(self.main, LEFT, 0.44 if zooms else 0.11, RIGHT, top)
         self.draw_curve(self.main, curve, curve.limits)
         self.draw_lines(self.main, lines, row["RELIABLE"])
         for i, (ax, zoom) in enumerate(zip(self.zooms, zooms, strict=False)):
@@ -1475,9 +1439,8 @@ class Sheet:
         origin = {"table": "from the table", "file": "from the file", "measured": "measured"}
         colour = INK if row["RELIABLE"] else WARNING
         self.write(left, y - 0.015, velocity or "no velocity", 17, color=colour, weight="bold")
-        self.write(
-            left, y - 0.055, f"cz, {origin[row['SOURCE']]}" if velocity else "none measurable"
-        )
+        caption = f"cz, {origin[row['SOURCE']]}" if velocity else "none measurable"
+        self.write(left, y - 0.055, caption)
 
         facts = {
             "error": figure(row["VERR"], digits, " km/s"),
@@ -1514,7 +1477,7 @@ def plot_spectrum(
     return figure
 
 
-# ---- Batches -----------------------------------------------------------------------------------
+# ---- Batches -------------------------------------------------------------------------------------
 
 
 def identity(row: Row) -> str:
@@ -1540,7 +1503,7 @@ def sheet_paths(rows: list[Row], folder: Path) -> list[Path]:
     return list(taken.values())
 
 
-@cache
+@functools.cache
 def own_sheet() -> Sheet:
     """The one sheet on which this process draws everything."""
     return Sheet()
@@ -1551,10 +1514,10 @@ def render(row: Row, save: Callable[[Row, Figure], None], options: Options) -> R
     try:
         row, spectrum = complete(row, options)
         save(row, own_sheet().draw(row, spectrum, options))
-    except BadInput as cause:
-        return str(cause)
-    except (ArithmeticError, LookupError, ValueError) as cause:  # one oddity must not end a batch
-        return f"{row['ORIGINALFILE']}: it cannot be drawn ({type(cause).__name__}: {cause})"
+    except UsageError as error:
+        return str(error)
+    except (ArithmeticError, LookupError, ValueError) as error:  # one oddity must not end a batch
+        return f"{row['ORIGINALFILE']}: it cannot be drawn ({type(error).__name__}: {error})"
     return row
 
 
@@ -1564,13 +1527,13 @@ def save_png(path: Path, row: Row, figure: Figure) -> None:
     image = Image.fromarray(np.asarray(cast(FigureCanvasAgg, figure.canvas).buffer_rgba()))
     info = PngImagePlugin.PngInfo()
     info.add_text("Source", identity(row))
-    with replacing(path) as file:
+    with atomic(path) as file:
         image.convert("RGB").save(file, "png", pnginfo=info, compress_level=1)
 
 
 def render_pngs(rows: list[Row], folder: Path, options: Options, workers: int) -> Iterator[Any]:
-    savers = [partial(save_png, path) for path in sheet_paths(rows, folder)]
-    job = partial(render, options=options)
+    savers = [functools.partial(save_png, path) for path in sheet_paths(rows, folder)]
+    job = functools.partial(render, options=options)
     if workers == 1:
         yield from map(job, rows, savers)
         return
@@ -1578,6 +1541,8 @@ def render_pngs(rows: list[Row], folder: Path, options: Options, workers: int) -
     pool = ProcessPoolExecutor(workers, None, signal.signal, (signal.SIGINT, signal.SIG_IGN))
     try:
         yield from pool.map(job, rows, savers)
+    except BrokenExecutor as error:
+        raise UsageError("a worker was killed, perhaps for memory; try --workers 1") from error
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -1594,7 +1559,7 @@ def render_pdf(rows: list[Row], path: Path, options: Options) -> Iterator[Any]:
         pdf._images.clear()
 
     # With no page, leave by an exception, so that an earlier PDF stays.
-    with suppress(EOFError), replacing(path) as file, PdfPages(file) as pages:
+    with suppress(EOFError), atomic(path) as file, PdfPages(file) as pages:
         pdf = cast(Any, pages)._ensure_file()
         try:
             yield from (render(row, save, options) for row in rows)
@@ -1604,10 +1569,14 @@ def render_pdf(rows: list[Row], path: Path, options: Options) -> Iterator[Any]:
             raise EOFError
 
 
+def summary_path(out: Path) -> Path:
+    return (out.parent if out.suffix.lower() == ".pdf" else out) / "summary.csv"
+
+
 def run_batch(rows: list[Row], out: Path, options: Options, workers: int | None) -> int:
     """Write the sheets and summary.csv, and return how many files were skipped."""
-    to_pdf = out.suffix.lower() == ".pdf"
-    summary = (out.parent if to_pdf else out) / "summary.csv"
+    summary = summary_path(out)
+    to_pdf = summary.parent != out
     summary.parent.mkdir(parents=True, exist_ok=True)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     workers = min(workers or cores or 1, len(rows), 61)  # Windows allows no more
@@ -1632,7 +1601,7 @@ def run_batch(rows: list[Row], out: Path, options: Options, workers: int | None)
     return len(rows) - len(done)
 
 
-# ---- Review ------------------------------------------------------------------------------------
+# ---- Review --------------------------------------------------------------------------------------
 
 
 def moved_to(old: Row, rows: list[Row]) -> str:
@@ -1650,7 +1619,7 @@ def read_grades(path: Path, rows: list[Row]) -> dict[str, Row]:
     """The rows of a file of grades, by identity."""
     graded = read_table(path) if path.exists() and path.stat().st_size else []
     if graded and not any("GRADE" in row for row in graded):
-        raise BadInput(f"{path} has no GRADE column; name another file with --grades")
+        raise UsageError(f"{path} has no GRADE column; name another file with --grades")
     for row in graded:
         if not os.path.exists(row["ORIGINALFILE"]):
             row["ORIGINALFILE"] = moved_to(row, rows)
@@ -1673,8 +1642,9 @@ class Review:
         with suppress(ImportError):  # of a backend that was asked for and cannot start
             canvas = pyplot.figure(figsize=SIZE, dpi=96).canvas
         if not canvas or not canvas.required_interactive_framework:
-            raise BadInput("--review needs a display and Tk or Qt; without them, use --out")
-        self.sheet, self.close = Sheet(canvas.figure), partial(pyplot.close, canvas.figure)
+            raise UsageError("--review needs a display and Tk or Qt; without them, use --out")
+        self.sheet = Sheet(canvas.figure)
+        self.close = functools.partial(pyplot.close, canvas.figure)
         canvas.mpl_disconnect(canvas.manager.key_press_handler_id)  # it has its own s, q and 1
         canvas.mpl_connect("key_press_event", lambda event: self.press(event.key))
         self.go(0)
@@ -1710,8 +1680,8 @@ class Review:
             columns = dict.fromkeys(itertools.chain(COLUMNS, ["GRADE"], *grades.values()))
             self.path.parent.mkdir(parents=True, exist_ok=True)
             write_table(self.path, list(grades.values()), list(columns))
-        except (BadInput, OSError) as cause:
-            self.show(f"NOT SAVED: {cause}")
+        except (UsageError, OSError) as error:
+            self.show(f"NOT SAVED: {error}")
         else:
             self.grades = grades
             self.go(then)
@@ -1723,8 +1693,8 @@ class Review:
             try:
                 self.row, self.spectrum = complete(self.rows[self.at], self.options)
                 return self.show()
-            except BadInput as cause:
-                print(f"skipped {cause}", file=sys.stderr)
+            except UsageError as error:
+                print(f"skipped {error}", file=sys.stderr)
                 del self.rows[self.at]
                 self.skipped, step = self.skipped + 1, min(step, 0)
         raise SystemExit(1)
@@ -1747,7 +1717,7 @@ class Review:
         canvas.draw_idle()
 
 
-# ---- Synthetic spectra -------------------------------------------------------------------------
+# ---- Synthetic spectra ---------------------------------------------------------------------------
 
 
 def write_synthetic(path: Path, kind: str, cz: float, snr: float, seed: int) -> None:
@@ -1799,14 +1769,15 @@ def synthetic_files(folder: Path) -> list[Path]:
     return paths
 
 
-# ---- Command line ------------------------------------------------------------------------------
+# ---- From the flags to the sheets ----------------------------------------------------------------
 
 
 def run(args: argparse.Namespace) -> int:
     """Do what the flags ask, and return how many files were skipped."""
     options = Options(**{option.name: getattr(args, option.name) for option in fields(Options)})
     out = args.out or Path("sheets")
-    folder = out.parent if out.suffix.lower() == ".pdf" else out
+    summary = summary_path(out)
+    folder = summary.parent
     if args.table:
         rows = read_table(args.table)
     else:
@@ -1818,19 +1789,17 @@ def run(args: argparse.Namespace) -> int:
             rows = [row | {"ID": f"{row['ID']}-index{args.index}"} for row in rows]
     if not any(os.path.isfile(row["ORIGINALFILE"]) for row in rows):
         missing = f": {rows[0]['ORIGINALFILE']} does not exist" if rows else ""
-        raise BadInput(f"no spectra found in {args.table or args.paths[0]}{missing}")
+        raise UsageError(f"no spectra found in {args.table or args.paths[0]}{missing}")
 
     skipped = 0
     if args.out or not args.review:
-        summary = folder / "summary.csv"
         if summary.is_file():  # keep one that is the user's own, or was fed back and perhaps edited
             foreign = not summary.read_bytes().startswith(",".join(COLUMNS).encode() + b"\n")
             if foreign or (args.table and summary.samefile(args.table)):
                 print(f"kept a copy in {shutil.copyfile(summary, f'{summary}.bak')}")
         skipped = run_batch(rows, out, options, args.workers)
     if args.smoke:  # and once more from the summary, to a PDF
-        rows = read_table(folder / "summary.csv")
-        skipped += run_batch(rows, folder / "pdf" / "smoke.pdf", options, 1)
+        skipped += run_batch(read_table(summary), folder / "pdf" / "smoke.pdf", options, 1)
     elif args.review:
         review = Review(rows, options, args.grades)
         review.run()
@@ -1839,26 +1808,76 @@ def run(args: argparse.Namespace) -> int:
     return skipped
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-    args = parse_args(argv)
-    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+# ---- Flags, files and errors ---------------------------------------------------------------------
+
+
+class UsageError(ValueError):
+    """A bad flag, file or folder. The message names the cause and the mend."""
+
+
+def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callable[[str], Any]:
+    """An argparse type: a finite int or float from low to high."""
+
+    def parse(text: str) -> Any:
+        value = kind(text)
+        if not low <= value <= high or abs(value) == math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not a number from {low} to {high}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse puts this name in its own messages
+    return parse
+
+
+class Parser(argparse.ArgumentParser):
+    class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
+        pass
+
+    def __init__(self, description: str | None) -> None:
+        super().__init__(description=description, formatter_class=self.Help, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    """Whatever happens meanwhile, the path holds either all of the old file or all of the new."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")  # two reviews may share a file
     try:
-        if run(args):
-            raise SystemExit(1)
-    except BadInput as cause:
-        fail(str(cause))
-    except OSError as cause:
-        fail(f"{cause.filename or args.out or 'sheets'}: {cause.strerror or cause}")
-    except BrokenExecutor:
-        fail("a worker was killed, perhaps for memory; try again with --workers 1")
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: is the disk full or read-only? ({error})") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Turn the failures that a user can mend into one line and an exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # any console can then print any path
+    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    try:
+        yield
+    except (UsageError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
     except KeyboardInterrupt:
         print("interrupted; finished PNGs and all grades are kept", file=sys.stderr)
         raise SystemExit(130) from None
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        signal.signal(signal.SIGTERM, before)
+
+
+def main(argv: list[str] | None = None) -> None:
+    with plain_errors():
+        skipped = run(parse_args(argv))
+    if skipped:
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import numpy as np
 from scipy import ndimage
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from spectra_plot import BadInput, C, Spectrum, find_files, measure_velocity, read_spectrum
+from spectra_plot import C, Spectrum, UsageError, find_files, measure_velocity, read_spectrum
 
 BALMER = [3970.07, 4101.73, 4340.46, 4861.33, 6562.80]
 METALS = [3933.66, 3968.47, 5167.32, 5172.68, 5183.60, 5889.95, 5895.92, 8498.02, 8542.09, 8662.14]
@@ -88,7 +88,7 @@ def report_catalogued(paths: list[Path]) -> None:
     for path in find_files(paths):
         try:
             spectrum = read_spectrum(path)
-        except BadInput:
+        except UsageError:
             continue
         if cz := spectrum.header_row.get("VREL"):
             v = measure_velocity(spectrum)
