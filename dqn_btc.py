@@ -38,6 +38,7 @@ import os
 import re
 import shlex
 import signal
+import subprocess
 import sys
 import time
 import urllib.error
@@ -66,6 +67,7 @@ __all__ = ["kdj", "load_candles", "load_policy", "main", "make_features"]
 SCRIPT = "dqn_btc"
 PACKAGES = ["torch", "numpy", "pandas"]  # their versions go into config.json
 BUDGET = ["epochs"]  # the settings that a resumed run may change
+SAVE_EVERY = 30  # seconds
 SMOKE = {"epochs": 2, "folds": 2, "num_envs": 2, "hidden_size": 8}
 
 BUY, HOLD, SELL = 0, 1, 2
@@ -388,12 +390,11 @@ def fetch_page(symbol: str, interval: str, start_ms: int) -> np.ndarray:
     """Up to 1,000 candles, a row each. Raises ConnectionError with the reason."""
     host = os.environ.get("BINANCE_API_URL") or "https://data-api.binance.vision"
     query = f"symbol={symbol}&interval={interval}&startTime={start_ms}&limit=1000"
+    url = f"{host.rstrip('/')}/api/v3/klines?{query}"
     for _ in range(3):
         try:
-            with urllib.request.urlopen(
-                f"{host.rstrip('/')}/api/v3/klines?{query}", None, TIMEOUT
-            ) as r:
-                rows = json.load(r)
+            with urllib.request.urlopen(url, timeout=TIMEOUT) as reply:
+                rows = json.load(reply)
             page = np.array([row[:11] for row in rows], float).reshape(len(rows), 11)
             if isinstance(rows, list) and (page[:, 0] >= start_ms).all():
                 return page
@@ -722,11 +723,8 @@ def open_market(args: argparse.Namespace) -> tuple[Market, dict[str, Any]]:
     else:
         candles, source = get_candles(args, may_simulate=True)
         columns = {name: torch.tensor(candles[name].to_numpy(copy=True)) for name in candles}
-        saved = {
-            "source": source,
-            "us": torch.tensor(candles.index.as_unit("us").asi8.copy()),
-            "columns": columns,
-        }
+        microseconds = torch.tensor(candles.index.as_unit("us").asi8.copy())
+        saved = {"source": source, "us": microseconds, "columns": columns}
     times = pd.to_datetime(saved["us"].numpy(), unit="us", utc=True).rename("time")
     candles = pd.DataFrame({name: x.numpy() for name, x in saved["columns"].items()}, times)
     if len(candles) < (needed := max(MIN_BARS, 2 * MIN_TEST_BARS * args.folds)):
@@ -738,8 +736,10 @@ def open_market(args: argparse.Namespace) -> tuple[Market, dict[str, Any]]:
 
 
 def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
-    """Walk forward. A fold trains on the first 80% of the bars before its test period, and the
-    rest of them choose its checkpoint. A last agent, with no test period, trains on every bar."""
+    """Walk forward, with an agent for each test period and a last one that trains on every bar.
+
+    Of the bars before its test period, an agent trains on 80% and the rest choose its checkpoint.
+    """
     device = pick_device(args.device, auto="cpu")  # a network this small is fastest there
     market, saved_candles = open_market(args)
     bars = len(market.candles)
@@ -769,6 +769,7 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
                 row |= {"fold": fold + 1, "epoch": agent.epoch, "epsilon": agent.epsilon}
                 agent.epsilon -= (agent.epsilon - args.end_e) / max(args.epochs - agent.epoch, 1)
 
+                # Check the greedy policy on the validation bars, and keep the best.
                 finished = agent.epoch == args.epochs
                 if test_start < bars and (finished or agent.epoch % CHECK_EVERY == 0):
                     held = trade(agent.online, features, agent.train_end, test_start, position=0)
@@ -841,9 +842,7 @@ def market_for(saved: dict[str, Any], args: argparse.Namespace) -> tuple[Market,
         raise UsageError(f"{source} is too short: the inputs need over {MIN_TEST_BARS} bars")
     market = Market(candles, source, args.fee, args.slippage)
     if not math.isclose(market.bar_seconds, saved["bar_seconds"], rel_tol=0.1):
-        wanted, given = (
-            pd.Timedelta(seconds=s) for s in (saved["bar_seconds"], market.bar_seconds)
-        )
+        wanted, given = pd.to_timedelta([saved["bar_seconds"], market.bar_seconds], unit="s")
         raise UsageError(f"the model needs bars of {wanted}, but {source} has bars of {given}")
     if missing := [name for name in saved["features"] if name not in market.features]:
         warn(f"Warning: {source} lacks {', '.join(missing)}; the model sees their training means")
@@ -962,9 +961,8 @@ def judge(
         finding = f"The agent {'beat' if low > 0 else 'did worse than'} holding on these bars"
     verdict = f"{finding}: Sharpe difference {lead:+.2f}, 95% interval {low:+.2f} to {high:+.2f}."
 
-    test = market.candles[start:][["open", "close"]].assign(
-        position=positions, equity=equity["dqn"]
-    )
+    test = market.candles[start:][["open", "close"]]
+    test = test.assign(position=positions, equity=equity["dqn"])
     with atomic(folder / "backtest.csv") as file:
         test.to_csv(file)
     results = {
@@ -1035,9 +1033,7 @@ def draw_report(
         axes.yaxis.set_major_locator(ticks)
         axes.yaxis.set_major_formatter("{x:,.7g}")
         axes.minorticks_off()
-        axes.legend(
-            loc=(0, 1), ncols=4, fontsize=8.5, frameon=False, columnspacing=1, handlelength=1
-        )
+        axes.legend(loc=(0, 1), ncols=4, fontsize=8, frameon=False, columnspacing=1, handlelength=1)
     for axes, name in zip(panels, ["Price", "Equity after costs", "Drawdown"], strict=True):
         axes.set(ylabel=name, xlim=(times[0], times[-1]))
         axes.spines[["top", "right"]].set_visible(False)
@@ -1064,7 +1060,7 @@ def print_verdict(results: dict[str, Any]) -> None:
 
 FORMAT_VERSION = 1
 THIS_CALL = ["run_dir", "resume", "evaluate", "device", "render", "capture_video"]  # not saved
-SAVE_EVERY = 30  # seconds
+CLOCKS = {"train_seconds": time.perf_counter, "cpu_seconds": time.process_time}
 
 
 class UsageError(ValueError):
@@ -1204,7 +1200,7 @@ class Run:
         self.settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
         self.parts, self.state, self.interrupted = parts, state, 0
         self.rows: list[dict[str, Any]] = []
-        self.spent = {"train_seconds": 0.0, "cpu_seconds": 0.0}
+        self.spent = dict.fromkeys(CLOCKS, 0.0)
         held = {file.name for file in self.folder.glob("*")}
         trained = held & {"checkpoint.pt", "policy.pt", "results.json"}
         if not args.resume and (trained or held & {"config.json", "metrics.csv"}):
@@ -1246,7 +1242,7 @@ class Run:
 
         before = {stop: signal.signal(stop, interrupt) for stop in (signal.SIGINT, signal.SIGTERM)}
         self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
-        self.started = {"train_seconds": time.perf_counter(), "cpu_seconds": time.process_time()}
+        self.started = {name: now() for name, now in CLOCKS.items()}
         self.saved_at = time.perf_counter()
         try:
             yield
@@ -1259,15 +1255,15 @@ class Run:
                 signal.signal(stop, handler)
         self.draw_curves()
         if self.interrupted:
-            quote = (lambda text: f'"{text}"') if os.name == "nt" else shlex.quote
-            program = f"python {quote(sys.argv[0])}" if sys.argv[0].endswith(".py") else sys.argv[0]
-            print(f"Saved. To go on: {program} --resume {quote(str(self.folder))}")
+            python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
+            join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+            print("Saved. To go on:", join([*python, sys.argv[0], "--resume", str(self.folder)]))
             raise SystemExit(128 + self.interrupted)
 
     def clock(self) -> dict[str, float]:
         """Seconds of training so far, on the wall and on the CPU, over all resumes."""
-        now = {"train_seconds": time.perf_counter(), "cpu_seconds": time.process_time()}
-        return self.spent | {k: self.spent[k] + now[k] - then for k, then in self.started.items()}
+        running = {name: CLOCKS[name]() - then for name, then in self.started.items()}
+        return {name: spent + running.get(name, 0) for name, spent in self.spent.items()}
 
     def log(self, step: int, figures: dict[str, Any]) -> None:
         """Add a row to metrics.csv. Every row has the same keys; None leaves a cell empty."""
@@ -1282,9 +1278,10 @@ class Run:
         known = {key: value for key, value in row.items() if value is not None}
         self.bar.set_postfix(dict(list(known.items())[:1]), refresh=False)
         self.bar.update(min(step, self.bar.total) - self.bar.n)
-        for key, value in known.items() if self.board else ():
-            group = "losses" if "loss" in key or "q_values" in key else "charts"
-            self.board.add_scalar(f"{group}/{key}", value, step)
+        if self.board:
+            for key, value in known.items():
+                group = "losses" if "loss" in key or "q_values" in key else "charts"
+                self.board.add_scalar(f"{group}/{key}", value, step)
 
     def csv_from(self, start: int) -> bytes:
         header = [self.rows[0]] if self.rows and start == 0 else []
@@ -1307,16 +1304,17 @@ class Run:
         if policy is not None:
             save_file(self.folder / "policy.pt", settings | policy)
         (self.folder / "results.json").unlink(missing_ok=True)  # it scored an older policy
-        if time.perf_counter() - self.saved_at > SAVE_EVERY:
+        if self.save_due:
             self.draw_curves()
         self.saved_at = time.perf_counter()
 
     def draw_curves(self) -> None:
         figure = Figure(figsize=(12, 3.6))
         figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15, wspace=0.25)
+        columns = self.rows[0] if self.rows else {}
         panels = {"return": "Return", "loss": "Loss", "q_values": "Q-values"}
         for axes, (word, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-            for key in (key for row in self.rows[:1] for key in row if word in key):
+            for key in (key for key in columns if word in key):
                 points = [(row["step"], row[key]) for row in self.rows if row[key] is not None]
                 axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
                 axes.legend(fontsize=8)
@@ -1350,8 +1348,7 @@ def main(argv: list[str] | None = None) -> None:
         args = parse_args(argv)
         torch.set_num_threads(1)  # more threads only slow down matrices of this size
         if args.predict:
-            predict(args)
-            return
+            return predict(args)
         folder, results = evaluate(args) if args.evaluate else train(args)
         save_file(folder / "results.json", results)
         print_verdict(results)

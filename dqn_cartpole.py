@@ -35,6 +35,7 @@ import os
 import re
 import shlex
 import signal
+import subprocess
 import sys
 import time
 from collections import deque
@@ -59,6 +60,7 @@ __all__ = ["QNetwork", "load_policy", "main"]
 SCRIPT = "dqn_cartpole"
 PACKAGES = ["torch", "numpy", "gymnasium"]  # their versions go into config.json
 BUDGET = ["total_timesteps", "target_return"]  # the settings that a resumed run may change
+SAVE_EVERY = 30  # seconds
 SMOKE = {"total_timesteps": 1024, "learning_starts": 256, "num_envs": 16, "check_every": 256}
 CHECK_EPISODES, FINAL_EPISODES = 50, 100
 VALUE_SCALE = 10  # on the network's output, so that Adam's small steps soon reach values of 100
@@ -443,15 +445,15 @@ def evaluate(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     # Training and its checks take seeds below 2**31, so these episodes are new to the policy.
     seed = 2**31 + args.seed * FINAL_EPISODES
     score, completed = play(network, make_envs(args, FINAL_EPISODES), seed)
-    if args.capture_video:
-        save_gif(folder / "policy.gif", watch(args, load_policy(folder), "rgb_array"), fps=50)
-    if args.render:
-        watch(args, load_policy(folder), "human")
     return {"eval_return": score, "eval_completed": completed, "eval_episodes": FINAL_EPISODES}
 
 
 def save_gif(path: Path, frames: list[np.ndarray], fps: float) -> None:
-    first, *rest = (Image.fromarray(frame) for frame in frames)
+    """With one palette for the whole film, each frame stores only what has moved."""
+    palette = Image.fromarray(np.concatenate(frames[:: len(frames) // 30 + 1])).convert("RGB")
+    palette = palette.quantize(128, Image.Quantize.MAXCOVERAGE)
+    pictures = (Image.fromarray(frame).convert("RGB") for frame in frames)
+    first, *rest = (each.quantize(palette=palette, dither=Image.Dither.NONE) for each in pictures)
     with atomic(path) as file:
         first.save(file, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
 
@@ -460,7 +462,7 @@ def save_gif(path: Path, frames: list[np.ndarray], fps: float) -> None:
 
 FORMAT_VERSION = 1
 THIS_CALL = ["run_dir", "resume", "evaluate", "device", "render", "capture_video"]  # not saved
-SAVE_EVERY = 30  # seconds
+CLOCKS = {"train_seconds": time.perf_counter, "cpu_seconds": time.process_time}
 
 
 class UsageError(ValueError):
@@ -600,7 +602,7 @@ class Run:
         self.settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
         self.parts, self.state, self.interrupted = parts, state, 0
         self.rows: list[dict[str, Any]] = []
-        self.spent = {"train_seconds": 0.0, "cpu_seconds": 0.0}
+        self.spent = dict.fromkeys(CLOCKS, 0.0)
         held = {file.name for file in self.folder.glob("*")}
         trained = held & {"checkpoint.pt", "policy.pt", "results.json"}
         if not args.resume and (trained or held & {"config.json", "metrics.csv"}):
@@ -642,7 +644,7 @@ class Run:
 
         before = {stop: signal.signal(stop, interrupt) for stop in (signal.SIGINT, signal.SIGTERM)}
         self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
-        self.started = {"train_seconds": time.perf_counter(), "cpu_seconds": time.process_time()}
+        self.started = {name: now() for name, now in CLOCKS.items()}
         self.saved_at = time.perf_counter()
         try:
             yield
@@ -655,15 +657,15 @@ class Run:
                 signal.signal(stop, handler)
         self.draw_curves()
         if self.interrupted:
-            quote = (lambda text: f'"{text}"') if os.name == "nt" else shlex.quote
-            program = f"python {quote(sys.argv[0])}" if sys.argv[0].endswith(".py") else sys.argv[0]
-            print(f"Saved. To go on: {program} --resume {quote(str(self.folder))}")
+            python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
+            join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+            print("Saved. To go on:", join([*python, sys.argv[0], "--resume", str(self.folder)]))
             raise SystemExit(128 + self.interrupted)
 
     def clock(self) -> dict[str, float]:
         """Seconds of training so far, on the wall and on the CPU, over all resumes."""
-        now = {"train_seconds": time.perf_counter(), "cpu_seconds": time.process_time()}
-        return self.spent | {k: self.spent[k] + now[k] - then for k, then in self.started.items()}
+        running = {name: CLOCKS[name]() - then for name, then in self.started.items()}
+        return {name: spent + running.get(name, 0) for name, spent in self.spent.items()}
 
     def log(self, step: int, figures: dict[str, Any]) -> None:
         """Add a row to metrics.csv. Every row has the same keys; None leaves a cell empty."""
@@ -678,9 +680,10 @@ class Run:
         known = {key: value for key, value in row.items() if value is not None}
         self.bar.set_postfix(dict(list(known.items())[:1]), refresh=False)
         self.bar.update(min(step, self.bar.total) - self.bar.n)
-        for key, value in known.items() if self.board else ():
-            group = "losses" if "loss" in key or "q_values" in key else "charts"
-            self.board.add_scalar(f"{group}/{key}", value, step)
+        if self.board:
+            for key, value in known.items():
+                group = "losses" if "loss" in key or "q_values" in key else "charts"
+                self.board.add_scalar(f"{group}/{key}", value, step)
 
     def csv_from(self, start: int) -> bytes:
         header = [self.rows[0]] if self.rows and start == 0 else []
@@ -703,16 +706,17 @@ class Run:
         if policy is not None:
             save_file(self.folder / "policy.pt", settings | policy)
         (self.folder / "results.json").unlink(missing_ok=True)  # it scored an older policy
-        if time.perf_counter() - self.saved_at > SAVE_EVERY:
+        if self.save_due:
             self.draw_curves()
         self.saved_at = time.perf_counter()
 
     def draw_curves(self) -> None:
         figure = Figure(figsize=(12, 3.6))
         figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15, wspace=0.25)
+        columns = self.rows[0] if self.rows else {}
         panels = {"return": "Return", "loss": "Loss", "q_values": "Q-values"}
         for axes, (word, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-            for key in (key for row in self.rows[:1] for key in row if word in key):
+            for key in (key for key in columns if word in key):
                 points = [(row["step"], row[key]) for row in self.rows if row[key] is not None]
                 axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
                 axes.legend(fontsize=8)
@@ -745,15 +749,16 @@ def main(argv: list[str] | None = None) -> None:
     with plain_errors():
         args = parse_args(argv)
         torch.set_num_threads(1)  # more threads only slow down matrices of this size
-        if args.evaluate:
-            folder = Path(args.evaluate)
-            results = evaluate(args, folder)
-        else:
-            folder, totals = train(args)
-            results = evaluate(args, folder) | totals
+        folder, totals = (Path(args.evaluate), {}) if args.evaluate else train(args)
+        results = evaluate(args, folder) | totals
+        if not args.evaluate:
             save_file(folder / "results.json", results)
         for name, value in results.items():
             print(f"{name:<20}{round(value, 2):>12,}")
+        if args.capture_video:
+            save_gif(folder / "policy.gif", watch(args, load_policy(folder), "rgb_array"), fps=50)
+        if args.render:
+            watch(args, load_policy(folder), "human")
         print(f"Run folder: {folder}")
 
 

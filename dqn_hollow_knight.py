@@ -46,6 +46,7 @@ import re
 import shlex
 import signal
 import string
+import subprocess
 import sys
 import time
 from collections import deque
@@ -72,6 +73,7 @@ SCRIPT = "dqn_hollow_knight"
 PACKAGES = ["torch", "numpy"]  # their versions go into config.json
 # The settings that a resumed run may change.
 BUDGET = ["total_timesteps", "eval_episodes", "window_title", "keys", "masks", "hud_offset"]
+SAVE_EVERY = 300  # seconds; a checkpoint grows to a gigabyte
 SMOKE = {"practice": True, "total_timesteps": 400, "learning_starts": 100, "eval_episodes": 2}
 SMOKE |= {"channels": 4, "buffer_size": 32, "batch_size": 8}
 
@@ -91,27 +93,24 @@ CROP = HEIGHT - 2 * SHIFT, WIDTH - 2 * SHIFT
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     parser = Parser(description=__doc__)
-    count, share = number(int, 1), number(float, 0, 1)
+    count, share, pixels = number(int, 1), number(float, 0, 1), number(int, -14, 14)
 
     flag = parser.add_argument_group("task").add_argument
     flag("--practice", action="store_true", help="fight the built-in boss, as fast as possible")
     flag("--actions", choices=list(ACTS), default="basic", help="full adds up-slash, spells, dash")
-    flag("--total-timesteps", type=count, default=100_000, help="the game gives 6 a second")
+    flag("--total-timesteps", type=count, default=90_000, help="the game gives 6 a second")
     flag("--eval-episodes", type=count, help="final greedy fights: 100 in practice, otherwise 10")
 
     flag = parser.add_argument_group("the game").add_argument
     flag("--masks", type=number(int, 1, 11), default=9, help="the knight's full health")
     flag("--keys", nargs="+", default=[], metavar="BUTTON=KEY", help=f"in place of {KEYS}")
     flag("--window-title", default="Hollow Knight", help="the whole title")
-    shift = number(int, -14, 14)
-    flag(
-        "--hud-offset", nargs=2, type=shift, default=[0, 0], metavar=("X", "Y"), help="of the masks"
-    )
+    flag("--hud-offset", nargs=2, type=pixels, default=[0, 0], metavar="PX", help="masks' x and y")
     flag("--calibrate", nargs="?", const="", metavar="SCREENSHOT", help="write calibration.png")
 
     flag = parser.add_argument_group("learning").add_argument
     flag("--channels", type=number(int, 2), default=32, help="width of the trunk")
-    flag("--learning-rate", type=number(float, 1e-12), default=1e-3, help="of Adam")
+    flag("--learning-rate", type=number(float, 1e-12), default=1e-3, help="of Adam, at first")
     flag("--buffer-size", type=count, default=100_000, help="steps in replay, 10 kB each")
     flag("--batch-size", type=count, default=32, help="transitions in an update")
     flag("--gamma", type=share, default=0.9, help="discount")
@@ -446,6 +445,7 @@ ZOOM = 0.3  # it is drawn at 384x216
 Colour = tuple[int, int, int]
 Script = Iterator[None]  # something that unfolds, and yields once a tick
 Spectator = Callable[[np.ndarray], None]  # is shown every fourth tick
+SPECTATOR_FPS = 1 / (4 * TICK)
 WHITE, BLACK = (240, 240, 245), (10, 10, 15)
 POSES = {  # the boss's width, height and colour
     "rest": (110, 120, (200, 110, 60)),
@@ -690,7 +690,6 @@ class Arena:
 
 # ---- Environment ---------------------------------------------------------------------------------
 
-
 Action = tuple[int, ...]  # (move, act)
 Policy = Callable[[np.ndarray], Action]  # from (STACK, 3, HEIGHT, WIDTH) uint8, oldest frame first
 
@@ -698,7 +697,7 @@ Policy = Callable[[np.ndarray], Action]  # from (STACK, 3, HEIGHT, WIDTH) uint8,
 class Referee:
     """Turns one fight's HUD readings into rewards and an outcome. No single frame is believed."""
 
-    BOSS_REWARD, MASK_REWARD, END_REWARD = 25.0, 1.0, 1.0  # for the whole bar; for each mask
+    BOSS_REWARD, MASK_REWARD, END_REWARD = 25.0, 2.0, 1.0  # for the whole bar; for each mask
 
     def __init__(self, masks: int) -> None:
         self.masks, self.boss, self.quiet_steps = masks, 1.0, 0
@@ -991,6 +990,9 @@ class ReplayBuffer:
 
 # ---- Learning ------------------------------------------------------------------------------------
 
+SETTLING = 0.4  # over this last share of the budget, the learning rate falls linearly
+LAST_RATE = 0.1  # to this share of its first value
+
 
 @torch.no_grad()
 def td_target(batch: Batch, online: QNetwork, target: QNetwork) -> Tensor:
@@ -1034,7 +1036,7 @@ def train(args: argparse.Namespace, env: BossFight) -> tuple[Path, dict[str, Any
     except MemoryError as error:
         raise UsageError("replay does not fit in memory: lower --buffer-size") from error
     parts = {"online": online, "target": target, "best": best, "adam": optimizer, "replay": replay}
-    state = argparse.Namespace(steps=0, updates=0, epsilon=args.start_e, best_return=None)
+    state = argparse.Namespace(steps=0, updates=0, epsilon=args.start_e, rate=1.0, best_return=None)
     run = Run(args, env.name, parts, state)
 
     rng = np.random.default_rng([args.seed, state.steps])
@@ -1046,10 +1048,11 @@ def train(args: argparse.Namespace, env: BossFight) -> tuple[Path, dict[str, Any
     def explore(obs: np.ndarray) -> Action:
         state.steps += 1
         state.epsilon = max(state.epsilon - epsilon_drop, args.end_e)
-        choices = zip(greedy(online, obs), env.branches, strict=True)
-        return tuple(
-            int(rng.integers(n)) if rng.random() < state.epsilon else a for a, n in choices
-        )
+        action = list(greedy(online, obs))
+        for branch, choices in enumerate(env.branches):
+            if rng.random() < state.epsilon:
+                action[branch] = int(rng.integers(choices))
+        return tuple(action)
 
     def update_owed() -> bool:
         owed = (state.steps - args.learning_starts) // args.train_frequency
@@ -1057,6 +1060,10 @@ def train(args: argparse.Namespace, env: BossFight) -> tuple[Path, dict[str, Any
 
     def learn() -> None:
         began = time.perf_counter()
+        # With min, a resume with a larger budget cannot raise the rate again.
+        left = 1 - state.steps / args.total_timesteps
+        state.rate = min(state.rate, max(left / SETTLING, LAST_RATE))
+        optimizer.param_groups[0]["lr"] = args.learning_rate * state.rate
         batch = replay.sample(args.batch_size, rng, device)
         losses.update(update(batch, online, target, optimizer, args.tau))
         state.updates += 1
@@ -1095,9 +1102,7 @@ def train(args: argparse.Namespace, env: BossFight) -> tuple[Path, dict[str, Any
             if len(run.rows) <= 30 or score >= state.best_return:
                 state.best_return = score
                 best.load_state_dict(target.state_dict())
-            if (
-                time.perf_counter() - run.saved_at > 10 * SAVE_EVERY
-            ):  # a checkpoint grows to a gigabyte
+            if run.save_due:
                 save()
         save()
 
@@ -1130,15 +1135,20 @@ def evaluate(env: BossFight, policy: Policy, fights: int) -> dict[str, Any]:
     return {"win_rate": win_rate, "eval_return": mean_return, "eval_episodes": fights}
 
 
-def film_fight(path: Path, args: argparse.Namespace, policy: Policy) -> None:
-    film: list[np.ndarray] = []
-    play(BossFight(Arena([args.seed, 2], args.masks, film.append), args), policy)
-    # With one palette for the whole film, each frame stores only what has moved.
-    palette = Image.fromarray(np.concatenate(film[::7])).quantize(64, Image.Quantize.MAXCOVERAGE)
-    plain = Image.Dither.NONE
-    first, *rest = (Image.fromarray(each).quantize(palette=palette, dither=plain) for each in film)
+def film_fight(args: argparse.Namespace, policy: Policy) -> list[np.ndarray]:
+    frames: list[np.ndarray] = []
+    play(BossFight(Arena([args.seed, 2], args.masks, frames.append), args), policy)
+    return frames
+
+
+def save_gif(path: Path, frames: list[np.ndarray], fps: float) -> None:
+    """With one palette for the whole film, each frame stores only what has moved."""
+    palette = Image.fromarray(np.concatenate(frames[:: len(frames) // 30 + 1])).convert("RGB")
+    palette = palette.quantize(128, Image.Quantize.MAXCOVERAGE)
+    pictures = (Image.fromarray(frame).convert("RGB") for frame in frames)
+    first, *rest = (each.quantize(palette=palette, dither=Image.Dither.NONE) for each in pictures)
     with atomic(path) as file:
-        first.save(file, "GIF", save_all=True, append_images=rest, duration=60, loop=0)
+        first.save(file, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
 
 
 def open_viewer() -> Spectator:
@@ -1156,7 +1166,7 @@ def open_viewer() -> Spectator:
         picture = pygame.surfarray.make_surface(frame.swapaxes(0, 1))
         screen.blit(pygame.transform.scale(picture, screen.get_size()))
         pygame.display.flip()
-        clock.tick(1 / (4 * TICK))
+        clock.tick(SPECTATOR_FPS)
 
     return show
 
@@ -1220,9 +1230,8 @@ def calibrate(args: argparse.Namespace, output: Path) -> None:
         edge = BAR_X[0] + hud.boss * len(BAR_X)
         pen.rectangle((BAR_X[0], BAR_Y - 3, edge, BAR_Y + 3), outline="lime", width=2)
     seen = Image.fromarray(observe(frame).transpose(1, 2, 0)[SHIFT:-SHIFT, SHIFT:-SHIFT])
-    picture.paste(
-        seen.resize((5 * seen.width, 5 * seen.height), Image.Resampling.NEAREST), (900, 20)
-    )
+    inset = seen.resize((5 * seen.width, 5 * seen.height), Image.Resampling.NEAREST)
+    picture.paste(inset, (900, 20))
     picture.save(output)
     print(f"See {output}: each box belongs on a mask's forehead, or along the bar.")
 
@@ -1231,7 +1240,7 @@ def calibrate(args: argparse.Namespace, output: Path) -> None:
 
 FORMAT_VERSION = 1
 THIS_CALL = ["run_dir", "resume", "evaluate", "device", "render", "capture_video"]  # not saved
-SAVE_EVERY = 30  # seconds
+CLOCKS = {"train_seconds": time.perf_counter, "cpu_seconds": time.process_time}
 
 
 class UsageError(ValueError):
@@ -1371,7 +1380,7 @@ class Run:
         self.settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
         self.parts, self.state, self.interrupted = parts, state, 0
         self.rows: list[dict[str, Any]] = []
-        self.spent = {"train_seconds": 0.0, "cpu_seconds": 0.0}
+        self.spent = dict.fromkeys(CLOCKS, 0.0)
         held = {file.name for file in self.folder.glob("*")}
         trained = held & {"checkpoint.pt", "policy.pt", "results.json"}
         if not args.resume and (trained or held & {"config.json", "metrics.csv"}):
@@ -1413,7 +1422,7 @@ class Run:
 
         before = {stop: signal.signal(stop, interrupt) for stop in (signal.SIGINT, signal.SIGTERM)}
         self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
-        self.started = {"train_seconds": time.perf_counter(), "cpu_seconds": time.process_time()}
+        self.started = {name: now() for name, now in CLOCKS.items()}
         self.saved_at = time.perf_counter()
         try:
             yield
@@ -1426,15 +1435,15 @@ class Run:
                 signal.signal(stop, handler)
         self.draw_curves()
         if self.interrupted:
-            quote = (lambda text: f'"{text}"') if os.name == "nt" else shlex.quote
-            program = f"python {quote(sys.argv[0])}" if sys.argv[0].endswith(".py") else sys.argv[0]
-            print(f"Saved. To go on: {program} --resume {quote(str(self.folder))}")
+            python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
+            join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+            print("Saved. To go on:", join([*python, sys.argv[0], "--resume", str(self.folder)]))
             raise SystemExit(128 + self.interrupted)
 
     def clock(self) -> dict[str, float]:
         """Seconds of training so far, on the wall and on the CPU, over all resumes."""
-        now = {"train_seconds": time.perf_counter(), "cpu_seconds": time.process_time()}
-        return self.spent | {k: self.spent[k] + now[k] - then for k, then in self.started.items()}
+        running = {name: CLOCKS[name]() - then for name, then in self.started.items()}
+        return {name: spent + running.get(name, 0) for name, spent in self.spent.items()}
 
     def log(self, step: int, figures: dict[str, Any]) -> None:
         """Add a row to metrics.csv. Every row has the same keys; None leaves a cell empty."""
@@ -1449,9 +1458,10 @@ class Run:
         known = {key: value for key, value in row.items() if value is not None}
         self.bar.set_postfix(dict(list(known.items())[:1]), refresh=False)
         self.bar.update(min(step, self.bar.total) - self.bar.n)
-        for key, value in known.items() if self.board else ():
-            group = "losses" if "loss" in key or "q_values" in key else "charts"
-            self.board.add_scalar(f"{group}/{key}", value, step)
+        if self.board:
+            for key, value in known.items():
+                group = "losses" if "loss" in key or "q_values" in key else "charts"
+                self.board.add_scalar(f"{group}/{key}", value, step)
 
     def csv_from(self, start: int) -> bytes:
         header = [self.rows[0]] if self.rows and start == 0 else []
@@ -1474,16 +1484,17 @@ class Run:
         if policy is not None:
             save_file(self.folder / "policy.pt", settings | policy)
         (self.folder / "results.json").unlink(missing_ok=True)  # it scored an older policy
-        if time.perf_counter() - self.saved_at > SAVE_EVERY:
+        if self.save_due:
             self.draw_curves()
         self.saved_at = time.perf_counter()
 
     def draw_curves(self) -> None:
         figure = Figure(figsize=(12, 3.6))
         figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15, wspace=0.25)
+        columns = self.rows[0] if self.rows else {}
         panels = {"return": "Return", "loss": "Loss", "q_values": "Q-values"}
         for axes, (word, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-            for key in (key for row in self.rows[:1] for key in row if word in key):
+            for key in (key for key in columns if word in key):
                 points = [(row["step"], row[key]) for row in self.rows if row[key] is not None]
                 axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
                 axes.legend(fontsize=8)
@@ -1527,10 +1538,10 @@ def main(argv: list[str] | None = None) -> None:
             results = evaluate(env, load_policy(folder), args.eval_episodes) | totals
         if not args.evaluate:
             save_file(folder / "results.json", results)
-        if args.capture_video:
-            film_fight(folder / "policy.gif", args, load_policy(folder))
         for name, value in results.items():
             print(f"{name:<20}{round(value, 2):>12,}")
+        if args.capture_video:
+            save_gif(folder / "policy.gif", film_fight(args, load_policy(folder)), SPECTATOR_FPS)
         print(f"Run folder: {folder}")
 
 

@@ -39,6 +39,7 @@ import pkgutil
 import re
 import shlex
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -67,6 +68,7 @@ __all__ = ["Actors", "Critics", "load_policy", "main"]
 SCRIPT = "maddpg_mpe"
 PACKAGES = ["torch", "numpy", "pettingzoo", "mpe2"]  # their versions go into config.json
 BUDGET = ["total_timesteps", "eval_episodes"]  # the settings that a resumed run may change
+SAVE_EVERY = 30  # seconds
 SMOKE = {"total_timesteps": 200, "learning_starts": 64, "num_envs": 4, "train_frequency": 4}
 SMOKE |= {"hidden_size": 16, "batch_size": 32, "check_every": 100, "eval_episodes": 4}
 
@@ -95,16 +97,16 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     flag("--num-envs", type=count, help="environments stepped together")
     flag("--train-frequency", type=count, help="steps per update")
     flag("--check-every", type=count, help="steps between greedy checks")
+    flag("--random-fraction", type=share, help="of the budget, in which actions are random")
 
     flag = parser.add_argument_group("learning").add_argument
     flag("--critic", choices=["central", "local"], default="central", help="MADDPG or DDPG")
-    flag("--others-scale", type=rate, help="factor on others in a critic; 0.1 for predators")
     flag("--hidden-size", type=count, default=64, help="width of the two hidden layers")
-    flag("--learning-rate", type=rate, default=2e-3, help="of the critics, at the start")
+    flag("--learning-rate", type=rate, default=8e-3, help="of the critics, at the start")
     flag("--actor-learning-rate", type=rate, default=3e-3, help="of the actors, at the start")
     flag("--buffer-size", type=count, default=100_000, help="transitions in replay")
     flag("--batch-size", type=count, default=256, help="transitions in an update")
-    flag("--gamma", type=share, default=0.85, help="discount")
+    flag("--gamma", type=share, default=0.88, help="discount")
     flag("--tau", type=share, default=0.1, help="how far the target networks move per update")
     flag("--exploration-noise", type=share, default=0.5, help="deviation, on actions in [-1, 1]")
     flag("--learning-starts", type=number(int, 0), default=5000, help="random steps, at first")
@@ -117,8 +119,11 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     args.env_id = full_name(args.env_id)
     task = task_name(args)
     pace = BATCHED_PACE | BATCHED_BUDGETS[task] if simulator(args) == "batched" else PACE
-    for name, default in (pace | {"others_scale": 0.1 if task in PREDATOR_TASKS else 1.0}).items():
-        setattr(args, name, getattr(args, name) or default)
+    # Predators share their reward. If they act on what they learn at once, the first to succeed
+    # earns nearly all of it, and another can settle for keeping out of the way.
+    for name, default in (pace | {"random_fraction": 0.25 * (task in PREDATOR_TASKS)}).items():
+        if getattr(args, name) is None:
+            setattr(args, name, default)
     if args.total_timesteps < args.learning_starts + args.train_frequency:
         parser.error("the budget ends before learning starts: raise --total-timesteps")
     if args.buffer_size < max(args.batch_size, args.num_envs):
@@ -157,6 +162,7 @@ TEAMS = {  # who faces the opponent, by the start of their names; elsewhere, eve
     "simple_crypto": ["alice", "bob"],
 }
 LONGEST_EPISODE = 10_000  # without any time limit, a greedy check might never end
+NO_PICTURES = "leave out --render and --capture-video"
 
 
 def full_name(env_id: str) -> str:
@@ -185,7 +191,7 @@ def make_env(args: argparse.Namespace, **extra: Any) -> ParallelEnv:
         maker = pkgutil.resolve_name(args.env_id)
         env = getattr(maker, "parallel_env", maker)(**kwargs)
     except Exception as error:  # an environment refuses its arguments in any way it likes
-        mend = "leave out --render and --capture-video" if extra else "check --env-kwargs"
+        mend = NO_PICTURES if extra else "check --env-kwargs"
         raise UsageError(f"cannot make {args.env_id}: {error}; {mend}") from error
     if not isinstance(env, ParallelEnv):
         raise UsageError(f"{args.env_id} gives no ParallelEnv: name a function or class that does")
@@ -245,8 +251,7 @@ def inspect_env(args: argparse.Namespace) -> list[Agent]:
             env.reset(seed=args.seed)
             draws = type(env).render is not ParallelEnv.render
             if not draws or (args.capture_video and env.render() is None):
-                mend = "leave out --render and --capture-video"
-                raise UsageError(f"{args.env_id} draws no frames: {mend}")
+                raise UsageError(f"{args.env_id} draws no frames: {NO_PICTURES}")
     return agents
 
 
@@ -450,12 +455,12 @@ class Linears(nn.Module):
 class MLPs(nn.Sequential):
     """A separate network for each agent: (batch, count, inputs) to (batch, count, outputs)."""
 
-    def __init__(self, count: int, inputs: int, hidden: int, outputs: int) -> None:
+    def __init__(self, count: int, inputs: int, hidden: int, outputs: int, act: nn.Module) -> None:
         super().__init__(
             Linears(count, inputs, hidden),
-            nn.ReLU(inplace=True),
+            act,
             Linears(count, hidden, hidden),
-            nn.ReLU(inplace=True),
+            act,
             Linears(count, hidden, outputs),
         )
 
@@ -512,7 +517,7 @@ class Actors(Team):
     def __init__(self, agents: list[Agent], seats: list[int], hidden_size: int) -> None:
         super().__init__(agents, seats)
         obs_width, action_width = widths(agents)
-        self.net = MLPs(len(seats), obs_width, hidden_size, action_width)
+        self.net = MLPs(len(seats), obs_width, hidden_size, action_width, nn.ReLU(inplace=True))
         self.hidden_size = hidden_size
 
     def logits(self, obs: Tensor) -> Tensor:
@@ -536,23 +541,20 @@ def others(seats: list[int], n: int) -> Tensor:
 class Critics(nn.Module):
     """A Q-function for each learner. A central one also sees what all the others see and do."""
 
-    def __init__(self, team: Team, hidden_size: int, central: bool, others_scale: float) -> None:
+    def __init__(self, team: Team, hidden_size: int, central: bool) -> None:
         super().__init__()
         watched = others(team.seats.tolist(), len(team.agents))
         self.watched = nn.Buffer(watched if central else watched[:, :0], persistent=False)
         self.seats = nn.Buffer(team.seats, persistent=False)
-        # Predators share their reward. Seen at full strength, the first to learn explains all of
-        # it, and another can settle for keeping out of the way. Faint, each finds its own part.
-        self.others_scale = others_scale
         inputs = (1 + self.watched.shape[1]) * sum(widths(team.agents))
-        self.net = MLPs(len(self.seats), inputs, hidden_size, 1)
+        # An actor follows its critic's slope, which SiLU keeps smooth.
+        self.net = MLPs(len(self.seats), inputs, hidden_size, 1, nn.SiLU())
 
     def forward(self, obs: Tensor, action: Tensor, own: Tensor | None = None) -> Tensor:
         """Values (batch, learners). Each critic takes its own agent's action from `own`."""
         own = action.index_select(1, self.seats) if own is None else own
-        rest = self.others_scale * torch.cat([obs, action], dim=2)
-        rest = rest.index_select(1, self.watched.flatten()).view(*own.shape[:2], -1)
-        x = torch.cat([obs.index_select(1, self.seats), own, rest], dim=2)
+        rest = torch.cat([obs, action], dim=2).index_select(1, self.watched.flatten())
+        x = torch.cat([obs.index_select(1, self.seats), own, rest.view(*own.shape[:2], -1)], dim=2)
         return self.net(x).squeeze(2)
 
 
@@ -653,11 +655,11 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     device = pick_device(args.device, auto="cpu")  # networks this small are fastest there
     torch.manual_seed(args.seed)
     actors, novices = Actors(agents, seats, args.hidden_size), Team(agents, seats)
-    critics = Critics(actors, args.hidden_size, args.critic == "central", args.others_scale)
+    critics = Critics(actors, args.hidden_size, args.critic == "central")
     online = Networks(actors, critics)
     for module in (online, novices, opponents):
         module.to(device)
-    target, best = copy.deepcopy(online), copy.deepcopy(actors)
+    target, best = copy.deepcopy(online).eval(), copy.deepcopy(actors)
     rates = {critics: args.learning_rate, actors: args.actor_learning_rate}
     groups = [{"params": module.parameters(), "lr": rate} for module, rate in rates.items()]
     optimizer = torch.optim.Adam(groups, fused=True)
@@ -678,7 +680,8 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     with run.training(args.total_timesteps, state.steps):
         while state.steps < args.total_timesteps and not run.interrupted:
             # Act and remember.
-            team = actors if state.steps >= args.learning_starts else novices
+            warming_up = state.steps < args.learning_starts or state.rate > 1 - args.random_fraction
+            team = novices if warming_up else actors
             seen = torch.as_tensor(obs, device=device)
             action = joint_action(seen, team, opponents, args.exploration_noise)
             next_obs, reward, terminated, done = envs.step(action.cpu().numpy())
@@ -897,7 +900,11 @@ def evaluate(args: argparse.Namespace, actors: Actors, opponents: Team) -> dict[
 
 
 def save_gif(path: Path, frames: list[np.ndarray], fps: float) -> None:
-    first, *rest = (Image.fromarray(frame) for frame in frames)
+    """With one palette for the whole film, each frame stores only what has moved."""
+    palette = Image.fromarray(np.concatenate(frames[:: len(frames) // 30 + 1])).convert("RGB")
+    palette = palette.quantize(128, Image.Quantize.MAXCOVERAGE)
+    pictures = (Image.fromarray(frame).convert("RGB") for frame in frames)
+    first, *rest = (each.quantize(palette=palette, dither=Image.Dither.NONE) for each in pictures)
     with atomic(path) as file:
         first.save(file, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
 
@@ -906,7 +913,7 @@ def save_gif(path: Path, frames: list[np.ndarray], fps: float) -> None:
 
 FORMAT_VERSION = 1
 THIS_CALL = ["run_dir", "resume", "evaluate", "device", "render", "capture_video"]  # not saved
-SAVE_EVERY = 30  # seconds
+CLOCKS = {"train_seconds": time.perf_counter, "cpu_seconds": time.process_time}
 
 
 class UsageError(ValueError):
@@ -1046,7 +1053,7 @@ class Run:
         self.settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
         self.parts, self.state, self.interrupted = parts, state, 0
         self.rows: list[dict[str, Any]] = []
-        self.spent = {"train_seconds": 0.0, "cpu_seconds": 0.0}
+        self.spent = dict.fromkeys(CLOCKS, 0.0)
         held = {file.name for file in self.folder.glob("*")}
         trained = held & {"checkpoint.pt", "policy.pt", "results.json"}
         if not args.resume and (trained or held & {"config.json", "metrics.csv"}):
@@ -1088,7 +1095,7 @@ class Run:
 
         before = {stop: signal.signal(stop, interrupt) for stop in (signal.SIGINT, signal.SIGTERM)}
         self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
-        self.started = {"train_seconds": time.perf_counter(), "cpu_seconds": time.process_time()}
+        self.started = {name: now() for name, now in CLOCKS.items()}
         self.saved_at = time.perf_counter()
         try:
             yield
@@ -1101,15 +1108,15 @@ class Run:
                 signal.signal(stop, handler)
         self.draw_curves()
         if self.interrupted:
-            quote = (lambda text: f'"{text}"') if os.name == "nt" else shlex.quote
-            program = f"python {quote(sys.argv[0])}" if sys.argv[0].endswith(".py") else sys.argv[0]
-            print(f"Saved. To go on: {program} --resume {quote(str(self.folder))}")
+            python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
+            join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+            print("Saved. To go on:", join([*python, sys.argv[0], "--resume", str(self.folder)]))
             raise SystemExit(128 + self.interrupted)
 
     def clock(self) -> dict[str, float]:
         """Seconds of training so far, on the wall and on the CPU, over all resumes."""
-        now = {"train_seconds": time.perf_counter(), "cpu_seconds": time.process_time()}
-        return self.spent | {k: self.spent[k] + now[k] - then for k, then in self.started.items()}
+        running = {name: CLOCKS[name]() - then for name, then in self.started.items()}
+        return {name: spent + running.get(name, 0) for name, spent in self.spent.items()}
 
     def log(self, step: int, figures: dict[str, Any]) -> None:
         """Add a row to metrics.csv. Every row has the same keys; None leaves a cell empty."""
@@ -1124,9 +1131,10 @@ class Run:
         known = {key: value for key, value in row.items() if value is not None}
         self.bar.set_postfix(dict(list(known.items())[:1]), refresh=False)
         self.bar.update(min(step, self.bar.total) - self.bar.n)
-        for key, value in known.items() if self.board else ():
-            group = "losses" if "loss" in key or "q_values" in key else "charts"
-            self.board.add_scalar(f"{group}/{key}", value, step)
+        if self.board:
+            for key, value in known.items():
+                group = "losses" if "loss" in key or "q_values" in key else "charts"
+                self.board.add_scalar(f"{group}/{key}", value, step)
 
     def csv_from(self, start: int) -> bytes:
         header = [self.rows[0]] if self.rows and start == 0 else []
@@ -1149,16 +1157,17 @@ class Run:
         if policy is not None:
             save_file(self.folder / "policy.pt", settings | policy)
         (self.folder / "results.json").unlink(missing_ok=True)  # it scored an older policy
-        if time.perf_counter() - self.saved_at > SAVE_EVERY:
+        if self.save_due:
             self.draw_curves()
         self.saved_at = time.perf_counter()
 
     def draw_curves(self) -> None:
         figure = Figure(figsize=(12, 3.6))
         figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15, wspace=0.25)
+        columns = self.rows[0] if self.rows else {}
         panels = {"return": "Return", "loss": "Loss", "q_values": "Q-values"}
         for axes, (word, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-            for key in (key for row in self.rows[:1] for key in row if word in key):
+            for key in (key for key in columns if word in key):
                 points = [(row["step"], row[key]) for row in self.rows if row[key] is not None]
                 axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
                 axes.legend(fontsize=8)

@@ -44,7 +44,6 @@ def compare(task: str, folder: Path, seeds: int) -> dict[str, list[dict[str, Any
     competitive = task in maddpg_mpe.TEAMS
     budget = TASKS[task][0]
     flags = ["--env-id", task, "--opponent", "learning", "--total-timesteps", str(budget)]
-    flags += ["--others-scale", "1"]  # the paper's central critic, on every task
     flags += ["--eval-episodes", str(20 if competitive else EPISODES)]
     grid = ["--seeds", f"1-{seeds}", "--vary", "critic", *CRITICS, "--jobs", "1"]
     sweep.main([maddpg_mpe.__file__, "--out", str(folder), *grid, "--", *flags])

@@ -18,7 +18,7 @@ def judge(readings, masks=9, boss=1.0):
 
 def test_hits_and_wounds_pay_once_when_a_second_reading_agrees():
     readings = [(9, None), (9, 0.9), (9, 0.9), (8, 0.9), (8, 0.9), (8, 0.9), (6, 0.8), (6, 0.8)]
-    assert judge(readings) == ([0, 0, 2.5, 0, -1, 0, 0, 0.5], None)
+    assert judge(readings) == ([0, 0, 2.5, 0, -2, 0, 0, -1.5], None)
 
 
 @pytest.mark.parametrize("glitch", [(0, None), (1, 0.01), (9, 1.0), (2, None)])
@@ -47,7 +47,7 @@ def test_a_speck_that_looks_like_a_bar_pays_nothing():
 
 
 def test_losing_the_last_masks_is_a_loss():
-    assert judge([(0, None)] * 3, masks=2) == ([0, 0, -3], False)
+    assert judge([(0, None)] * 3, masks=2) == ([0, 0, -5], False)
 
 
 @pytest.mark.parametrize("hidden", [(0, None), (0, 0.6), (9, None)])
@@ -138,7 +138,7 @@ def test_the_score_read_from_pixels_is_the_arenas_own(player):
         episode, duel = hk.play(env, policy), duels[-1]
         assert (episode.terminated, episode.won) == (True, duel.masks > 0)
         dealt = 1 - duel.health / duel.BOSS_HEALTH
-        truth = 25 * dealt - (9 - duel.masks) + (1 if episode.won else -1)
+        truth = 25 * dealt - 2 * (9 - duel.masks) + (1 if episode.won else -1)
         assert sum(episode.rewards) == pytest.approx(truth, abs=0.1)
     assert any(duel.health == 0 for duel in duels) == (player is baselines.dodge)
     assert not any("up" in held for scene, held in arena.log if scene == "menu")

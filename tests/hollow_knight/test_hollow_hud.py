@@ -178,7 +178,7 @@ def test_recorded_fights_give_their_true_hits_and_no_others(real_data):
             hud = hk.read_hud(frame, 9)
             right.append(hud == (masks, None))
             reward = referee.judge(hud)
-            taken -= reward
+            taken -= reward / referee.MASK_REWARD
             assert reward <= 0
             assert taken <= 9 - masks
         assert (taken, referee.won) == (8, None)  # a recording ends at the first frame of death

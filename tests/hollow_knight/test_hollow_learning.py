@@ -149,6 +149,21 @@ def test_updates_keep_their_ratio_and_use_only_waits_that_fit(
     assert ("idle" in callers) == in_waits
 
 
+def test_the_learning_rate_settles_and_a_resume_does_not_raise_it(tmp_path, monkeypatch):
+    def play(env, policy, limit):
+        policy(np.zeros((4, *FRAME), np.uint8))
+        return numbered(0, 1, True)
+
+    rates = []
+    monkeypatch.setattr(hk, "play", play)
+    monkeypatch.setattr(hk, "update", lambda *a: rates.append(a[3].param_groups[0]["lr"]) or {})
+    train(tmp_path, "--total-timesteps", "40", "--learning-starts", "0", "--learning-rate", "1")
+    assert rates == pytest.approx([1] * 6 + [0.75, 0.5, 0.25, 0.1])
+    args = hk.parse_args(["--resume", str(tmp_path), "--total-timesteps", "80"])
+    hk.train(args, hk.BossFight(hk.Arena(0, 9), args))
+    assert rates[10:] == pytest.approx([0.1] * 10)
+
+
 def test_a_broken_fight_stays_out_of_replay(tmp_path):
     train(tmp_path, "--buffer-size", "500", blink=40)
     lengths = [float(row["episodic_length"]) for row in metrics(tmp_path)]

@@ -41,6 +41,13 @@ def test_who_learns(flags, team):
     assert sorted(seats + opponents.seats.tolist()) == list(range(len(agents)))
 
 
+@pytest.mark.parametrize(
+    ("flags", "share"), [("", 0.25), ("--random-fraction 0", 0), ("--env-id simple_spread", 0)]
+)
+def test_only_predators_start_with_a_long_random_phase(flags, share):
+    assert m.parse_args(flags.split()).random_fraction == share
+
+
 def test_a_module_in_the_current_folder(tmp_path, monkeypatch):
     (tmp_path / "my_game.py").write_text("from maddpg_toys import Echo as make")
     monkeypatch.chdir(tmp_path)

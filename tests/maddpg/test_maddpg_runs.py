@@ -48,7 +48,7 @@ def test_a_smoke_run_trains_every_network_of_every_agent(tmp_path, capsys):
     torch.manual_seed(1)
     actors = m.Actors(agents, seats, 16)
     first, saved = (
-        m.Networks(actors, m.Critics(actors, 16, True, 0.1)).state_dict(),
+        m.Networks(actors, m.Critics(actors, 16, True)).state_dict(),
         parts(tmp_path),
     )
     for name, start in first.items():
@@ -159,8 +159,9 @@ def test_training_explores_and_keeps_the_best_policy_or_in_self_play_the_last(
     assert [i for i, weight in enumerate(seen) if weight.equal(best.net[0].weight)] == [kept]
     replay = m.Batch(**parts(tmp_path)["replay"])
     action = replay.action[:, best.seats]
-    assert (action - best(replay.obs).detach())[64:].std() == pytest.approx(0.2, rel=0.1)
-    assert action[:64].std() == pytest.approx(3**-0.5, rel=0.1)  # uniform, at first
+    assert (action - best(replay.obs).detach())[104:].std() == pytest.approx(0.2, rel=0.1)
+    for early in (action[:64], action[64:100]):  # before learning, then to a quarter of the budget
+        assert early.std() == pytest.approx(3**-0.5, rel=0.15)
 
 
 def test_a_larger_budget_does_not_raise_the_learning_rates(tmp_path, monkeypatch):

@@ -25,7 +25,7 @@ def build(*flags, central=True):
     action = m.joint_action(obs, actors, opponents, noise=0.3)
     reward = torch.randn(32, len(seats))
     batch = m.Batch(obs, action, reward, next_obs, torch.full_like(reward, 0.9))
-    return m.Networks(actors, m.Critics(actors, 16, central, 0.1)), opponents, batch
+    return m.Networks(actors, m.Critics(actors, 16, central)), opponents, batch
 
 
 def touched(module):
@@ -64,15 +64,6 @@ def test_who_sees_what(central):
         assert grad.any(dim=(0, 2)).tolist() == own
         for grad in torch.autograd.grad(online.critics(obs, action)[:, i].sum(), [obs, action]):
             assert grad.any(dim=(0, 2)).tolist() == ([True] * 3 if central else own)
-
-
-def test_others_scale_dims_only_the_other_agents():
-    online, _, batch = build()
-    dimmed = online.critics(batch.obs, batch.action)[:, 0]
-    online.critics.others_scale, scale = 1, torch.tensor([1, 0.1, 0.1, 0.1])[:, None]
-    torch.testing.assert_close(
-        online.critics(batch.obs * scale, batch.action * scale)[:, 0], dimmed
-    )
 
 
 def test_td_target_asks_the_target_networks_about_the_next_state():
