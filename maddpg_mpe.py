@@ -76,7 +76,7 @@ SMOKE |= {"hidden_size": 16, "batch_size": 32, "check_every": 100, "eval_episode
 PACE = {"total_timesteps": 100_000, "num_envs": 16, "train_frequency": 8, "check_every": 10_000}
 BATCHED_PACE = {"num_envs": 128, "train_frequency": 128}
 BATCHED_BUDGETS = {
-    "simple_tag": {"total_timesteps": 1_280_000, "check_every": 64_000},
+    "simple_tag": {"total_timesteps": 1_536_000, "check_every": 64_000},
     "simple_spread": {"total_timesteps": 1_920_000, "check_every": 32_000},
 }
 
