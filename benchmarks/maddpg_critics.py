@@ -24,10 +24,10 @@ import maddpg_mpe
 
 CRITICS = ["central", "local"]
 TASKS = {  # the budget, and the figures to show
-    "simple_speaker_listener": (20_000, ["eval_return", "success", "distance"]),
-    "simple_spread": (320_000, ["eval_return", "distance", "collisions"]),
-    "simple_adversary": (20_000, ["eval_return", "success", "adversary_success"]),
-    "simple_tag": (320_000, ["touches"]),
+    "simple_speaker_listener": (40_000, ["eval_return", "success", "distance"]),
+    "simple_spread": (640_000, ["eval_return", "distance", "collisions"]),
+    "simple_adversary": (40_000, ["eval_return", "success", "adversary_success"]),
+    "simple_tag": (640_000, ["touches"]),
 }
 EPISODES = 200
 
