@@ -119,6 +119,10 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
             parser.error("--predict stands alone: leave out --resume and --evaluate")
         parser.set_defaults(**load_file(Path(typed.predict, "policy.pt"))["settings"])
     args = parser.parse_run(argv)
+    if args.buffer_size < args.batch_size:
+        parser.error("--buffer-size must be at least --batch-size")
+    if args.start_e < args.end_e:
+        parser.error(f"exploration only falls: --start-e must be at least --end-e ({args.end_e})")
     if typed.symbol:
         args.data = None  # a saved run's file gives way to a symbol typed now
         if not re.fullmatch(r"[A-Z0-9]{2,30}", typed.symbol):
@@ -142,6 +146,7 @@ ALIASES = {
     "taker_buy_volume": "takerbuyvolume takerbuybasevolume takerbuybaseassetvolume",
     "taker_buy_quote_volume": "takerbuyquotevolume takerbuyquoteassetvolume",
 }
+COLUMNS = list(ALIASES)[1:]  # all but the time, which is the index
 # Failing those, a heading that holds one of these patterns, such as "Volume BTC" or "trade_date".
 LOOSE_ALIASES = {"time": "date|time|start|snapped", "volume": "volume", "open": "open"}
 LOOSE_ALIASES |= {"high": "high", "low": "low", "close": "(?<!time)clos|last"}
@@ -219,8 +224,7 @@ def find_table(data: bytes) -> tuple[int, str, list[str]]:
 def assumed_headings(row: list[str]) -> list[str]:
     """For a file with none. Past the prices, only the layouts that are known by their width."""
     when = ["date", "time"] if ":" in row[1] else ["date"]
-    binance = list(ALIASES)[1:]
-    layouts = {5: [*PRICES, "volume"], 6: [*PRICES, "volume", "count"], 10: binance, 11: binance}
+    layouts = {5: [*PRICES, "volume"], 6: [*PRICES, "volume", "count"], 10: COLUMNS, 11: COLUMNS}
     return when + layouts.get(sum(map(bool, row)) - len(when), PRICES)
 
 
@@ -432,7 +436,7 @@ def download_candles(symbol: str, interval: str) -> pd.DataFrame:
                 if not len(page):
                     break
                 times = pd.to_datetime(page[:, 0].astype(np.int64), unit="ms", utc=True)
-                new.append(pd.DataFrame(page[:, 1:], times.rename("time"), list(ALIASES)[1:]))
+                new.append(pd.DataFrame(page[:, 1:], times.rename("time"), COLUMNS))
                 start_ms = int(page[-1, 0]) + 1
                 bar.update(len(page))
                 if bar.n + sum(map(len, old)) > MAX_BARS - 1000:
@@ -499,7 +503,7 @@ def kdj(candles: pd.DataFrame) -> pd.DataFrame:
 
 def make_features(candles: pd.DataFrame) -> pd.DataFrame:
     """The agent's inputs. A row may use its own bar and earlier ones, and must have no scale."""
-    bar = candles.reindex(columns=list(ALIASES)[1:])  # what the file lacks is NaN
+    bar = candles.reindex(columns=COLUMNS)  # what the file lacks is NaN
 
     def usual(column: pd.Series) -> pd.Series:
         return column.rolling(20, min_periods=1).mean()
@@ -534,15 +538,19 @@ class Market:
         self.cost = np.log([[1, buy], [sell, 1]])  # [position, next position]
         self.bar_seconds = candles.index.diff().median().total_seconds()
 
-    def reward(self, t: np.ndarray, position: np.ndarray, next_position: np.ndarray) -> np.ndarray:
+    def growth(self, t: np.ndarray, position: np.ndarray, next_position: np.ndarray) -> np.ndarray:
         """The log change in equity from close t to close t + 1."""
         cost = self.cost[position, next_position]
         return position * self.gap[t] + cost + next_position * self.move[t]
 
+    def reward(self, t: np.ndarray, position: np.ndarray, next_position: np.ndarray) -> np.ndarray:
+        """What the agent is paid. Shape it freely: the backtest counts only `growth`."""
+        return self.growth(t, position, next_position)
+
     def equity(self, start: int, positions: np.ndarray) -> np.ndarray:
         """Equity at each close, where positions[i] is held from the open of bar start + i."""
         t = start - 1 + np.arange(len(positions))
-        return CASH * np.exp(np.cumsum(self.reward(t, np.append(0, positions[:-1]), positions)))
+        return CASH * np.exp(np.cumsum(self.growth(t, np.append(0, positions[:-1]), positions)))
 
     def bars_per_year(self) -> float:
         times, year = self.candles.index, 365 * 86_400
@@ -550,6 +558,29 @@ class Market:
         if min(saturdays, sundays) > 0.1:  # it never closes, so missing bars are only missing
             return year / self.bar_seconds
         return year * (len(times) - 1) / (times[-1] - times[0]).total_seconds()
+
+
+def open_market(args: argparse.Namespace) -> tuple[Market, dict[str, Any]]:
+    """The market, and its candles for the checkpoint: a resumed run must see the same bars."""
+    if args.resume and (path := Path(args.resume, "checkpoint.pt")).exists():
+        checkpoint = load_file(path)
+        with restoring(path):
+            saved, epochs = checkpoint["state"]["candles"], checkpoint["settings"]["epochs"]
+        if args.epochs < epochs:
+            raise UsageError(f"this run has --epochs {epochs}, and a resume can only raise that")
+    else:
+        candles, source = get_candles(args, may_simulate=True)
+        columns = {name: torch.tensor(candles[name].to_numpy(copy=True)) for name in candles}
+        microseconds = torch.tensor(candles.index.as_unit("us").asi8.copy())
+        saved = {"source": source, "us": microseconds, "columns": columns}
+    times = pd.to_datetime(saved["us"].numpy(), unit="us", utc=True).rename("time")
+    candles = pd.DataFrame({name: x.numpy() for name, x in saved["columns"].items()}, times)
+    if len(candles) < (needed := max(MIN_BARS, 2 * MIN_TEST_BARS * args.folds)):
+        raise UsageError(
+            f"{saved['source']} is too short: it has {len(candles):,} bars, and --folds "
+            f"{args.folds} needs {needed:,}. Use a longer history or shorter bars"
+        )
+    return Market(candles, saved["source"], args.fee, args.slippage), saved
 
 
 def follow(actions: np.ndarray, position: int) -> np.ndarray:
@@ -712,29 +743,6 @@ def trade(network: QNetwork, features: Tensor, start: int, end: int, position: i
     return follow(greedy(network, features[start - 1 : end - 1]), position)
 
 
-def open_market(args: argparse.Namespace) -> tuple[Market, dict[str, Any]]:
-    """The market, and its candles for the checkpoint: a resumed run must see the same bars."""
-    if args.resume and (path := Path(args.resume, "checkpoint.pt")).exists():
-        checkpoint = load_file(path)
-        with restoring(path):
-            saved, epochs = checkpoint["state"]["candles"], checkpoint["settings"]["epochs"]
-        if args.epochs < epochs:
-            raise UsageError(f"this run has --epochs {epochs}, and a resume can only raise that")
-    else:
-        candles, source = get_candles(args, may_simulate=True)
-        columns = {name: torch.tensor(candles[name].to_numpy(copy=True)) for name in candles}
-        microseconds = torch.tensor(candles.index.as_unit("us").asi8.copy())
-        saved = {"source": source, "us": microseconds, "columns": columns}
-    times = pd.to_datetime(saved["us"].numpy(), unit="us", utc=True).rename("time")
-    candles = pd.DataFrame({name: x.numpy() for name, x in saved["columns"].items()}, times)
-    if len(candles) < (needed := max(MIN_BARS, 2 * MIN_TEST_BARS * args.folds)):
-        raise UsageError(
-            f"{saved['source']} is too short: it has {len(candles):,} bars, and --folds "
-            f"{args.folds} needs {needed:,}. Use a longer history or shorter bars"
-        )
-    return Market(candles, saved["source"], args.fee, args.slippage), saved
-
-
 def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     """Walk forward, with an agent for each test period and a last one that trains on every bar.
 
@@ -791,7 +799,7 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     return run.folder, results | {"steps": state.steps, "updates": state.updates, **run.clock()}
 
 
-# ---- The last model ------------------------------------------------------------------------------
+# ---- Evaluation and prediction, with the last model ----------------------------------------------
 
 
 def describe_policy(
@@ -866,6 +874,8 @@ def evaluate(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
         raise UsageError(f"{folder} holds a run: pick another --run-dir")
     folder.mkdir(parents=True, exist_ok=True)
     positions = trade(network, features, start, bars, position=0)
+    if saved["simulated"] and market.source != SIMULATED:
+        market.source += ", by a SIMULATED model"  # the report's title
     results = judge(market, [start, bars], positions, args.seed, folder)
     return folder, results | {"simulated": saved["simulated"]}
 
@@ -1007,8 +1017,8 @@ def draw_report(
         y = test.open.to_numpy()[fills]
         price.plot(times[fills], y, marker, color=color, ms=4.5, mew=0, label=label)
     for fold, (start, end) in enumerate(itertools.pairwise(edges), start=1):
-        top = price.get_xaxis_transform()
-        price.text(times[start], 0.97, f" fold {fold}", transform=top, va="top", color="0.4")
+        top, label = price.get_xaxis_transform(), f" fold {fold}" if len(edges) > 2 else ""
+        price.text(times[start], 0.97, label, transform=top, va="top", color="0.4")
         for axes in panels:
             axes.axvspan(times[start], times[end - 1], color="1" if fold % 2 else "0.95", zorder=0)
 
@@ -1082,7 +1092,9 @@ def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callab
 
 class Parser(argparse.ArgumentParser):
     class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
-        pass
+        def _get_help_string(self, action: argparse.Action) -> str | None:
+            unset = action.default in (None, [], {}) or action.default is False
+            return action.help if unset else super()._get_help_string(action)
 
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, formatter_class=self.Help, allow_abbrev=False)
@@ -1197,10 +1209,13 @@ class Run:
         stamp = datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]
         name = re.sub(r"[^\w-]", "-", f"{task}__{SCRIPT}__{args.seed}__{stamp}")
         self.folder = Path(args.resume or args.run_dir or f"runs/{name}")
-        self.settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
+        settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
+        self.settings = json.loads(json.dumps(settings, default=str))  # as a resume will read them
         self.parts, self.state, self.interrupted = parts, state, 0
         self.rows: list[dict[str, Any]] = []
         self.spent = dict.fromkeys(CLOCKS, 0.0)
+        if self.folder.is_file():
+            raise UsageError(f"{self.folder} is a file: name a folder")
         held = {file.name for file in self.folder.glob("*")}
         trained = held & {"checkpoint.pt", "policy.pt", "results.json"}
         if not args.resume and (trained or held & {"config.json", "metrics.csv"}):
@@ -1291,7 +1306,7 @@ class Run:
 
     @property
     def save_due(self) -> bool:
-        return self.interrupted > 0 or time.perf_counter() - self.saved_at > SAVE_EVERY
+        return time.perf_counter() - self.saved_at > SAVE_EVERY
 
     def save(self, policy: dict[str, Any] | None) -> None:
         """Write checkpoint.pt, and policy.pt if there is a policy yet."""
@@ -1309,14 +1324,17 @@ class Run:
         self.saved_at = time.perf_counter()
 
     def draw_curves(self) -> None:
+        """Where rows have a `fold`, each fold is a new agent, so the lines break between them."""
         figure = Figure(figsize=(12, 3.6))
         figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15, wspace=0.25)
         columns = self.rows[0] if self.rows else {}
         panels = {"return": "Return", "loss": "Loss", "q_values": "Q-values"}
         for axes, (word, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
             for key in (key for key in columns if word in key):
-                points = [(row["step"], row[key]) for row in self.rows if row[key] is not None]
-                axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
+                rows = [row for row in self.rows if row[key] is not None]
+                points = np.reshape([(row["step"], row[key]) for row in rows], (-1, 2))
+                gaps = np.flatnonzero(np.diff([row.get("fold", 0) for row in rows])) + 1
+                axes.plot(*np.insert(points, gaps, np.nan, axis=0).T, ".-", ms=3, lw=1, label=key)
                 axes.legend(fontsize=8)
             axes.set(title=title, xlabel="step")
             axes.ticklabel_format(axis="x", scilimits=(0, 4))
@@ -1333,8 +1351,9 @@ def plain_errors() -> Iterator[None]:
     atexit.register(gc.freeze)  # or Python spends a last second collecting torch's objects
     try:
         yield
-    except (UsageError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+    except (UsageError, OSError, MemoryError) as error:
+        full = "out of memory: lower --buffer-size or --batch-size"
+        print(f"error: {full if isinstance(error, MemoryError) else error}", file=sys.stderr)
         raise SystemExit(2) from None
     except FloatingPointError as error:
         mend = "any earlier checkpoint is untouched; try a lower --learning-rate"

@@ -325,9 +325,14 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     epsilon_drop = (args.start_e - args.end_e) * args.num_envs / exploring_steps
 
     def finished() -> bool:
-        known = None not in (state.best_return, args.target_return)
-        solved = known and state.updates > 0 and state.best_return >= args.target_return
-        return solved or state.steps >= args.total_timesteps
+        if state.steps >= args.total_timesteps:
+            return True
+        if state.updates == 0 or state.best_return is None or args.target_return is None:
+            return False
+        return state.best_return >= args.target_return
+
+    def save() -> None:
+        run.save({"shape": shape, "first_action": first_action, "q": best.state_dict()})
 
     if finished():
         print("This run has met its --target-return or --total-timesteps: raise it to go on.")
@@ -383,8 +388,9 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
                 mean_return, completed = np.mean(recent, axis=0) if recent else (None, None)
                 row = {"greedy_return": score, "episodic_return": mean_return, **losses}
                 run.log(state.steps, row | {"completed": completed, "epsilon": state.epsilon})
-                if run.save_due or finished():
-                    run.save({"shape": shape, "first_action": first_action, "q": best.state_dict()})
+                if run.save_due:
+                    save()
+        save()
 
     if state.updates == 0:
         raise UsageError("no episode ended, so nothing was learnt: raise --total-timesteps")
@@ -423,24 +429,24 @@ def watch(args: argparse.Namespace, policy: Callable[[Any], int], mode: str) -> 
     return frames
 
 
-def load_network(run_dir: str | Path) -> tuple[QNetwork, int]:
+def load_network(run_dir: str | Path) -> tuple[QNetwork, dict[str, Any]]:
     path = Path(run_dir, "policy.pt")
     saved = load_file(path)
     with restoring(path):
         network = QNetwork(*saved["shape"])
         network.load_state_dict(saved["q"])
-    return network, saved["first_action"]
+    return network, saved
 
 
 def load_policy(run_dir: str | Path) -> Callable[[np.ndarray], int]:
     """The best policy of a run, as a function from one observation to its greedy action."""
-    network, first_action = load_network(run_dir)
-    return lambda obs: int(greedy(network, np.asarray(obs)[None])[0]) + first_action
+    network, saved = load_network(run_dir)
+    return lambda obs: int(greedy(network, np.asarray(obs)[None])[0]) + saved["first_action"]
 
 
 def evaluate(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    network, _ = load_network(folder)
-    if list(inspect_env(args)[:2]) != load_file(folder / "policy.pt")["shape"][:2]:
+    network, saved = load_network(folder)
+    if list(inspect_env(args)[:2]) != saved["shape"][:2]:
         raise UsageError(f"{args.env_id} has other observations or actions than this policy knows")
     # Training and its checks take seeds below 2**31, so these episodes are new to the policy.
     seed = 2**31 + args.seed * FINAL_EPISODES
@@ -484,7 +490,9 @@ def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callab
 
 class Parser(argparse.ArgumentParser):
     class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
-        pass
+        def _get_help_string(self, action: argparse.Action) -> str | None:
+            unset = action.default in (None, [], {}) or action.default is False
+            return action.help if unset else super()._get_help_string(action)
 
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, formatter_class=self.Help, allow_abbrev=False)
@@ -599,10 +607,13 @@ class Run:
         stamp = datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]
         name = re.sub(r"[^\w-]", "-", f"{task}__{SCRIPT}__{args.seed}__{stamp}")
         self.folder = Path(args.resume or args.run_dir or f"runs/{name}")
-        self.settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
+        settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
+        self.settings = json.loads(json.dumps(settings, default=str))  # as a resume will read them
         self.parts, self.state, self.interrupted = parts, state, 0
         self.rows: list[dict[str, Any]] = []
         self.spent = dict.fromkeys(CLOCKS, 0.0)
+        if self.folder.is_file():
+            raise UsageError(f"{self.folder} is a file: name a folder")
         held = {file.name for file in self.folder.glob("*")}
         trained = held & {"checkpoint.pt", "policy.pt", "results.json"}
         if not args.resume and (trained or held & {"config.json", "metrics.csv"}):
@@ -693,7 +704,7 @@ class Run:
 
     @property
     def save_due(self) -> bool:
-        return self.interrupted > 0 or time.perf_counter() - self.saved_at > SAVE_EVERY
+        return time.perf_counter() - self.saved_at > SAVE_EVERY
 
     def save(self, policy: dict[str, Any] | None) -> None:
         """Write checkpoint.pt, and policy.pt if there is a policy yet."""
@@ -711,14 +722,17 @@ class Run:
         self.saved_at = time.perf_counter()
 
     def draw_curves(self) -> None:
+        """Where rows have a `fold`, each fold is a new agent, so the lines break between them."""
         figure = Figure(figsize=(12, 3.6))
         figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15, wspace=0.25)
         columns = self.rows[0] if self.rows else {}
         panels = {"return": "Return", "loss": "Loss", "q_values": "Q-values"}
         for axes, (word, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
             for key in (key for key in columns if word in key):
-                points = [(row["step"], row[key]) for row in self.rows if row[key] is not None]
-                axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
+                rows = [row for row in self.rows if row[key] is not None]
+                points = np.reshape([(row["step"], row[key]) for row in rows], (-1, 2))
+                gaps = np.flatnonzero(np.diff([row.get("fold", 0) for row in rows])) + 1
+                axes.plot(*np.insert(points, gaps, np.nan, axis=0).T, ".-", ms=3, lw=1, label=key)
                 axes.legend(fontsize=8)
             axes.set(title=title, xlabel="step")
             axes.ticklabel_format(axis="x", scilimits=(0, 4))
@@ -735,8 +749,9 @@ def plain_errors() -> Iterator[None]:
     atexit.register(gc.freeze)  # or Python spends a last second collecting torch's objects
     try:
         yield
-    except (UsageError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+    except (UsageError, OSError, MemoryError) as error:
+        full = "out of memory: lower --buffer-size or --batch-size"
+        print(f"error: {full if isinstance(error, MemoryError) else error}", file=sys.stderr)
         raise SystemExit(2) from None
     except FloatingPointError as error:
         mend = "any earlier checkpoint is untouched; try a lower --learning-rate"

@@ -133,6 +133,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error("the budget ends before learning starts: raise --total-timesteps")
     if args.buffer_size < max(args.batch_size, 2 * STACK):
         parser.error(f"--buffer-size must be at least --batch-size, and at least {2 * STACK}")
+    if args.start_e < args.end_e:
+        parser.error(f"exploration only falls: --start-e must be at least --end-e ({args.end_e})")
     if args.evaluate and args.actions != parser.get_default("actions"):
         parser.error("a policy keeps the actions that it was trained with: leave out --actions")
     if (args.render or args.capture_video) and not args.practice:
@@ -1031,10 +1033,7 @@ def train(args: argparse.Namespace, env: BossFight) -> tuple[Path, dict[str, Any
     online = QNetwork(*shape).to(device)
     target, best = copy.deepcopy(online), copy.deepcopy(online)
     optimizer = torch.optim.Adam(online.parameters(), args.learning_rate, fused=True)
-    try:
-        replay = ReplayBuffer(args.buffer_size, args.n_step, args.gamma)
-    except MemoryError as error:
-        raise UsageError("replay does not fit in memory: lower --buffer-size") from error
+    replay = ReplayBuffer(args.buffer_size, args.n_step, args.gamma)
     parts = {"online": online, "target": target, "best": best, "adam": optimizer, "replay": replay}
     state = argparse.Namespace(steps=0, updates=0, epsilon=args.start_e, rate=1.0, best_return=None)
     run = Run(args, env.name, parts, state)
@@ -1262,7 +1261,9 @@ def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callab
 
 class Parser(argparse.ArgumentParser):
     class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
-        pass
+        def _get_help_string(self, action: argparse.Action) -> str | None:
+            unset = action.default in (None, [], {}) or action.default is False
+            return action.help if unset else super()._get_help_string(action)
 
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, formatter_class=self.Help, allow_abbrev=False)
@@ -1377,10 +1378,13 @@ class Run:
         stamp = datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]
         name = re.sub(r"[^\w-]", "-", f"{task}__{SCRIPT}__{args.seed}__{stamp}")
         self.folder = Path(args.resume or args.run_dir or f"runs/{name}")
-        self.settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
+        settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
+        self.settings = json.loads(json.dumps(settings, default=str))  # as a resume will read them
         self.parts, self.state, self.interrupted = parts, state, 0
         self.rows: list[dict[str, Any]] = []
         self.spent = dict.fromkeys(CLOCKS, 0.0)
+        if self.folder.is_file():
+            raise UsageError(f"{self.folder} is a file: name a folder")
         held = {file.name for file in self.folder.glob("*")}
         trained = held & {"checkpoint.pt", "policy.pt", "results.json"}
         if not args.resume and (trained or held & {"config.json", "metrics.csv"}):
@@ -1471,7 +1475,7 @@ class Run:
 
     @property
     def save_due(self) -> bool:
-        return self.interrupted > 0 or time.perf_counter() - self.saved_at > SAVE_EVERY
+        return time.perf_counter() - self.saved_at > SAVE_EVERY
 
     def save(self, policy: dict[str, Any] | None) -> None:
         """Write checkpoint.pt, and policy.pt if there is a policy yet."""
@@ -1489,14 +1493,17 @@ class Run:
         self.saved_at = time.perf_counter()
 
     def draw_curves(self) -> None:
+        """Where rows have a `fold`, each fold is a new agent, so the lines break between them."""
         figure = Figure(figsize=(12, 3.6))
         figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15, wspace=0.25)
         columns = self.rows[0] if self.rows else {}
         panels = {"return": "Return", "loss": "Loss", "q_values": "Q-values"}
         for axes, (word, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
             for key in (key for key in columns if word in key):
-                points = [(row["step"], row[key]) for row in self.rows if row[key] is not None]
-                axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
+                rows = [row for row in self.rows if row[key] is not None]
+                points = np.reshape([(row["step"], row[key]) for row in rows], (-1, 2))
+                gaps = np.flatnonzero(np.diff([row.get("fold", 0) for row in rows])) + 1
+                axes.plot(*np.insert(points, gaps, np.nan, axis=0).T, ".-", ms=3, lw=1, label=key)
                 axes.legend(fontsize=8)
             axes.set(title=title, xlabel="step")
             axes.ticklabel_format(axis="x", scilimits=(0, 4))
@@ -1513,8 +1520,9 @@ def plain_errors() -> Iterator[None]:
     atexit.register(gc.freeze)  # or Python spends a last second collecting torch's objects
     try:
         yield
-    except (UsageError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+    except (UsageError, OSError, MemoryError) as error:
+        full = "out of memory: lower --buffer-size or --batch-size"
+        print(f"error: {full if isinstance(error, MemoryError) else error}", file=sys.stderr)
         raise SystemExit(2) from None
     except FloatingPointError as error:
         mend = "any earlier checkpoint is untouched; try a lower --learning-rate"

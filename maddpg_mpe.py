@@ -575,7 +575,8 @@ class ReplayBuffer:
     def __init__(self, size: int, team: Team) -> None:
         obs, action = ((len(team.agents), width) for width in widths(team.agents))
         shapes = obs, action, team.seats.shape, obs, team.seats.shape
-        self.columns = [torch.empty(size, *shape, device=team.seats.device) for shape in shapes]
+        columns = (np.empty((size, *shape), np.float32) for shape in shapes)
+        self.columns = [torch.as_tensor(column, device=team.seats.device) for column in columns]
         self.size, self.added = size, 0
 
     def __len__(self) -> int:
@@ -677,6 +678,9 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     returns, episodic_return = 0.0, None
     losses: dict[str, Any] = {"td_loss": None, "q_values": None}
 
+    def save() -> None:
+        run.save({"actors": export(best), "opponents": export(opponents)})
+
     with run.training(args.total_timesteps, state.steps):
         while state.steps < args.total_timesteps and not run.interrupted:
             # Act and remember.
@@ -718,8 +722,9 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
                 row = {"greedy_return": score, "episodic_return": episodic_return, **losses}
                 row |= {f"return_{agent.name}": each[agent.seat] for agent in agents}
                 run.log(state.steps, row)
-                if run.save_due or last:
-                    run.save({"actors": export(best), "opponents": export(opponents)})
+                if run.save_due:
+                    save()
+        save()
 
     totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
     totals["simulator"] = simulator(args)
@@ -935,7 +940,9 @@ def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callab
 
 class Parser(argparse.ArgumentParser):
     class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
-        pass
+        def _get_help_string(self, action: argparse.Action) -> str | None:
+            unset = action.default in (None, [], {}) or action.default is False
+            return action.help if unset else super()._get_help_string(action)
 
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, formatter_class=self.Help, allow_abbrev=False)
@@ -1050,10 +1057,13 @@ class Run:
         stamp = datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]
         name = re.sub(r"[^\w-]", "-", f"{task}__{SCRIPT}__{args.seed}__{stamp}")
         self.folder = Path(args.resume or args.run_dir or f"runs/{name}")
-        self.settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
+        settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
+        self.settings = json.loads(json.dumps(settings, default=str))  # as a resume will read them
         self.parts, self.state, self.interrupted = parts, state, 0
         self.rows: list[dict[str, Any]] = []
         self.spent = dict.fromkeys(CLOCKS, 0.0)
+        if self.folder.is_file():
+            raise UsageError(f"{self.folder} is a file: name a folder")
         held = {file.name for file in self.folder.glob("*")}
         trained = held & {"checkpoint.pt", "policy.pt", "results.json"}
         if not args.resume and (trained or held & {"config.json", "metrics.csv"}):
@@ -1144,7 +1154,7 @@ class Run:
 
     @property
     def save_due(self) -> bool:
-        return self.interrupted > 0 or time.perf_counter() - self.saved_at > SAVE_EVERY
+        return time.perf_counter() - self.saved_at > SAVE_EVERY
 
     def save(self, policy: dict[str, Any] | None) -> None:
         """Write checkpoint.pt, and policy.pt if there is a policy yet."""
@@ -1162,14 +1172,17 @@ class Run:
         self.saved_at = time.perf_counter()
 
     def draw_curves(self) -> None:
+        """Where rows have a `fold`, each fold is a new agent, so the lines break between them."""
         figure = Figure(figsize=(12, 3.6))
         figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15, wspace=0.25)
         columns = self.rows[0] if self.rows else {}
         panels = {"return": "Return", "loss": "Loss", "q_values": "Q-values"}
         for axes, (word, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
             for key in (key for key in columns if word in key):
-                points = [(row["step"], row[key]) for row in self.rows if row[key] is not None]
-                axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
+                rows = [row for row in self.rows if row[key] is not None]
+                points = np.reshape([(row["step"], row[key]) for row in rows], (-1, 2))
+                gaps = np.flatnonzero(np.diff([row.get("fold", 0) for row in rows])) + 1
+                axes.plot(*np.insert(points, gaps, np.nan, axis=0).T, ".-", ms=3, lw=1, label=key)
                 axes.legend(fontsize=8)
             axes.set(title=title, xlabel="step")
             axes.ticklabel_format(axis="x", scilimits=(0, 4))
@@ -1186,8 +1199,9 @@ def plain_errors() -> Iterator[None]:
     atexit.register(gc.freeze)  # or Python spends a last second collecting torch's objects
     try:
         yield
-    except (UsageError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+    except (UsageError, OSError, MemoryError) as error:
+        full = "out of memory: lower --buffer-size or --batch-size"
+        print(f"error: {full if isinstance(error, MemoryError) else error}", file=sys.stderr)
         raise SystemExit(2) from None
     except FloatingPointError as error:
         mend = "any earlier checkpoint is untouched; try a lower --learning-rate"

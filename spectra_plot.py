@@ -106,7 +106,10 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
 
     def line(text: str) -> tuple[str, float]:
         label, _, wavelength = text.rpartition("=")
-        return label or wavelength, angstrom(wavelength)
+        try:
+            return label or wavelength, angstrom(wavelength)
+        except ValueError:
+            parser.error(f"--lines {text} is not [NAME=]ANGSTROM; name any files before --lines")
 
     flag = parser.add_argument_group("input").add_argument
     flag("paths", nargs="*", type=Path, metavar="FILES_OR_FOLDERS", help="FITS or text spectra")
@@ -116,7 +119,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     flag("--measure", action="store_true", help="measure even the velocities that are given")
 
     flag = parser.add_argument_group("sheet").add_argument
-    flag("--smooth", type=number(float, 0, 1000), default=1.0, help="Gaussian sigma in pixels")
+    flag("--smooth", type=number(float, 0, 1000), default=Options.smooth, help="sigma in pixels")
     zoom: dict[str, Any] = {"dest": "zooms", "action": "append", "default": [], "metavar": "AA"}
     flag("--zoom", nargs=2, type=angstrom, **zoom, help="from, to; once or twice")
     flag("--lines", nargs="*", type=line, help="[NAME=]AA at rest in air, in place of LINES")
@@ -137,8 +140,12 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error("give only one of FILES_OR_FOLDERS, --table and --smoke")
     if len(args.zooms) > 2 or any(low >= high for low, high in args.zooms):
         parser.error("--zoom takes two rising wavelengths, as in --zoom 6400 6700, at most twice")
-    if args.out and args.out.suffix.lower() in (".png", ".jpg", ".svg"):
+    if args.out and args.out.suffix.lower() in (".png", ".jpg", ".jpeg", ".svg", ".csv"):
         parser.error("--out takes a folder, which gets one PNG for each spectrum, or NAME.pdf")
+    if args.out and (folder := summary_path(args.out).parent).is_file():
+        parser.error(f"--out {folder} is a file: name a folder")
+    if args.table and (args.table.is_dir() or not args.table.exists()):
+        parser.error(f"--table {args.table} is not a file: name a results table")
     return args
 
 
@@ -534,6 +541,8 @@ def text_spectra(text: str) -> list[Candidate]:
     parsed = {i: numbers(line) for i, line in enumerate(lines) if line[0] not in "#%!"}
     rows = {i: row for i, row in parsed.items() if len(row) == width and np.isfinite(row).any()}
     if width < 2 or len(rows) < max(MIN_PIXELS, len(body) / 2):
+        if find_header(lines):
+            raise UsageError("it is a results table: give it with --table")
         raise UsageError("it is neither FITS nor a text table of wavelength and flux")
     data = np.array(list(rows.values())).T
 
@@ -1009,6 +1018,9 @@ def column_name(text: str) -> str:
 def tidy_row(cells: Mapping[str, Any], decimal: str = ".") -> Row:
     """Give each column its type, with NaN or None where a cell is blank."""
     row: Row = {column_name(name): str(value).strip() for name, value in cells.items()}
+    # Undo the ways of keeping a spreadsheet off a cell: '=text, and in an ID '0210 or ="0210".
+    for name, text in row.items():
+        row[name] = re.sub(r"^'|^=\"(.*)\"$" if name == "ID" else r"^'(?=[-=+@'])()", r"\1", text)
     for name in ("DETECT", *NUMBERS):
         text = row.get(name, "")
         digits = re.sub(r"[\s'\u2019]|km/s", "", text).replace("\u2212", "-")
@@ -1028,8 +1040,7 @@ def tidy_row(cells: Mapping[str, Any], decimal: str = ".") -> Row:
     stem = SUFFIX.sub("", PureWindowsPath(row["ORIGINALFILE"]).name)
     numbered = re.fullmatch(r"(\d+)_([1-9]\d?)", stem)  # ID_DETECT
     name, detect = numbered.groups() if numbered else (stem, 1)
-    # Undo the two ways of keeping a spreadsheet off a cell: '=text and ="0210080".
-    row["ID"] = re.sub(r"^'|^=\"(.*)\"$", r"\1", row.get("ID", "")) or name
+    row["ID"] = row.get("ID") or name
     row["DETECT"] = int(detect if math.isnan(row["DETECT"]) else row["DETECT"])
     verdict = row.get("RELIABLE", "").lower()
     if verdict not in {*VERDICTS, *BLANKS}:
@@ -1105,19 +1116,23 @@ def read_table(path: Any) -> list[Row]:
     return rows
 
 
-def write_table(path: Path, rows: list[Row], columns: Sequence[str] = COLUMNS) -> None:
+def format_table(rows: list[Row], columns: Sequence[str] = COLUMNS) -> bytes:
     def cell(value: Any) -> Any:
         if isinstance(value, float):
             return "" if math.isnan(value) else f"{value:.10g}"
         # A spreadsheet would run an ID such as =1+1.
-        return f"'{value}" if str(value).startswith(tuple("=+-@'")) else value
+        return f"'{value}" if re.match(r"[=@']|[-+](?![\d.:]*$)", str(value)) else value
 
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(columns)
     writer.writerows([cell(row.get(name, "")) for name in columns] for row in rows)
+    return text.getvalue().encode(errors="replace")
+
+
+def write_table(path: Path, rows: list[Row], columns: Sequence[str] = COLUMNS) -> None:
     with atomic(path) as file:
-        file.write(text.getvalue().encode(errors="replace"))
+        file.write(format_table(rows, columns))
 
 
 def find_files(paths: Iterable[Path]) -> list[Path]:
@@ -1573,6 +1588,15 @@ def summary_path(out: Path) -> Path:
     return (out.parent if out.suffix.lower() == ".pdf" else out) / "summary.csv"
 
 
+def write_summary(path: Path, rows: list[Row]) -> None:
+    """An earlier one that says anything else, of other objects or by the user's hand, is kept."""
+    if path.is_file() and {*path.read_bytes().splitlines()} - {*format_table(rows).splitlines()}:
+        copies = (Path(f"{path}.{n}.bak" if n > 1 else f"{path}.bak") for n in itertools.count(1))
+        copy = shutil.copyfile(path, next(each for each in copies if not each.exists()))
+        print(f"the earlier summary is now {copy}")
+    write_table(path, rows)
+
+
 def run_batch(rows: list[Row], out: Path, options: Options, workers: int | None) -> int:
     """Write the sheets and summary.csv, and return how many files were skipped."""
     summary = summary_path(out)
@@ -1589,9 +1613,13 @@ def run_batch(rows: list[Row], out: Path, options: Options, workers: int | None)
                 tqdm.write(f"skipped {result}", file=sys.stderr)
             else:
                 done.append(result)
+    except BaseException:
+        if to_pdf:  # it is written whole or not at all
+            done.clear()
+        raise
     finally:
         if done:
-            write_table(summary, done)
+            write_summary(summary, done)
     untrusted = sum(not row["RELIABLE"] for row in done)
     print(f"{len(done)} of {len(rows)} drawn in {out}, {untrusted} with no trusted velocity")
     if several := sum(bool(row["choice"]) for row in done):
@@ -1793,10 +1821,6 @@ def run(args: argparse.Namespace) -> int:
 
     skipped = 0
     if args.out or not args.review:
-        if summary.is_file():  # keep one that is the user's own, or was fed back and perhaps edited
-            foreign = not summary.read_bytes().startswith(",".join(COLUMNS).encode() + b"\n")
-            if foreign or (args.table and summary.samefile(args.table)):
-                print(f"kept a copy in {shutil.copyfile(summary, f'{summary}.bak')}")
         skipped = run_batch(rows, out, options, args.workers)
     if args.smoke:  # and once more from the summary, to a PDF
         skipped += run_batch(read_table(summary), folder / "pdf" / "smoke.pdf", options, 1)
@@ -1830,7 +1854,9 @@ def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callab
 
 class Parser(argparse.ArgumentParser):
     class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
-        pass
+        def _get_help_string(self, action: argparse.Action) -> str | None:
+            unset = action.default in (None, [], {}) or action.default is False
+            return action.help if unset else super()._get_help_string(action)
 
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, formatter_class=self.Help, allow_abbrev=False)

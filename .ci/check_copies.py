@@ -1,4 +1,4 @@
-"""Fail when the text that the trainers repeat differs between them.
+"""Fail when the text that the scripts repeat differs between them.
 
 python .ci/check_copies.py           # show the differences
 python .ci/check_copies.py --write   # copy dqn_cartpole.py's text into the others
@@ -11,20 +11,26 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 MODEL = "dqn_cartpole.py"
-OTHERS = ["dqn_btc.py", "maddpg_mpe.py", "dqn_hollow_knight.py"]
-RUN_FOLDER = re.compile(r"^# ---- Flags and the run folder.*?(?=^def main\()", re.M | re.S)
-SAVE_GIF = re.compile(r"^def save_gif\(.*?\n\n\n", re.M | re.S)  # only where there is a GIF
+RUN_FOLDER = r"^# ---- Flags and the run folder.*?(?=^def main\()"
+SAVE_GIF = r"^def save_gif\(.*?\n\n\n"
+FLAGS = r"^class UsageError.*?raise UsageError\(message\)\n"
+COPIES = {
+    "dqn_btc.py": [RUN_FOLDER],
+    "maddpg_mpe.py": [RUN_FOLDER, SAVE_GIF],
+    "dqn_hollow_knight.py": [RUN_FOLDER, SAVE_GIF],
+    "spectra_plot.py": [FLAGS],
+}
 
 
 def main() -> int:
     model, status = (ROOT / MODEL).read_text(encoding="utf-8"), 0
-    for name in OTHERS:
+    for name, blocks in COPIES.items():
         text = fixed = (ROOT / name).read_text(encoding="utf-8")
-        if not RUN_FOLDER.search(text):
-            sys.exit(f"{name} has no section 'Flags and the run folder'")
-        for block in (RUN_FOLDER, SAVE_GIF):
-            for copy in block.findall(text):
-                fixed = fixed.replace(copy, block.findall(model)[0])
+        for block in blocks:
+            original, copies = (re.findall(block, each, re.M | re.S) for each in (model, text))
+            if not copies:
+                sys.exit(f"{name} has nothing that matches {block}")
+            fixed = fixed.replace(copies[0], original[0])
         if fixed != text and "--write" in sys.argv:
             (ROOT / name).write_text(fixed, encoding="utf-8")
         elif fixed != text:

@@ -98,6 +98,13 @@ def plan(argv: list[str]) -> tuple[argparse.Namespace, list[Job]]:
     if given & {"--seed", "--run-dir", "--resume", "--evaluate"}:
         parser.error("the sweep sets --seed, --run-dir and --resume itself: leave them out")
 
+    record, made_by = args.out / "flags.json", [args.script.name, *fixed]
+    has_runs = record.is_file() and any(args.out.glob("*/*/config.json"))
+    if has_runs and json.loads(record.read_bytes()) != made_by:
+        parser.error(f"{args.out} holds runs of another script or flags: pick another --out")
+    args.out.mkdir(parents=True, exist_ok=True)
+    record.write_text(json.dumps(made_by))
+
     jobs = []
     axes = [[(name, value) for value in dict.fromkeys(values)] for name, *values in args.vary]
     for choice in itertools.product(*axes):
@@ -106,12 +113,7 @@ def plan(argv: list[str]) -> tuple[argparse.Namespace, list[Job]]:
             flags += {"on": [f"--{name}"], "off": []}.get(value, [f"--{name}={value}"])
         pairs = [f"{name}={value}" for name, value in choice] or ["default"]
         home = args.out.resolve() / quote(",".join(pairs), safe="=,")
-        record = home / "flags.json"
-        made_by = [args.script.name, *flags]
-        if any(home.glob("*/config.json")) and json.loads(record.read_bytes()) != made_by:
-            parser.error(f"{home} holds runs of another script or flags: pick another --out")
-        home.mkdir(parents=True, exist_ok=True)
-        record.write_text(json.dumps(made_by))
+        home.mkdir(exist_ok=True)
         for seed in dict.fromkeys(itertools.chain(*args.seeds)):
             seeded, script = [*flags, "--seed", str(seed)], str(args.script.resolve())
             jobs.append(Job(" ".join(pairs), seed, script, seeded, home / f"seed-{seed}"))

@@ -106,6 +106,23 @@ def test_a_run_killed_before_its_first_save_starts_afresh(script, run):
     assert steps == sorted(set(steps)) and read_json(run / "results.json")["updates"] > 0
 
 
+def test_a_kill_between_the_last_checkpoint_and_its_policy(script, run):
+    for name in ("policy.pt", "results.json"):
+        (run / name).unlink()
+    main(script, "--resume", run)
+    assert weights(run / "policy.pt").equal(weights(STORED / script / "policy.pt"))
+
+
+def test_a_users_own_flags_resume(script, tmp_path):
+    text, anchor = (ROOT / f"{script}.py").read_text("utf-8"), "parser.add_run_flags()\n"
+    own = '    flag("--pair", nargs=2, default=(1, 2)); flag("--log", type=Path, default="a")\n'
+    (tmp_path / "mine.py").write_text(text.replace(anchor, anchor + own), "utf-8")
+    finish(start("mine.py", "--smoke", "--run-dir", "run", cwd=tmp_path))
+    finish(start("mine.py", "--resume", "run", cwd=tmp_path))
+    settings = read_json(tmp_path / "run/config.json")["settings"]
+    assert (settings["pair"], settings["log"]) == ([1, 2], "a")
+
+
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_full_disk(script, run, capsys):
     old = (run / "checkpoint.pt").read_bytes()
@@ -175,6 +192,8 @@ def test_nonsense_flag_values(script, capsys, tmp_path):
     nonsense += ["--batch-size=0", "--buffer-size=0", "--device=tpu", "--no-such-flag"]
     nonsense += ["--device=cuda"] * (not torch.cuda.is_available())
     nonsense += [f"{length}=1"] * (script != "dqn_btc")  # it ends before learning starts
+    nonsense += [f"--buffer-size={10**14}"] * (script != "dqn_btc")  # whose replay grows as needed
+    nonsense += ["--start-e=0"] * (script != "maddpg_mpe")
     for flag in nonsense:
         message = refusal(capsys, script, "--smoke", "--run-dir", tmp_path / "run", flag)
         assert flag.split("=")[0] in message

@@ -63,7 +63,10 @@ def test_it_reports_a_failure_then_resumes_it_and_skips_the_rest(run, tmp_path, 
     assert [row["deep.resumed"] for row in rows(tmp_path / "out")] == ["0.0", "0.0", "0.0", "1.0"]
 
 
-@pytest.mark.parametrize("flags", ["-- --gain 2", "--seeds 5-1", "--vary gain", "-- --seed 1"])
+@pytest.mark.parametrize(
+    "flags",
+    ["-- --gain 2", "--vary gain 3 -- --fragile", "--seeds 5-1", "--vary gain", "-- --seed 1"],
+)
 def test_it_refuses_nonsense_and_runs_made_with_other_flags(run, flags):
     run("--seeds 1")
     with pytest.raises(SystemExit, match=r"^2$"):

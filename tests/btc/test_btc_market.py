@@ -31,6 +31,12 @@ def test_the_reward_is_negative_when_fees_eat_the_gain():
     assert market.reward(0, 0, 1) < 0 == market.reward(0, 0, 0)
 
 
+def test_shaping_the_reward_leaves_the_backtest_alone(monkeypatch):
+    market = Market(bars([100, 100], [100, 110]), "", fee=0, slippage=0)
+    monkeypatch.setattr(Market, "reward", lambda *_: -1.0)
+    assert market.equity(1, np.array([1])) == pytest.approx([1100])
+
+
 def test_buying_twice_or_selling_nothing_changes_nothing():
     actions = np.array([SELL, BUY, BUY, HOLD, SELL, SELL, HOLD])
     assert follow(np.stack([actions, actions], axis=1), 0).tolist() == [0, 1, 1, 1, 0, 0, 0]

@@ -171,7 +171,28 @@ def test_files_that_were_there_are_not_lost(tmp_path):
     (tmp_path / "summary.csv").write_text("my,own")
     assert run("bad.fits", "--out", "keep.pdf") == 1
     assert (tmp_path / "keep.pdf").read_text() == "an earlier run"
+    assert (tmp_path / "summary.csv").read_text() == "my,own"
+
+    for night in ("one", "two", "two"):
+        write(tmp_path / f"{night}.fits", FLUX, LINEAR)
+        assert run(f"{night}.fits", "--out", f"{night}.pdf") == 0
     assert (tmp_path / "summary.csv.bak").read_text() == "my,own"
+    assert [rows_of(f"summary.csv{end}")[0]["ID"] for end in (".2.bak", "")] == ["one", "two"]
+    assert not (tmp_path / "summary.csv.3.bak").exists()  # the same again needs no copy
+
+
+@pytest.mark.parametrize(
+    ("flags", "mend"),
+    [
+        ("--out t.txt", "name a folder"),
+        ("--table nope.csv", "name a results table"),
+        ("--lines Ha=6563 night2", "before --lines"),
+        ("t.txt", "with --table"),
+    ],
+)
+def test_a_mistake_is_told_its_mend(tmp_path, capsys, flags, mend):
+    (tmp_path / "t.txt").write_text("ID,ORIGINALFILE\nstar,a.fits")
+    assert run(*flags.split()) and mend in capsys.readouterr().err
 
 
 def test_a_summary_remembers_the_index_and_a_rejected_velocity(tmp_path):

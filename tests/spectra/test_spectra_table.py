@@ -87,5 +87,17 @@ def test_any_id_survives_a_round_trip_and_is_no_formula(tmp_path, name):
     row = tidy_row({"ORIGINALFILE": "a.fits", "VREL": -5}) | {"ID": name}
     write_table(tmp_path / "summary.csv", [row])
     header, line = (tmp_path / "summary.csv").read_text(encoding="utf-8").splitlines()
-    assert header == ",".join(COLUMNS) and line[0] not in "=+-@" and ",-5," in line
+    assert (
+        header == ",".join(COLUMNS) and (line[0] not in "=+-@" or name == "-12") and ",-5," in line
+    )
     assert read_table(tmp_path / "summary.csv")[0]["ID"] == name
+
+
+@pytest.mark.parametrize("text", ["-23.5", "+41:16:09", "-- faint", "=A1", "'tis", "@me"])
+def test_a_users_own_column_survives_being_written_again_and_again(tmp_path, text):
+    path, rows = tmp_path / "grades.csv", [tidy_row({"ORIGINALFILE": "a.fits", "OWN": text})]
+    for _ in range(3):
+        write_table(path, rows, [*COLUMNS, "OWN"])
+        rows = read_table(path)
+    assert rows[0]["OWN"] == text
+    assert path.read_text().endswith(f",{text}\n") == text[1].isdigit()  # a number stays one
