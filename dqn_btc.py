@@ -66,7 +66,7 @@ __all__ = ["kdj", "load_candles", "load_policy", "main", "make_features"]
 
 SCRIPT = "dqn_btc"
 PACKAGES = ["torch", "numpy", "pandas"]  # their versions go into config.json
-BUDGET = ["epochs"]  # the settings that a resumed run may change
+MAY_CHANGE = ["epochs"]  # the settings that a resumed run may change
 SAVE_EVERY = 30  # seconds
 SMOKE = {"epochs": 2, "folds": 2, "num_envs": 2, "hidden_size": 8}
 
@@ -1218,7 +1218,8 @@ class Run:
             raise UsageError(f"{self.folder} is a file: name a folder")
         held = {file.name for file in self.folder.glob("*")}
         trained = held & {"checkpoint.pt", "policy.pt", "results.json"}
-        if not args.resume and (trained or held & {"config.json", "metrics.csv"}):
+        unused = "metrics.csv" in held and not (self.folder / "metrics.csv").stat().st_size
+        if not args.resume and (trained or (held & {"config.json", "metrics.csv"} and not unused)):
             raise UsageError(f"{self.folder} holds a run: --resume it, or pick another --run-dir")
         if args.resume and trained:  # a run that was killed before its first save starts afresh
             self.restore(self.folder / "checkpoint.pt")
@@ -1232,7 +1233,7 @@ class Run:
     def restore(self, path: Path) -> None:
         saved = load_file(path)
         for key, value in saved["settings"].items():
-            if key not in [*BUDGET, "tensorboard"] and self.settings.get(key, value) != value:
+            if key not in [*MAY_CHANGE, "tensorboard"] and self.settings.get(key, value) != value:
                 flag = "--" + key.replace("_", "-")
                 raise UsageError(f"{path} was trained with {flag} {value}: start anew to change it")
         with restoring(path):
@@ -1270,10 +1271,16 @@ class Run:
                 signal.signal(stop, handler)
         self.draw_curves()
         if self.interrupted:
-            python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
-            join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-            print("Saved. To go on:", join([*python, sys.argv[0], "--resume", str(self.folder)]))
+            self.say_how_to_resume()
             raise SystemExit(128 + self.interrupted)
+
+    def say_how_to_resume(self) -> None:
+        python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
+        join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+        tqdm.write(f"Saved. To go on: {join([*python, sys.argv[0], '--resume', str(self.folder)])}")
+
+    def show_progress(self, step: int) -> None:
+        self.bar.update(min(step, self.bar.total) - self.bar.n)
 
     def clock(self) -> dict[str, float]:
         """Seconds of training so far, on the wall and on the CPU, over all resumes."""
@@ -1292,7 +1299,7 @@ class Run:
             file.write(self.csv_from(len(self.rows) - 1))
         known = {key: value for key, value in row.items() if value is not None}
         self.bar.set_postfix(dict(list(known.items())[:1]), refresh=False)
-        self.bar.update(min(step, self.bar.total) - self.bar.n)
+        self.show_progress(step)
         if self.board:
             for key, value in known.items():
                 group = "losses" if "loss" in key or "q_values" in key else "charts"

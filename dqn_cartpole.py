@@ -59,7 +59,7 @@ __all__ = ["QNetwork", "load_policy", "main"]
 
 SCRIPT = "dqn_cartpole"
 PACKAGES = ["torch", "numpy", "gymnasium"]  # their versions go into config.json
-BUDGET = ["total_timesteps", "target_return"]  # the settings that a resumed run may change
+MAY_CHANGE = ["total_timesteps", "target_return"]  # the settings that a resumed run may change
 SAVE_EVERY = 30  # seconds
 SMOKE = {"total_timesteps": 1024, "learning_starts": 256, "num_envs": 16, "check_every": 256}
 CHECK_EPISODES, FINAL_EPISODES = 50, 100
@@ -378,7 +378,7 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
 
             # Check the greedy policy and keep the best, because DQN can unlearn what it had.
             # The target network plays: as a running mean of the online one, it is the steadier.
-            if state.steps % args.check_every < args.num_envs or finished() or run.interrupted:
+            if state.steps % args.check_every < args.num_envs or finished():
                 score, _ = play(target, check_envs, seed=int(rng.integers(2**31)))
                 if state.best_return is None or score > state.best_return:
                     state.best_return = score
@@ -388,8 +388,9 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
                 mean_return, completed = np.mean(recent, axis=0) if recent else (None, None)
                 row = {"greedy_return": score, "episodic_return": mean_return, **losses}
                 run.log(state.steps, row | {"completed": completed, "epsilon": state.epsilon})
-                if run.save_due:
-                    save()
+            run.show_progress(state.steps)
+            if run.save_due:
+                save()
         save()
 
     if state.updates == 0:
@@ -616,7 +617,8 @@ class Run:
             raise UsageError(f"{self.folder} is a file: name a folder")
         held = {file.name for file in self.folder.glob("*")}
         trained = held & {"checkpoint.pt", "policy.pt", "results.json"}
-        if not args.resume and (trained or held & {"config.json", "metrics.csv"}):
+        unused = "metrics.csv" in held and not (self.folder / "metrics.csv").stat().st_size
+        if not args.resume and (trained or (held & {"config.json", "metrics.csv"} and not unused)):
             raise UsageError(f"{self.folder} holds a run: --resume it, or pick another --run-dir")
         if args.resume and trained:  # a run that was killed before its first save starts afresh
             self.restore(self.folder / "checkpoint.pt")
@@ -630,7 +632,7 @@ class Run:
     def restore(self, path: Path) -> None:
         saved = load_file(path)
         for key, value in saved["settings"].items():
-            if key not in [*BUDGET, "tensorboard"] and self.settings.get(key, value) != value:
+            if key not in [*MAY_CHANGE, "tensorboard"] and self.settings.get(key, value) != value:
                 flag = "--" + key.replace("_", "-")
                 raise UsageError(f"{path} was trained with {flag} {value}: start anew to change it")
         with restoring(path):
@@ -668,10 +670,16 @@ class Run:
                 signal.signal(stop, handler)
         self.draw_curves()
         if self.interrupted:
-            python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
-            join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-            print("Saved. To go on:", join([*python, sys.argv[0], "--resume", str(self.folder)]))
+            self.say_how_to_resume()
             raise SystemExit(128 + self.interrupted)
+
+    def say_how_to_resume(self) -> None:
+        python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
+        join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+        tqdm.write(f"Saved. To go on: {join([*python, sys.argv[0], '--resume', str(self.folder)])}")
+
+    def show_progress(self, step: int) -> None:
+        self.bar.update(min(step, self.bar.total) - self.bar.n)
 
     def clock(self) -> dict[str, float]:
         """Seconds of training so far, on the wall and on the CPU, over all resumes."""
@@ -690,7 +698,7 @@ class Run:
             file.write(self.csv_from(len(self.rows) - 1))
         known = {key: value for key, value in row.items() if value is not None}
         self.bar.set_postfix(dict(list(known.items())[:1]), refresh=False)
-        self.bar.update(min(step, self.bar.total) - self.bar.n)
+        self.show_progress(step)
         if self.board:
             for key, value in known.items():
                 group = "losses" if "loss" in key or "q_values" in key else "charts"

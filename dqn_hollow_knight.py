@@ -72,7 +72,7 @@ __all__ = ["Hud", "QNetwork", "load_policy", "main", "observe", "read_hud"]
 SCRIPT = "dqn_hollow_knight"
 PACKAGES = ["torch", "numpy"]  # their versions go into config.json
 # The settings that a resumed run may change.
-BUDGET = ["total_timesteps", "eval_episodes", "window_title", "keys", "masks", "hud_offset"]
+MAY_CHANGE = ["total_timesteps", "eval_episodes", "window_title", "keys", "masks", "hud_offset"]
 SAVE_EVERY = 300  # seconds; a checkpoint grows to a gigabyte
 SMOKE = {"practice": True, "total_timesteps": 400, "learning_starts": 100, "eval_episodes": 2}
 SMOKE |= {"channels": 4, "buffer_size": 32, "batch_size": 8}
@@ -98,12 +98,13 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     flag = parser.add_argument_group("task").add_argument
     flag("--practice", action="store_true", help="fight the built-in boss, as fast as possible")
     flag("--actions", choices=list(ACTS), default="basic", help="full adds up-slash, spells, dash")
-    flag("--total-timesteps", type=count, default=90_000, help="the game gives 6 a second")
+    flag("--total-timesteps", type=count, help="90,000 in practice, otherwise 200,000: a night")
     flag("--eval-episodes", type=count, help="final greedy fights: 100 in practice, otherwise 10")
 
     flag = parser.add_argument_group("the game").add_argument
     flag("--masks", type=number(int, 1, 11), default=9, help="the knight's full health")
-    flag("--keys", nargs="+", default=[], metavar="BUTTON=KEY", help=f"in place of {KEYS}")
+    usual = " ".join(f"{button}={key}" for button, key in KEYS.items())
+    flag("--keys", nargs="+", default=[], metavar="BUTTON=KEY", help=f"in place of {usual}")
     flag("--window-title", default="Hollow Knight", help="the whole title")
     flag("--hud-offset", nargs=2, type=pixels, default=[0, 0], metavar="PX", help="masks' x and y")
     flag("--calibrate", nargs="?", const="", metavar="SCREENSHOT", help="write calibration.png")
@@ -127,6 +128,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     flag("--capture-video", action="store_true", help="write a practice fight to policy.gif")
 
     args = parser.parse_run(argv)
+    args.total_timesteps = args.total_timesteps or (90_000 if args.practice else 200_000)
     args.eval_episodes = args.eval_episodes or (100 if args.practice else 10)
     bind_keys(args.keys)
     if args.total_timesteps < args.learning_starts + args.train_frequency:
@@ -215,12 +217,22 @@ def observe(frame: np.ndarray) -> np.ndarray:
     return np.asarray(small).transpose(2, 0, 1)
 
 
-def shows_menu(frame: np.ndarray) -> bool:
-    """The difficulty menu is three lines of white lettering, on the dark right of the hall."""
-    panel = sample_pixels(frame, np.arange(770, 1140, 3), np.arange(293, 509, 3))
-    lines = functools.reduce(np.minimum, panel.transpose(2, 0, 1)).reshape(3, -1)  # darkest colour
-    lettered = ((lines > 170).mean(axis=1) > 0.005) & ((lines < 60).mean(axis=1) > 0.75)
-    return bool(lettered.all()) and read_bar(frame) is None
+def read_menu(frame: np.ndarray) -> int | None:
+    """Which line of the difficulty menu is selected, from 0; None when there is no menu."""
+
+    def darkest_colour(left: int, top: int, right: int, bottom: int) -> np.ndarray:
+        box = sample_pixels(frame, np.arange(left, right, 2), np.arange(top, bottom, 2))
+        return functools.reduce(np.minimum, box.transpose(2, 0, 1))
+
+    # The lettering and medals differ between players. The two white scrolls around them do not.
+    for top in (130, 528):
+        scroll = darkest_colour(740, top, 910, top + 40)
+        if not 0.08 < (scroll > 170).mean() < 0.4 or (scroll < 60).mean() < 0.5:
+            return None
+    if (darkest_colour(940, 293, 1100, 509) < 60).mean() < 0.8 or read_bar(frame):
+        return None
+    arrows = [(darkest_colour(1100, y - 20, 1145, y + 20) > 170).mean() for y in (328, 402, 476)]
+    return int(np.argmax(np.array(arrows) > 0.03))  # with no arrow to be seen, assume the first
 
 
 def shows_loading(frame: np.ndarray) -> bool:
@@ -387,6 +399,7 @@ class Window:
         self.hold(set())
         if focused:
             signal.raise_signal(signal.SIGINT)  # the fail-safe corner is a Ctrl-C
+            raise BrokenFight("the pointer is in the corner")
         raise BrokenFight("the game lost the focus")
 
     def grab(self) -> np.ndarray:
@@ -610,8 +623,10 @@ def scenery(scene: str, masks: int, total_masks: int) -> np.ndarray:
         paint_body(frame, Body(640, 0, 110, 200), (70, 70, 80), gaze=-1)
         paint_body(frame, Body(560, 0, 40, 70), WHITE, gaze=1)
     if scene == "menu":
-        for y in (330, 400, 470):
-            paint(frame, 900, y, 200, 24, WHITE)
+        for x, y, width in [(825, 150, 170), (825, 548, 170), (1122, 328, 28)]:  # scrolls, arrow
+            paint(frame, x, y, width, 12, WHITE)
+        for y in (328, 402, 476):
+            paint(frame, 850, y, 120, 24, WHITE)
     for slot, x in enumerate(MASK_X[:total_masks]):
         paint(frame, x, 73, 26, 30, WHITE if slot < masks else (28, 28, 50))
         paint(frame, x, 80, 14, 7, BLACK)
@@ -700,31 +715,40 @@ class Referee:
     """Turns one fight's HUD readings into rewards and an outcome. No single frame is believed."""
 
     BOSS_REWARD, MASK_REWARD, END_REWARD = 25.0, 2.0, 1.0  # for the whole bar; for each mask
+    WORST_BLOW = 2  # masks
 
     def __init__(self, masks: int) -> None:
-        self.masks, self.boss, self.quiet_steps = masks, 1.0, 0
+        self.masks, self.boss, self.best_hit, self.quiet_steps = masks, 1.0, 0.0, 0
         self.won: bool | None = None
         self.recent = deque([Hud(masks, None)] * 12, maxlen=12)  # two seconds
+
+    def could_be(self, masks: int) -> bool:
+        """A reading of 0 is left to `judge`, since it may only mean that the HUD is hidden."""
+        return masks > 0 and self.masks - self.WORST_BLOW <= masks <= self.masks
 
     def judge(self, hud: Hud) -> float:
         self.recent.append(hud)
         counts, bars = zip(*list(self.recent)[-3:], strict=True)
-        # Health only falls, only as far as two readings agree, and never most of the bar at once.
-        masks = min(self.masks, max(counts[-2:]) or self.masks)
+        # Health only falls, only as far as two readings agree, and never most of it at once.
+        masks = max(counts[-2:]) if self.could_be(max(counts[-2:])) else self.masks
         likely = [bar for bar in bars if bar is not None and bar > self.boss - 0.5]
         boss = min(self.boss, max(likely[-2:])) if len(likely) > 1 else self.boss
-        # A HUD that vanishes may be a flash or a menu. It is an ending only if one blow could be.
+
+        # A HUD that vanishes may be a flash or a menu. It is an ending only if one was near.
+        boss_gone = not any(bars) and self.boss < min(max(3 * self.best_hit, 0.1), 0.25)
+        knight_gone = not any(counts) and self.masks <= self.WORST_BLOW
         bonus = 0.0
-        if self.masks <= 2 and not any(counts):
+        if knight_gone and not boss_gone:
             self.won, masks, bonus = False, 0, -self.END_REWARD
-        elif self.boss < 0.25 and all(counts) and not any(bars):
+        elif boss_gone and all(counts):
             self.won, boss, bonus = True, 0.0, self.END_REWARD
-        elif not any(hud.masks and (hud.boss or self.boss == 1) for hud in self.recent):
-            raise BrokenFight("the masks or the boss bar were hidden for 2 s")
+        elif not any(self.could_be(n) and (bar or self.boss == 1) for n, bar in self.recent):
+            raise BrokenFight("the masks or the boss bar were hidden or misread for 2 s")
+
         dealt, taken = self.boss - boss, self.masks - masks
-        self.masks, self.boss = masks, boss
+        self.masks, self.boss, self.best_hit = masks, boss, max(self.best_hit, dealt)
         self.quiet_steps = 0 if dealt or taken else self.quiet_steps + 1
-        if self.quiet_steps > 365:  # an ending was missed, and this is the hall
+        if self.quiet_steps * STEP_SECONDS > 60:  # an ending was missed, and this is the hall
             raise BrokenFight("nobody was hit for a minute")
         return self.BOSS_REWARD * dealt - self.MASK_REWARD * taken + bonus
 
@@ -742,35 +766,44 @@ class BossFight:
         self.folder = Path()  # for the frame that a failure was looking at
         self.idle: Idle = lambda spare: None
         self.frame = np.zeros((720, 1280, 3), np.uint8)
-        self.referee, self.started, self.jump_steps = Referee(args.masks), 0, 0
+        self.referee, self.fights, self.jump_steps = Referee(args.masks), 0, 0
         self.unfinished = 0  # fights in a row that were not followed to a win or a loss
         self.bar_seen = args.practice  # there, it is a poor policy that hides the bar, not a mod
 
     def reset(self) -> np.ndarray:
         self.game.hold(set())
-        if self.started >= 5 and not self.bar_seen:
+        if self.fights >= 5 and not self.bar_seen:
             self.fail("no boss bar in 5 fights: install the EnemyHPBar mod, or run --calibrate")
         if self.unfinished >= 5:
             self.fail("5 fights in a row had no ending that could be read: run --calibrate")
         self.wait_for_focus()
         # Once a fight has started the set-up is right, so bad luck need not end the night.
-        for _ in range(2 if self.started else 0):
-            with suppress(UsageError):
+        for _ in range(2 if self.fights else 0):
+            try:
                 return self.start_fight()
+            except UsageError as error:
+                tqdm.write(f"Trying again: {str(error).splitlines()[0]}")
         return self.start_fight()
 
     def start_fight(self) -> np.ndarray:
+        def on_first_line(frame: np.ndarray) -> bool:
+            return read_menu(frame) == 0
+
         def healthy(frame: np.ndarray) -> bool:
             return read_hud(frame, self.total_masks, self.offset).masks == self.total_masks
 
         # If a fight is still going on, the knight stands there until it is lost.
-        self.expect(shows_menu, 180, "the difficulty menu: stand at a statue; see --keys", "up")
+        # Up gets the knight off the floor, opens the menu, and then moves to its first line.
+        self.expect(on_first_line, 180, "the difficulty menu: stand at a statue; see --keys", "up")
         self.expect(shows_loading, 20, "a white loading screen: check jump in --keys", "jump")
         self.expect(lambda frame: not shows_loading(frame), 60, "loading to end: check the game")
         self.game.wait(2.25, self.idle)  # until the knight can move
         self.expect(healthy, 2, f"{self.total_masks} full masks: check --masks with --calibrate")
+        seen = read_masks(self.frame, len(MASK_X), *self.offset)
+        if seen > self.total_masks and not self.fights:  # only a warning: it may be pale scenery
+            tqdm.write(f"Warning: {seen} masks show, but --masks is {self.total_masks}.")
         self.referee, self.jump_steps = Referee(self.total_masks), 0
-        self.started, self.unfinished = self.started + 1, self.unfinished + 1
+        self.fights, self.unfinished = self.fights + 1, self.unfinished + 1
         return observe(self.frame)
 
     def expect(
@@ -784,7 +817,8 @@ class BossFight:
             if streak == 2:
                 return
             # Never tap at what is already there: in the menu, Up would change the difficulty.
-            self.game.hold({tap} if tap and look % 11 == 2 and not streak else set())
+            due = look % 11 == 2  # once a second, starting after the first two looks
+            self.game.hold({tap} if tap and due and not streak else set())
             self.game.wait(0.09, self.idle)
             self.game.hold(set())
         self.fail(f"waited {seconds} s for {what}")
@@ -813,7 +847,7 @@ class BossFight:
         if self.jump_steps:
             self.jump_steps -= 1
             (kept if self.jump_steps else tapped).add("jump")
-        self.game.hold(kept | tapped - {"long-jump"})
+        self.game.hold(kept | (tapped - {"long-jump"}))
         self.game.wait(PRESS_SECONDS, self.idle)
         self.game.hold(kept)
         self.game.wait(STEP_SECONDS - PRESS_SECONDS, self.idle)
@@ -1035,7 +1069,8 @@ def train(args: argparse.Namespace, env: BossFight) -> tuple[Path, dict[str, Any
     optimizer = torch.optim.Adam(online.parameters(), args.learning_rate, fused=True)
     replay = ReplayBuffer(args.buffer_size, args.n_step, args.gamma)
     parts = {"online": online, "target": target, "best": best, "adam": optimizer, "replay": replay}
-    state = argparse.Namespace(steps=0, updates=0, epsilon=args.start_e, rate=1.0, best_return=None)
+    state = argparse.Namespace(steps=0, updates=0, epsilon=args.start_e, best_return=None)
+    state.progress = 0.0  # the share of the budget that is spent
     run = Run(args, env.name, parts, state)
 
     rng = np.random.default_rng([args.seed, state.steps])
@@ -1059,10 +1094,10 @@ def train(args: argparse.Namespace, env: BossFight) -> tuple[Path, dict[str, Any
 
     def learn() -> None:
         began = time.perf_counter()
-        # With min, a resume with a larger budget cannot raise the rate again.
-        left = 1 - state.steps / args.total_timesteps
-        state.rate = min(state.rate, max(left / SETTLING, LAST_RATE))
-        optimizer.param_groups[0]["lr"] = args.learning_rate * state.rate
+        # With max, a resume with a larger budget cannot raise the rate again.
+        state.progress = max(state.progress, state.steps / args.total_timesteps)
+        decay = min(max((1 - state.progress) / SETTLING, LAST_RATE), 1)
+        optimizer.param_groups[0]["lr"] = args.learning_rate * decay
         batch = replay.sample(args.batch_size, rng, device)
         losses.update(update(batch, online, target, optimizer, args.tau))
         state.updates += 1
@@ -1086,6 +1121,8 @@ def train(args: argparse.Namespace, env: BossFight) -> tuple[Path, dict[str, Any
                 episode = play(env, explore, limit)
             except Exception:  # the game has gone wrong, but the night's learning has not
                 save()
+                run.draw_curves()
+                run.say_how_to_resume()
                 raise
             if episode is None:
                 continue
@@ -1096,7 +1133,7 @@ def train(args: argparse.Namespace, env: BossFight) -> tuple[Path, dict[str, Any
             figures = {"episodic_return": sum(episode.rewards), "won": episode.won, **losses}
             length = len(episode.actions)
             run.log(state.steps, figures | {"episodic_length": length, "epsilon": state.epsilon})
-            # The target network is an average of recent weights, and so the steadier player.
+            # Keep the target network, a running mean of the weights, from the best 30 fights.
             score = float(np.mean([row["episodic_return"] for row in run.rows[-30:]]))
             if len(run.rows) <= 30 or score >= state.best_return:
                 state.best_return = score
@@ -1209,7 +1246,7 @@ def calibrate(args: argparse.Namespace, output: Path) -> None:
         frame = load_screenshot(Path(args.calibrate))
     hud = read_hud(frame, args.masks, args.hud_offset)
     bar = "not seen (it shows after the first hit)" if hud.boss is None else f"{hud.boss:.1%}"
-    menu = "open" if shows_menu(frame) else "not seen"
+    menu = "not seen" if read_menu(frame) is None else "open"
     print(f"Masks: {hud.masks} of {args.masks}\nBoss bar: {bar}\nDifficulty menu: {menu}")
     shifts = itertools.product(range(-14, 15), repeat=2)
     if (full := read_masks(frame, len(MASK_X), *args.hud_offset)) != args.masks:
@@ -1224,13 +1261,15 @@ def calibrate(args: argparse.Namespace, output: Path) -> None:
     for slot, x in enumerate(MASK_X[: args.masks] + dx):
         box = x - 5, MASK_Y + dy - 5, x + 5, MASK_Y + dy + 5
         pen.rectangle(box, outline="lime" if slot < hud.masks else "red", width=2)
-    pen.rectangle((BAR_X[0], BAR_Y - 3, BAR_X[-1], BAR_Y + 3), outline="red", width=2)
+    pen.rectangle((BAR_X[0], BAR_Y - 3, BAR_X[-1], BAR_Y + 3), outline="grey", width=2)
     if hud.boss:
         edge = BAR_X[0] + hud.boss * len(BAR_X)
         pen.rectangle((BAR_X[0], BAR_Y - 3, edge, BAR_Y + 3), outline="lime", width=2)
     seen = Image.fromarray(observe(frame).transpose(1, 2, 0)[SHIFT:-SHIFT, SHIFT:-SHIFT])
     inset = seen.resize((5 * seen.width, 5 * seen.height), Image.Resampling.NEAREST)
     picture.paste(inset, (900, 20))
+    pen.rectangle((900, 20, 900 + inset.width, 20 + inset.height), outline="grey", width=2)
+    pen.text((906, 24), "what the agent sees", fill="white")
     picture.save(output)
     print(f"See {output}: each box belongs on a mask's forehead, or along the bar.")
 
@@ -1387,7 +1426,8 @@ class Run:
             raise UsageError(f"{self.folder} is a file: name a folder")
         held = {file.name for file in self.folder.glob("*")}
         trained = held & {"checkpoint.pt", "policy.pt", "results.json"}
-        if not args.resume and (trained or held & {"config.json", "metrics.csv"}):
+        unused = "metrics.csv" in held and not (self.folder / "metrics.csv").stat().st_size
+        if not args.resume and (trained or (held & {"config.json", "metrics.csv"} and not unused)):
             raise UsageError(f"{self.folder} holds a run: --resume it, or pick another --run-dir")
         if args.resume and trained:  # a run that was killed before its first save starts afresh
             self.restore(self.folder / "checkpoint.pt")
@@ -1401,7 +1441,7 @@ class Run:
     def restore(self, path: Path) -> None:
         saved = load_file(path)
         for key, value in saved["settings"].items():
-            if key not in [*BUDGET, "tensorboard"] and self.settings.get(key, value) != value:
+            if key not in [*MAY_CHANGE, "tensorboard"] and self.settings.get(key, value) != value:
                 flag = "--" + key.replace("_", "-")
                 raise UsageError(f"{path} was trained with {flag} {value}: start anew to change it")
         with restoring(path):
@@ -1439,10 +1479,16 @@ class Run:
                 signal.signal(stop, handler)
         self.draw_curves()
         if self.interrupted:
-            python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
-            join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-            print("Saved. To go on:", join([*python, sys.argv[0], "--resume", str(self.folder)]))
+            self.say_how_to_resume()
             raise SystemExit(128 + self.interrupted)
+
+    def say_how_to_resume(self) -> None:
+        python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
+        join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+        tqdm.write(f"Saved. To go on: {join([*python, sys.argv[0], '--resume', str(self.folder)])}")
+
+    def show_progress(self, step: int) -> None:
+        self.bar.update(min(step, self.bar.total) - self.bar.n)
 
     def clock(self) -> dict[str, float]:
         """Seconds of training so far, on the wall and on the CPU, over all resumes."""
@@ -1461,7 +1507,7 @@ class Run:
             file.write(self.csv_from(len(self.rows) - 1))
         known = {key: value for key, value in row.items() if value is not None}
         self.bar.set_postfix(dict(list(known.items())[:1]), refresh=False)
-        self.bar.update(min(step, self.bar.total) - self.bar.n)
+        self.show_progress(step)
         if self.board:
             for key, value in known.items():
                 group = "losses" if "loss" in key or "q_values" in key else "charts"

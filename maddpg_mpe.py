@@ -42,6 +42,7 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, fields
@@ -67,7 +68,7 @@ __all__ = ["Actors", "Critics", "load_policy", "main"]
 
 SCRIPT = "maddpg_mpe"
 PACKAGES = ["torch", "numpy", "pettingzoo", "mpe2"]  # their versions go into config.json
-BUDGET = ["total_timesteps", "eval_episodes"]  # the settings that a resumed run may change
+MAY_CHANGE = ["total_timesteps", "eval_episodes"]  # the settings that a resumed run may change
 SAVE_EVERY = 30  # seconds
 SMOKE = {"total_timesteps": 200, "learning_starts": 64, "num_envs": 4, "train_frequency": 4}
 SMOKE |= {"hidden_size": 16, "batch_size": 32, "check_every": 100, "eval_episodes": 4}
@@ -92,7 +93,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     flag("--team", nargs="+", metavar="PREFIX", help="the agents that face the opponent")
     flag("--eval-episodes", type=count, default=1000, help="episodes behind the final scores")
 
-    flag = parser.add_argument_group("pace", "the defaults depend on the task").add_argument
+    flag = parser.add_argument_group("pace", "defaults depend on the task: see PACE").add_argument
     flag("--total-timesteps", type=count, help="budget, over all environments")
     flag("--num-envs", type=count, help="environments stepped together")
     flag("--train-frequency", type=count, help="steps per update")
@@ -121,7 +122,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     pace = BATCHED_PACE | BATCHED_BUDGETS[task] if simulator(args) == "batched" else PACE
     # Predators share their reward. If they act on what they learn at once, the first to succeed
     # earns nearly all of it, and another can settle for keeping out of the way.
-    for name, default in (pace | {"random_fraction": 0.25 * (task in PREDATOR_TASKS)}).items():
+    start = {"random_fraction": 0.25 if task in PREDATOR_TASKS else 0.0}
+    for name, default in (pace | start).items():
         if getattr(args, name) is None:
             setattr(args, name, default)
     if args.total_timesteps < args.learning_starts + args.train_frequency:
@@ -191,7 +193,11 @@ def make_env(args: argparse.Namespace, **extra: Any) -> ParallelEnv:
         maker = pkgutil.resolve_name(args.env_id)
         env = getattr(maker, "parallel_env", maker)(**kwargs)
     except Exception as error:  # an environment refuses its arguments in any way it likes
-        mend = NO_PICTURES if extra else "check --env-kwargs"
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        mend = f"check --env-id, --env-kwargs and {Path(where.filename).name}, line {where.lineno}"
+        if isinstance(error, ModuleNotFoundError):
+            mend = "install it, or check --env-id: it is module:name, with no .py"
+        mend = NO_PICTURES if extra else mend
         raise UsageError(f"cannot make {args.env_id}: {error}; {mend}") from error
     if not isinstance(env, ParallelEnv):
         raise UsageError(f"{args.env_id} gives no ParallelEnv: name a function or class that does")
@@ -228,7 +234,8 @@ def describe_agent(env: ParallelEnv, seat: int, is_mpe: bool) -> Agent:
     if not isinstance(sees, Box) or len(sees.shape) != 1:
         kind = f"{type(sees).__name__} of shape {sees.shape}"
         raise UsageError(f"observations must be flat vectors, but {name} gets a {kind}")
-    common = name, seat, int(sees.shape[0])
+    plain_name = name.item() if isinstance(name, np.generic) else name  # so that it can be saved
+    common = plain_name, seat, int(sees.shape[0])
     if isinstance(does, Discrete):
         return Agent(*common, int(does.n), "discrete", int(does.start))
     if not (isinstance(does, Box) and does.is_bounded() and does.low.dtype.kind == "f"):
@@ -246,6 +253,8 @@ def inspect_env(args: argparse.Namespace) -> list[Agent]:
     env.close()
     if args.env_id in MPE and not isinstance(env.unwrapped.max_cycles, int | float):
         raise UsageError("--env-kwargs max_cycles must be a number of steps")
+    if args.env_id in MPE and args.env_kwargs.get("continuous_actions", True) not in (True, False):
+        raise UsageError("--env-kwargs continuous_actions must be true or false")
     if args.capture_video or args.render:
         with closing(make_env(args, render_mode="rgb_array")) as env:
             env.reset(seed=args.seed)
@@ -259,11 +268,18 @@ def widths(agents: list[Agent]) -> tuple[int, int]:
     return max(agent.obs_size for agent in agents), max(agent.action_size for agent in agents)
 
 
+def others(seats: list[int], n: int) -> Tensor:
+    """For each of these seats, all the n - 1 other seats."""
+    return torch.tensor([[j for j in range(n) if j != i] for i in seats], dtype=torch.long)
+
+
 def pad(observations: dict[str, Any], agents: list[Agent]) -> np.ndarray:
     obs = np.zeros((len(agents), widths(agents)[0]), np.float32)
     for agent in agents:
         if agent.name not in observations:
             raise UsageError(f"{agent.name} has no observation: MADDPG needs a fixed set of agents")
+        if (size := len(observations[agent.name])) != agent.obs_size:
+            raise UsageError(f"{agent.name} must observe {agent.obs_size} numbers, but has {size}")
         obs[agent.seat, : agent.obs_size] = observations[agent.name]
     return obs
 
@@ -294,6 +310,8 @@ class Copies:
             raise FloatingPointError("the actions are not finite")
         steps = [self.step_one(i, row) for i, row in zip(self.playing, action, strict=True)]
         outcome = Outcome(*map(np.array, zip(*steps, strict=True)))
+        if not (np.isfinite(outcome.obs).all() and np.isfinite(outcome.reward).all()):
+            raise UsageError("the environment gave an observation or reward that is not finite")
         self.playing = list(compress(self.playing, ~outcome.done))
         return outcome
 
@@ -301,8 +319,8 @@ class Copies:
         actions = {agent.name: agent.to_env(action[agent.seat]) for agent in self.agents}
         obs, reward, terminated, truncated, info = self.envs[i].step(actions)
         self.infos[i].append(info)
-        ended = {bool(terminated[name] or truncated[name]) for name in actions}
-        if len(ended) > 1:
+        ended = {bool(terminated.get(name) or truncated.get(name)) for name in actions}
+        if len(ended) > 1 or not actions.keys() <= reward.keys() & terminated.keys():
             raise UsageError("an agent left in mid-episode: MADDPG needs a fixed set of agents")
         done = ended.pop() or len(self.infos[i]) == LONGEST_EPISODE
         reward, terminated = ([each[name] for name in actions] for each in (reward, terminated))
@@ -388,11 +406,11 @@ class Tag(Particles):
         self.prey = np.arange(len(bodies)) >= self.num_adversaries
 
     def observe(self) -> np.ndarray:
-        speeds = np.zeros((*self.pos.shape, self.num_good), complex)  # of each prey but oneself
-        for seat, rest in enumerate(self.others):
-            seen = rest[self.prey[rest]]
-            speeds[:, seat, : len(seen)] = self.vel[:, seen]
-        return self.view(speeds)
+        prey_vel = np.zeros((*self.pos.shape, self.num_good), complex)  # of each prey but oneself
+        for seat, around in enumerate(self.others):
+            seen = around[self.prey[around]]
+            prey_vel[:, seat, : len(seen)] = self.vel[:, seen]
+        return self.view(prey_vel)
 
     def reward(self) -> np.ndarray:
         caught = self.touching()[:, :, ~self.prey].sum(axis=2) * self.prey
@@ -533,11 +551,6 @@ def joint_action(obs: Tensor, team: Team, opponents: Team, noise: float | None =
     return action
 
 
-def others(seats: list[int], n: int) -> Tensor:
-    """For each of these seats, all the n - 1 other seats."""
-    return torch.tensor([[j for j in range(n) if j != i] for i in seats], dtype=torch.long)
-
-
 class Critics(nn.Module):
     """A Q-function for each learner. A central one also sees what all the others see and do."""
 
@@ -666,7 +679,7 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     optimizer = torch.optim.Adam(groups, fused=True)
     replay = ReplayBuffer(args.buffer_size, actors)
     parts = {"online": online, "target": target, "best": best, "adam": optimizer, "replay": replay}
-    state = argparse.Namespace(steps=0, updates=0, rate=1.0, best_return=None)
+    state = argparse.Namespace(steps=0, updates=0, progress=0.0, best_return=None)
     run = Run(args, task_name(args), parts, state)
 
     print(f"Training {len(seats)} of {len(agents)} agents in {args.env_id} ({simulator(args)})")
@@ -677,6 +690,8 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     obs = envs.reset(args.num_envs, seed=int(rng.integers(2**31)))
     returns, episodic_return = 0.0, None
     losses: dict[str, Any] = {"td_loss": None, "q_values": None}
+    # Where learners may be each other's opponents, their mean return says nothing of skill.
+    keep_latest = args.opponent == "learning" or not (args.env_id in MPE or opponents.members)
 
     def save() -> None:
         run.save({"actors": export(best), "opponents": export(opponents)})
@@ -684,7 +699,7 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     with run.training(args.total_timesteps, state.steps):
         while state.steps < args.total_timesteps and not run.interrupted:
             # Act and remember.
-            warming_up = state.steps < args.learning_starts or state.rate > 1 - args.random_fraction
+            warming_up = state.steps < args.learning_starts or state.progress < args.random_fraction
             team = novices if warming_up else actors
             seen = torch.as_tensor(obs, device=device)
             action = joint_action(seen, team, opponents, args.exploration_noise)
@@ -698,32 +713,30 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
                 episodic_return, returns = returns, 0.0  # the round is over: start the next
                 obs = envs.reset(args.num_envs, seed=int(rng.integers(2**31)))
 
-            # Learn. With min, a resume with a larger budget cannot raise the rates again.
-            state.rate = min(state.rate, max(1 - state.steps / args.total_timesteps, LAST_RATE))
+            # Learn. With max, a resume with a larger budget cannot raise the rates again.
+            state.progress = max(state.progress, state.steps / args.total_timesteps)
             for group, rate in zip(optimizer.param_groups, rates.values(), strict=True):
-                group["lr"] = rate * state.rate
+                group["lr"] = rate * max(1 - state.progress, LAST_RATE)
             while state.updates < (state.steps - args.learning_starts) // args.train_frequency:
                 batch = replay.sample(args.batch_size)
                 losses = update(batch, online, target, opponents, optimizer, args.tau)
                 state.updates += 1
 
             # Check the greedy policy, always on the same episodes, and keep the best.
-            last = state.steps >= args.total_timesteps
-            if state.steps % args.check_every < len(done) or last or run.interrupted:
+            if state.steps % args.check_every < len(done) or state.steps >= args.total_timesteps:
                 each = play(check_envs, actors, opponents, check_episodes, args.seed)
-                score = float(each[seats].mean())
-                # A return against a learning opponent says nothing of skill: keep the latest.
-                self_play = args.opponent == "learning"
-                if state.best_return is None or score > state.best_return or self_play:
-                    state.best_return = score
+                greedy_return = float(each[seats].mean())
+                if state.best_return is None or greedy_return > state.best_return or keep_latest:
+                    state.best_return = greedy_return
                     best.load_state_dict(actors.state_dict())
                     if args.render:
                         watch(args, best, opponents, "human", episodes=1)
-                row = {"greedy_return": score, "episodic_return": episodic_return, **losses}
+                row = {"greedy_return": greedy_return, "episodic_return": episodic_return, **losses}
                 row |= {f"return_{agent.name}": each[agent.seat] for agent in agents}
                 run.log(state.steps, row)
-                if run.save_due:
-                    save()
+            run.show_progress(state.steps)
+            if run.save_due:
+                save()
         save()
 
     totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
@@ -772,25 +785,30 @@ def load_opponents(args: argparse.Namespace) -> Actors:
     """A run keeps a copy of its frozen opponents, because their own run may move or train on."""
     if own := args.resume or args.evaluate:
         policy = Path(own, "policy.pt")
-        if policy.is_file() and load_file(policy)["settings"]["opponent"] == args.opponent:
+        source = load_file(policy)["settings"]["opponent"] if policy.is_file() else None
+        if source and Path(source) == Path(args.opponent):
             return load_actors(own, "opponents")
     if not Path(args.opponent).is_dir():
         raise UsageError(f"--opponent {args.opponent} is not random, learning or a run's folder")
     return load_actors(args.opponent)
 
 
-def pick_sides(args: argparse.Namespace, agents: list[Agent]) -> tuple[list[int], Team]:
+def pick_sides(
+    args: argparse.Namespace, agents: list[Agent], trained: Actors | None = None
+) -> tuple[list[int], Team]:
     """The seats of the learners, and the team that fills all the other seats."""
     names, everyone = [str(agent.name) for agent in agents], list(range(len(agents)))
-    if args.opponent == "learning":
-        return everyone, Team(agents, [])
     for prefix in args.team or []:
         if not any(name.startswith(prefix) for name in names):
             raise UsageError(f"--team {prefix} starts no name: choose from {', '.join(names)}")
+    if args.opponent == "learning":
+        return everyone, Team(agents, [])
     prefixes = tuple(args.team or TEAMS.get(task_name(args), names))
     seats = [seat for seat in everyone if names[seat].startswith(prefixes)]
     frozen = None if args.opponent == "random" else load_opponents(args)
-    if frozen and not args.team:  # take the seats that it leaves free, if it leaves any
+    if not args.team and trained and trained.agents == agents and trained.members != agents:
+        seats = trained.seats.tolist()  # a run that learnt one side plays that side
+    elif not args.team and frozen:  # take the seats that it leaves free, if it leaves any
         seats = [seat for seat in everyone if seat not in frozen.seats] or seats
     rest = [seat for seat in everyone if seat not in seats]
     if not seats:
@@ -801,18 +819,20 @@ def pick_sides(args: argparse.Namespace, agents: list[Agent]) -> tuple[list[int]
 
 
 def load_sides(args: argparse.Namespace, folder: Path) -> tuple[Actors, Team]:
-    agents = inspect_env(args)
-    seats, opponents = pick_sides(args, agents)
-    return select(load_actors(folder), agents, seats, folder), opponents
+    agents, trained = inspect_env(args), load_actors(folder)
+    seats, opponents = pick_sides(args, agents, trained)
+    return select(trained, agents, seats, folder), opponents
 
 
 def load_policy(run_dir: str | Path) -> Callable[[dict[str, Any]], dict[str, Any]]:
     """The best policy of a run, from PettingZoo's observations to the learners' greedy actions."""
     actors = load_actors(run_dir)
+    blank = {agent.name: np.zeros(agent.obs_size) for agent in actors.agents}  # for those left out
 
     @torch.no_grad()
     def policy(observations: dict[str, Any]) -> dict[str, Any]:
-        blank = {agent.name: 0 for agent in actors.agents}  # an actor needs only its own view
+        if observations and not observations.keys() & blank.keys():
+            raise UsageError(f"this policy is for another environment, with agents {list(blank)}")
         obs = torch.as_tensor(pad(blank | observations, actors.agents))
         pairs = zip(actors.members, actors(obs[None])[0].numpy(), strict=True)
         return {agent.name: agent.to_env(row) for agent, row in pairs if agent.name in observations}
@@ -897,7 +917,8 @@ def watch(
 
 
 def evaluate(args: argparse.Namespace, actors: Actors, opponents: Team) -> dict[str, Any]:
-    print(f"Scoring on {args.eval_episodes:,} episodes")
+    names = ", ".join(str(agent.name) for agent in actors.members)
+    print(f"Scoring {names} on {args.eval_episodes:,} episodes")
     results = score(args, actors, opponents, args.eval_episodes)
     novices = Team(actors.agents, actors.seats.tolist())
     baseline = score(args, novices, opponents, min(args.eval_episodes, 200))["eval_return"]
@@ -1066,7 +1087,8 @@ class Run:
             raise UsageError(f"{self.folder} is a file: name a folder")
         held = {file.name for file in self.folder.glob("*")}
         trained = held & {"checkpoint.pt", "policy.pt", "results.json"}
-        if not args.resume and (trained or held & {"config.json", "metrics.csv"}):
+        unused = "metrics.csv" in held and not (self.folder / "metrics.csv").stat().st_size
+        if not args.resume and (trained or (held & {"config.json", "metrics.csv"} and not unused)):
             raise UsageError(f"{self.folder} holds a run: --resume it, or pick another --run-dir")
         if args.resume and trained:  # a run that was killed before its first save starts afresh
             self.restore(self.folder / "checkpoint.pt")
@@ -1080,7 +1102,7 @@ class Run:
     def restore(self, path: Path) -> None:
         saved = load_file(path)
         for key, value in saved["settings"].items():
-            if key not in [*BUDGET, "tensorboard"] and self.settings.get(key, value) != value:
+            if key not in [*MAY_CHANGE, "tensorboard"] and self.settings.get(key, value) != value:
                 flag = "--" + key.replace("_", "-")
                 raise UsageError(f"{path} was trained with {flag} {value}: start anew to change it")
         with restoring(path):
@@ -1118,10 +1140,16 @@ class Run:
                 signal.signal(stop, handler)
         self.draw_curves()
         if self.interrupted:
-            python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
-            join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-            print("Saved. To go on:", join([*python, sys.argv[0], "--resume", str(self.folder)]))
+            self.say_how_to_resume()
             raise SystemExit(128 + self.interrupted)
+
+    def say_how_to_resume(self) -> None:
+        python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
+        join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+        tqdm.write(f"Saved. To go on: {join([*python, sys.argv[0], '--resume', str(self.folder)])}")
+
+    def show_progress(self, step: int) -> None:
+        self.bar.update(min(step, self.bar.total) - self.bar.n)
 
     def clock(self) -> dict[str, float]:
         """Seconds of training so far, on the wall and on the CPU, over all resumes."""
@@ -1140,7 +1168,7 @@ class Run:
             file.write(self.csv_from(len(self.rows) - 1))
         known = {key: value for key, value in row.items() if value is not None}
         self.bar.set_postfix(dict(list(known.items())[:1]), refresh=False)
-        self.bar.update(min(step, self.bar.total) - self.bar.n)
+        self.show_progress(step)
         if self.board:
             for key, value in known.items():
                 group = "losses" if "loss" in key or "q_values" in key else "charts"

@@ -109,7 +109,8 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
         try:
             return label or wavelength, angstrom(wavelength)
         except ValueError:
-            parser.error(f"--lines {text} is not [NAME=]ANGSTROM; name any files before --lines")
+            problem = f"{text} is not [NAME=]ANGSTROM; name any files before --lines"
+            raise argparse.ArgumentTypeError(problem) from None
 
     flag = parser.add_argument_group("input").add_argument
     flag("paths", nargs="*", type=Path, metavar="FILES_OR_FOLDERS", help="FITS or text spectra")

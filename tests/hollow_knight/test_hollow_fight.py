@@ -24,14 +24,13 @@ def test_hits_and_wounds_pay_once_when_a_second_reading_agrees():
 @pytest.mark.parametrize("glitch", [(0, None), (1, 0.01), (9, 1.0), (2, None)])
 @pytest.mark.parametrize("steady", [(7, 0.6), (2, 0.1), (1, 0.1)])
 def test_one_wrong_frame_changes_nothing(glitch, steady):
-    rewards, won = judge(
-        [steady] * 3 + [glitch] + [steady] * 5, boss=0.55 if steady[1] < 0.5 else 1
-    )
+    readings = [steady] * 3 + [glitch] + [steady] * 5
+    rewards, won = judge(readings, masks=steady[0], boss=0.55 if steady[1] < 0.5 else 1)
     assert (rewards[2:], won) == ([0] * 7, None)
 
 
 def test_a_whiteout_is_neither_a_win_nor_a_loss():
-    rewards, won = judge([(5, 0.1)] * 2 + [(0, None)] * 8 + [(5, 0.1)] * 2, boss=0.3)
+    rewards, won = judge([(5, 0.1)] * 2 + [(0, None)] * 8 + [(5, 0.1)] * 2, masks=5, boss=0.3)
     assert (rewards[2:], won) == ([0] * 10, None)
 
 
@@ -39,6 +38,21 @@ def test_a_bar_that_goes_is_a_win_only_if_it_was_low():
     assert judge([(9, 0.2)] * 2 + [(9, None)] * 3, boss=0.3) == ([0, 2.5, 0, 0, 6], True)
     assert judge([(9, 0.6)] * 2 + [(9, None)] * 8)[1] is None
     assert judge([(9, None)] * 20) == ([0] * 20, None)
+
+
+def test_after_small_hits_a_bar_that_blinks_at_a_fifth_is_no_win():
+    assert judge([(9, 0.2)] * 2 + [(9, None)] * 5, boss=0.22)[1] is None
+
+
+def test_a_last_blow_and_its_flash_are_a_win_even_on_the_last_mask():
+    readings = [(1, 0.02)] * 2 + [(1, None)] * 2 + [(0, None)] * 4 + [(1, None)] * 3
+    rewards, won = judge(readings, masks=1, boss=0.04)
+    assert (sum(rewards), won) == (2, True)
+
+
+def test_one_covered_mask_is_no_blow_and_hides_no_later_one():
+    rewards, _ = judge([(masks, None) for masks in (9, 1, 1, 9, 9, 8, 8, 7, 7)])
+    assert rewards == [0, 0, 0, 0, 0, 0, -2, 0, -2]
 
 
 def test_a_speck_that_looks_like_a_bar_pays_nothing():
@@ -50,10 +64,10 @@ def test_losing_the_last_masks_is_a_loss():
     assert judge([(0, None)] * 3, masks=2) == ([0, 0, -5], False)
 
 
-@pytest.mark.parametrize("hidden", [(0, None), (0, 0.6), (9, None)])
-def test_a_hidden_hud_breaks_the_fight(hidden):
+@pytest.mark.parametrize("hidden", [(0, None), (0, 0.6), (5, None), (1, 0.6), (7, 0.6)])
+def test_a_hud_that_stays_hidden_or_unlikely_breaks_the_fight(hidden):
     with pytest.raises(hk.BrokenFight):
-        judge([(5, 0.6)] * 2 + [hidden] * 12)
+        judge([(5, 0.6)] * 2 + [hidden] * 12, masks=5)
 
 
 def test_a_fight_in_which_nothing_happens_is_broken():
@@ -191,6 +205,28 @@ def test_a_wound_before_the_start_costs_one_try_not_the_night():
     arena.duel.masks = 1
     env.reset()
     assert arena.duel.masks == 2
+
+
+def test_a_menu_that_opens_on_another_difficulty_is_moved_to_the_first():
+    def retouch(frame):
+        ups = sum(scene == "menu" and "up" in held for scene, held in arena.log)
+        if arena.scene == "menu" and ups < 2:
+            frame[90:150, 325:] = np.roll(frame[90:150, 325:], 22 * (2 - ups), axis=0)
+        return frame
+
+    env = fight(arena := Watched())
+    arena.retouch = retouch
+    env.reset()
+    assert [held for scene, held in arena.log if scene == "menu" and held] == [
+        {"up"},
+        {"up"},
+        {"jump"},
+    ]
+
+
+def test_more_masks_than_the_flag_says_get_a_warning(capsys):
+    fight(Watched(masks=11)).reset()
+    assert "11 masks show, but --masks is 9" in capsys.readouterr().out
 
 
 def test_a_dark_arena_is_not_taken_for_the_menu():

@@ -96,7 +96,7 @@ def test_calibration_reports_draws_and_suggests(tmp_path, monkeypatch, capsys):
     assert "Masks: 9 of 9\nBoss bar: 50.0%" in calibrate(capsys, picture.convert("RGBA"))
     drawn = Image.open("calibration.png")
     assert drawn.getpixel((190, 64)) == drawn.getpixel((400, 690)) == (0, 255, 0)
-    assert drawn.getpixel((900, 690)) == (255, 0, 0)
+    assert drawn.getpixel((900, 690)) == (128, 128, 128)
 
     with_title_bar = picture.crop((0, -31, 1280, 720))
     assert "Masks: 9 of 9\nBoss bar: 50.0%" in calibrate(capsys, with_title_bar)
@@ -151,14 +151,29 @@ def test_real_screens(screens, size):
         hud = read(picture, truth["total_masks"], size)
         assert hud.masks == truth["full_masks"], truth["file"]
         assert hud.boss == pytest.approx(truth["boss_bar_fraction"], abs=0.005), truth["file"]
-        assert not hk.shows_menu(np.asarray(picture))
         assert not hk.shows_loading(np.asarray(picture))
     assert read(screens["worldmap_nohud_1080p"][0], 9, size) == (0, None)
 
 
-def test_the_real_menu(screens):
-    client_area = screens["difficulty_menu_crop"][0].crop((52, -85, 1228, 577))
-    assert hk.shows_menu(np.asarray(client_area))
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("line", [0, 1, 2])
+def test_the_real_menu_on_any_line_with_or_without_medals(screens, size, line):
+    menu = screens["difficulty_menu_crop"][0].copy()
+    arrow = menu.crop((1065, 200, 1103, 234))
+    menu.paste("black", (1065, 200, 1103, 234))
+    menu.paste(arrow, (1065, 200 + 68 * line))
+    new_player = menu.copy()
+    new_player.paste("black", (760, 195, 815, 380))  # no medals
+    new_player.paste("black", (820, 340, 890, 368))  # and the last line is locked
+    for picture in (menu, new_player):
+        for dx, dy in [(0, 0), (-6, 6), (6, -6)]:
+            client_area = picture.crop((52 + dx, -85 + dy, 1228 + dx, 577 + dy)).resize(size)
+            assert hk.read_menu(np.asarray(client_area)) == line
+
+
+def test_no_other_real_screen_is_the_menu(screens):
+    others = [picture for name, (picture, _) in screens.items() if "menu" not in name]
+    assert [hk.read_menu(np.asarray(picture)) for picture in others] == [None] * 10
 
 
 def test_a_real_hud_that_is_off_needs_and_gets_an_offset(screens, tmp_path, monkeypatch, capsys):

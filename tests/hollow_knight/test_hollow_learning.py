@@ -171,15 +171,16 @@ def test_a_broken_fight_stays_out_of_replay(tmp_path):
     assert checkpoint(tmp_path)["parts"]["replay"]["added"] == sum(lengths) + len(lengths)
 
 
-def test_a_game_that_goes_wrong_loses_no_learning(tmp_path, monkeypatch):
+def test_a_game_that_goes_wrong_loses_no_learning(tmp_path, monkeypatch, capsys):
     reset = hk.BossFight.reset
     monkeypatch.setattr(
-        hk.BossFight, "reset", lambda env: env.fail("gone") if env.started == 2 else reset(env)
+        hk.BossFight, "reset", lambda env: env.fail("gone") if env.fights == 2 else reset(env)
     )
     with pytest.raises(hk.UsageError, match="gone"):
         train(tmp_path)
     assert checkpoint(tmp_path)["state"]["steps"] == int(metrics(tmp_path)[-1]["step"])
-    assert (tmp_path / "last_frame.png").exists()
+    assert (tmp_path / "last_frame.png").exists() and (tmp_path / "curves.png").exists()
+    assert f"--resume {tmp_path}" in capsys.readouterr().out
 
 
 def test_the_policy_kept_is_the_best_not_the_last(tmp_path, monkeypatch):

@@ -112,7 +112,7 @@ def test_whole_fights_a_lost_focus_and_the_fail_safe_corner():
         lost, won = csv.DictReader(file)
     dealt = 1 - state["fights"][0][1] / hk.Duel.BOSS_HEALTH
     assert (float(lost["won"]), float(won["won"])) == (0, 1)
-    assert float(lost["episodic_return"]) == pytest.approx(25 * dealt - 3 - 1, abs=0.15)
+    assert float(lost["episodic_return"]) == pytest.approx(25 * dealt - 2 * 3 - 1, abs=0.15)
     assert float(won["episodic_return"]) == pytest.approx(25 + 1)
     saved = torch.load("run/checkpoint.pt", weights_only=True)
     steps = sum(float(row["episodic_length"]) for row in (lost, won))

@@ -17,7 +17,7 @@ class Echo(ParallelEnv):
     metadata: ClassVar = {"name": "echo"}
 
     def __init__(self, steps=2, terminate=True, flaw=None, render_mode=None):
-        self.possible_agents = ["picker", "slider"]
+        self.possible_agents = list(np.array(["picker", "slider"]))  # NumPy's strings, not Python's
         self.steps, self.terminate, self.flaw = steps, terminate, flaw
 
     def observation_space(self, agent):
@@ -44,6 +44,8 @@ class Echo(ParallelEnv):
         miss = abs(actions["slider"].item() - 12 - self.sign)
         rewards = {"picker": float(actions["picker"] == self.sign), "slider": 1 - miss}
         rewards["slider"] *= np.nan if self.flaw == "nan" else 1
+        if self.flaw == "unpaid":
+            del rewards["slider"]
         self.left -= 1
         over = dict.fromkeys(self.agents, self.left == 0)
         over["picker"] |= self.flaw == "leaves"

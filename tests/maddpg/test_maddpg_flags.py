@@ -59,7 +59,9 @@ def test_a_module_in_the_current_folder(tmp_path, monkeypatch):
     ("flags", "words"),
     [
         ("--env-id simple_tag_v3", "simple_tag_v4"),
-        ("--env-id no_such_module:env", "No module named"),
+        ("--env-id no_such_module:env", "module:name, with no .py"),
+        ("--env-kwargs continuous_actions=no", "true or false"),
+        ("--opponent learning --team wolf", "starts no name"),
         ("--env-id mpe2.simple_v3:env", "no ParallelEnv"),
         ("--env-kwargs N=4", "unexpected keyword argument 'N'"),
         ("--env-kwargs N", "KEY=VALUE"),
@@ -76,6 +78,8 @@ def test_a_module_in_the_current_folder(tmp_path, monkeypatch):
         (f"{ECHO} --env-kwargs flaw=dict", "flat vectors"),
         (f"{ECHO} --env-kwargs flaw=unbounded", "bounded"),
         (f"{ECHO} --env-kwargs flaw=multi", "MultiDiscrete"),
+        (f"{ECHO} --env-kwargs flaw=nan", "reward that is not finite"),
+        (f"{ECHO} --env-kwargs flaw=unpaid", "fixed set of agents"),
         (f"{ECHO} --env-kwargs flaw=leaves", "fixed set of agents"),
     ],
 )

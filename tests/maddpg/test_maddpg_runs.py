@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import warnings
@@ -205,6 +206,8 @@ def test_self_play_then_frozen_opponents(tmp_path, capsys):
     smoke(tmp_path / "prey", *short, "--opponent", hunters)
     m.main(["--resume", str(tmp_path / "prey"), "--total-timesteps", "300"])
     assert learners(tmp_path / "prey") == ["agent_0"]
+    m.main(["--evaluate", str(tmp_path / "prey"), "--opponent", "random"])
+    assert "Scoring agent_0 on" in capsys.readouterr().out
     obs, _ = simple_tag_v4.parallel_env().reset(seed=0)
     policy = m.load_policy(tmp_path / "prey")
     alone = policy({"agent_0": obs["agent_0"]})
@@ -231,9 +234,41 @@ def test_typed_env_kwargs_add_to_the_saved_ones(tmp_path):
     assert args.env_kwargs == {"steps": 5, "terminate": False}
 
 
-def test_an_environment_never_gets_a_nan_action(tmp_path):
-    with pytest.raises(SystemExit, match="actions are not finite"):
+def test_an_environment_never_gets_a_nan_action():
+    args, agents, *_ = setup(*ECHO)
+    envs = m.make_envs(args, agents, 1)
+    envs.reset(1, seed=0)
+    with pytest.raises(FloatingPointError, match="actions are not finite"):
+        envs.step(np.full((1, 2, 3), np.nan))
+
+
+def test_a_run_that_failed_at_once_leaves_its_folder_free(tmp_path):
+    with pytest.raises(SystemExit):
         smoke(tmp_path, *ECHO, "--env-kwargs", "flaw=nan")
+    assert smoke(tmp_path, *ECHO)["updates"] > 0
+
+
+def test_your_own_game_with_no_team_keeps_the_latest_policy(tmp_path, monkeypatch):
+    """It may be zero-sum, and then the mean return never rises."""
+    monkeypatch.setattr(m, "play", lambda *_: np.zeros(2))
+    m.train(m.parse_args(["--smoke", *ECHO, "--run-dir", str(tmp_path)]))
+    saved = parts(tmp_path)
+    assert saved["best"]["net.0.weight"].equal(saved["online"]["actors.net.0.weight"])
+
+
+def test_a_stop_saves_at_once_without_a_check(tmp_path, monkeypatch):
+    monkeypatch.setattr(m, "play", None)
+    monkeypatch.setattr(m, "update", lambda *_: signal.raise_signal(signal.SIGTERM) or {})
+    with pytest.raises(SystemExit, match="143"):
+        smoke(tmp_path)
+    assert m.load_file(tmp_path / "checkpoint.pt")["state"]["steps"] == 68
+
+
+def test_load_policy_names_an_environment_that_does_not_fit(tmp_path):
+    smoke(tmp_path, *ECHO)
+    for obs, words in [({"wolf": [0]}, "another environment"), ({"slider": [0]}, "observe 3")]:
+        with pytest.raises(ValueError, match=words):
+            m.load_policy(tmp_path)(obs)
 
 
 def test_capture_video_with_messages_on_screen(tmp_path):
