@@ -9,6 +9,7 @@ plays practice fights for 10,000 steps after replay is full.
 """
 
 import argparse
+import ctypes
 import os
 import sys
 import tempfile
@@ -42,16 +43,24 @@ class Timed(hk.BossFight):
         return result
 
 
+class Heap(ctypes.Structure):
+    """glibc's mallinfo2. The fifth and eighth figures are the bytes in use."""
+
+    _fields_ = [("figures", ctypes.c_size_t * 10)]
+
+
 class Weighed(hk.BossFight):
-    """Notes the resident memory at each step."""
+    """Notes the megabytes that are resident, and those allocated, at each step."""
 
     def __init__(self, game: hk.Game, args: argparse.Namespace) -> None:
         super().__init__(game, args)
-        self.megabytes: list[float] = []
+        self.megabytes: list[tuple[float, float]] = []
+        self.mallinfo = ctypes.CDLL(None).mallinfo2
+        self.mallinfo.restype = Heap
 
     def step(self, action: hk.Action) -> tuple[np.ndarray, float, bool]:
-        pages = int(Path("/proc/self/statm").read_text().split()[1])
-        self.megabytes.append(pages * os.sysconf("SC_PAGE_SIZE") / 1e6)
+        pages, heap = int(Path("/proc/self/statm").read_text().split()[1]), self.mallinfo().figures
+        self.megabytes.append((pages * os.sysconf("SC_PAGE_SIZE") / 1e6, (heap[4] + heap[7]) / 1e6))
         return super().step(action)
 
 
@@ -81,8 +90,9 @@ def time_steps(args: argparse.Namespace) -> None:
 
 def weigh(args: argparse.Namespace) -> None:
     train(args, env := Weighed(hk.Arena(0, args.masks), args))
-    peaks = np.reshape(env.megabytes[-10_000:], (5, -1)).max(axis=1)
-    print("peak resident MB in each 2,000 steps:", *peaks.round())
+    resident, allocated = np.transpose(env.megabytes[-10_000:]).reshape(2, 5, -1)
+    print("In each 2,000 steps, the peak resident MB:", *resident.max(axis=1).round())
+    print("and the least allocated, which a leak would raise:", *allocated.min(axis=1).round(1))
 
 
 def main() -> None:
