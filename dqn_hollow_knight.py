@@ -446,6 +446,8 @@ def open_window(title: str, keys: dict[str, str]) -> Iterator[Window]:
     try:
         yield window
     finally:
+        if window.held:  # a signal in mid-request leaves an X11 connection stuck, so open another
+            window.desktop = type(window.desktop)()
         window.hold(set())
         window.screen.close()
         for stop, handler in before.items():

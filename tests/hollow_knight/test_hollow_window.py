@@ -204,3 +204,23 @@ def test_a_folder_with_the_games_name_gets_no_keys():
         with pytest.raises(hk.BrokenFight):
             window.hold({"attack"})
         assert not any(desktop.display.query_keymap())
+
+
+STOPPED_IN_MID_REQUEST = """
+import select, signal, dqn_hollow_knight as hk
+with hk.open_window("Hollow Knight", hk.KEYS) as window:
+    window.hold({"attack"})
+    def stop(*_, real=select.select):
+        select.select = real
+        signal.raise_signal(signal.SIGTERM)
+    select.select = stop
+    window.grab()
+"""
+
+
+@x11_only
+def test_a_signal_in_the_middle_of_an_x11_request_leaves_no_key_down():
+    with arena_window.launch(PYTHON, 640, 360) as rig:
+        rig("focus")
+        stopped = subprocess.run([*PYTHON, "-c", STOPPED_IN_MID_REQUEST], timeout=60, check=False)
+        assert (stopped.returncode, rig()["keys_down"]) == (143, 0)
