@@ -116,48 +116,6 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     return args
 
 
-# ---- Environment ---------------------------------------------------------------------------------
-
-
-def inspect_env(args: argparse.Namespace) -> tuple[int, int, int]:
-    """Refuse what DQN cannot play, and fill in the settings that depend on the environment.
-
-    Returns the size of an observation, the number of actions, and the first action's number.
-    """
-    try:
-        env = gym.make(args.env_id)
-    except (gym.error.Error, ImportError, ValueError) as error:
-        raise UsageError(f"cannot make --env-id {args.env_id}: {error}") from error
-    observations, actions = env.observation_space, env.action_space
-    env.close()
-    if not isinstance(actions, gym.spaces.Discrete):
-        kind = type(actions).__name__
-        raise UsageError(f"DQN needs discrete actions, but those of {args.env_id} are a {kind}")
-    if observations.shape is None or len(observations.shape) != 1:
-        kind = f"{type(observations).__name__} of shape {observations.shape}"
-        raise UsageError(f"observations must be flat vectors, but {args.env_id} gives a {kind}")
-    if (args.render or args.capture_video) and "rgb_array" not in env.metadata["render_modes"]:
-        raise UsageError(f"{args.env_id} draws nothing: leave out --render and --capture-video")
-    # Without any time limit, a greedy check might never end.
-    own_limit = env.spec and env.spec.max_episode_steps
-    args.max_episode_steps = args.max_episode_steps or own_limit or 10_000
-    if args.target_return is None and "CartPole" in args.env_id:
-        args.target_return = float(args.max_episode_steps)
-    return observations.shape[0], int(actions.n), int(actions.start)
-
-
-def make_envs(args: argparse.Namespace, count: int) -> gym.vector.VectorEnv:
-    """Environments that reset on the step after an episode ends, as Gymnasium's do by default."""
-    return gym.make_vec(args.env_id, count, max_episode_steps=args.max_episode_steps)
-
-
-def shaped_reward(next_obs: np.ndarray, terminated: np.ndarray) -> np.ndarray:
-    """Position and angle each cost up to 1 once past half of their limit; failure pays -3."""
-    share_of_limit = np.abs(next_obs[:, [0, 2]]) / [2.4, math.radians(12)]
-    cost = 2 * np.maximum(share_of_limit - 0.5, 0).sum(axis=1)
-    return np.where(terminated, -3.0, 1 - cost)
-
-
 # ---- Network -------------------------------------------------------------------------------------
 
 
@@ -399,6 +357,21 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     return run.folder, {"best_check_return": state.best_return, **totals}
 
 
+# ---- Environment ---------------------------------------------------------------------------------
+
+
+def make_envs(args: argparse.Namespace, count: int) -> gym.vector.VectorEnv:
+    """Environments that reset on the step after an episode ends, as Gymnasium's do by default."""
+    return gym.make_vec(args.env_id, count, max_episode_steps=args.max_episode_steps)
+
+
+def shaped_reward(next_obs: np.ndarray, terminated: np.ndarray) -> np.ndarray:
+    """Position and angle each cost up to 1 once past half of their limit; failure pays -3."""
+    share_of_limit = np.abs(next_obs[:, [0, 2]]) / [2.4, math.radians(12)]
+    cost = 2 * np.maximum(share_of_limit - 0.5, 0).sum(axis=1)
+    return np.where(terminated, -3.0, 1 - cost)
+
+
 # ---- Evaluation ----------------------------------------------------------------------------------
 
 
@@ -415,6 +388,46 @@ def play(network: QNetwork, envs: gym.vector.VectorEnv, seed: int) -> tuple[floa
         completed |= playing & truncated & ~terminated
         playing &= ~(terminated | truncated)
     return float(returns.mean()), float(completed.mean())
+
+
+def evaluate(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    network, saved = load_network(folder)
+    if list(inspect_env(args)[:2]) != saved["shape"][:2]:
+        raise UsageError(f"{args.env_id} has other observations or actions than this policy knows")
+    # Training and its checks take seeds below 2**31, so these episodes are new to the policy.
+    seed = 2**31 + args.seed * FINAL_EPISODES
+    score, completed = play(network, make_envs(args, FINAL_EPISODES), seed)
+    return {"eval_return": score, "eval_completed": completed, "eval_episodes": FINAL_EPISODES}
+
+
+# ==== Nothing below this line needs reading in order to change what is above it ===================
+
+
+def inspect_env(args: argparse.Namespace) -> tuple[int, int, int]:
+    """Refuse what DQN cannot play, and fill in the settings that depend on the environment.
+
+    Returns the size of an observation, the number of actions, and the first action's number.
+    """
+    try:
+        env = gym.make(args.env_id)
+    except (gym.error.Error, ImportError, ValueError) as error:
+        raise UsageError(f"cannot make --env-id {args.env_id}: {error}") from error
+    observations, actions = env.observation_space, env.action_space
+    env.close()
+    if not isinstance(actions, gym.spaces.Discrete):
+        kind = type(actions).__name__
+        raise UsageError(f"DQN needs discrete actions, but those of {args.env_id} are a {kind}")
+    if observations.shape is None or len(observations.shape) != 1:
+        kind = f"{type(observations).__name__} of shape {observations.shape}"
+        raise UsageError(f"observations must be flat vectors, but {args.env_id} gives a {kind}")
+    if (args.render or args.capture_video) and "rgb_array" not in env.metadata["render_modes"]:
+        raise UsageError(f"{args.env_id} draws nothing: leave out --render and --capture-video")
+    # Without any time limit, a greedy check might never end.
+    own_limit = env.spec and env.spec.max_episode_steps
+    args.max_episode_steps = args.max_episode_steps or own_limit or 10_000
+    if args.target_return is None and "CartPole" in args.env_id:
+        args.target_return = float(args.max_episode_steps)
+    return observations.shape[0], int(actions.n), int(actions.start)
 
 
 def watch(args: argparse.Namespace, policy: Callable[[Any], int], mode: str) -> list[Any]:
@@ -443,16 +456,6 @@ def load_policy(run_dir: str | Path) -> Callable[[np.ndarray], int]:
     """The best policy of a run, as a function from one observation to its greedy action."""
     network, saved = load_network(run_dir)
     return lambda obs: int(greedy(network, np.asarray(obs)[None])[0]) + saved["first_action"]
-
-
-def evaluate(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    network, saved = load_network(folder)
-    if list(inspect_env(args)[:2]) != saved["shape"][:2]:
-        raise UsageError(f"{args.env_id} has other observations or actions than this policy knows")
-    # Training and its checks take seeds below 2**31, so these episodes are new to the policy.
-    seed = 2**31 + args.seed * FINAL_EPISODES
-    score, completed = play(network, make_envs(args, FINAL_EPISODES), seed)
-    return {"eval_return": score, "eval_completed": completed, "eval_episodes": FINAL_EPISODES}
 
 
 def save_gif(path: Path, frames: list[np.ndarray], fps: float) -> None:
