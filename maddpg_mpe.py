@@ -133,22 +133,297 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     return args
 
 
-class Keywords(argparse.Action):
-    """Adds KEY=VALUE words or JSON objects to the dict so far, which may be a saved run's."""
+# ---- Networks ------------------------------------------------------------------------------------
 
-    PYTHON: ClassVar = {"True": "true", "False": "false", "None": "null"}
 
-    def __call__(self, parser: Any, args: Any, words: Any, flag: str | None = None) -> None:
-        for word in words:
-            key, equals, value = word.partition("=")
-            with suppress(ValueError):  # or else it is plain text
-                value = json.loads(self.PYTHON.get(value, value))
-            try:
-                given = {key: value} if equals and key.isidentifier() else {**json.loads(word)}
-                json.dumps(given, allow_nan=False)  # as config.json must
-            except (ValueError, TypeError):
-                parser.error(f"{flag} {word} is neither KEY=VALUE nor a JSON object")
-            setattr(args, self.dest, getattr(args, self.dest) | given)
+class Linears(nn.Module):
+    """A separate linear layer for each agent, all applied in one batched product."""
+
+    def __init__(self, count: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        bound = inputs**-0.5  # as nn.Linear starts
+        self.weight = nn.Parameter(torch.empty(count, outputs, inputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(count, outputs, 1).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, self.weight, x)
+
+
+class MLPs(nn.Sequential):
+    """A separate network for each agent: (batch, count, inputs) to (batch, count, outputs)."""
+
+    def __init__(self, count: int, inputs: int, hidden: int, outputs: int, act: nn.Module) -> None:
+        super().__init__(
+            Linears(count, inputs, hidden),
+            act,
+            Linears(count, hidden, hidden),
+            act,
+            Linears(count, hidden, outputs),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        # With the batch last, the narrow output layer costs a fraction of what it would.
+        return super().forward(x.permute(1, 2, 0)).permute(2, 0, 1)
+
+
+class Team(nn.Module):
+    """Some of the agents. They act at random; `Actors` replaces `logits` with networks."""
+
+    seats: Tensor
+    used: Tensor  # (members, action_width): False on padding
+    discrete: Tensor  # (members, 1)
+
+    def __init__(self, agents: list[Agent], seats: list[int]) -> None:
+        super().__init__()
+        self.agents, self.members = agents, [agents[seat] for seat in seats]
+        sizes = torch.tensor([agent.action_size for agent in agents])[:, None]
+        discrete = torch.tensor([agent.kind == "discrete" for agent in agents])[:, None]
+        self.any_discrete = bool(discrete.any())
+        self.seats = nn.Buffer(torch.tensor(seats, dtype=torch.long), persistent=False)
+        self.used = nn.Buffer(torch.arange(widths(agents)[1]) < sizes[seats], persistent=False)
+        self.discrete = nn.Buffer(discrete[seats], persistent=False)
+
+    def logits(self, obs: Tensor) -> Tensor:
+        uniform = 2 * torch.rand(len(obs), *self.used.shape) - 1
+        return uniform.atanh().clamp(-10, 10).to(obs.device)  # uniform again after `squash`
+
+    def squash(self, logits: Tensor, sample: bool = False) -> Tensor:
+        """Logits to actions: in [-1, 1] if continuous, one-hot if discrete, and 0 on padding."""
+        action = logits.tanh() * self.used
+        if not self.any_discrete:
+            return action
+        logits = logits.masked_fill(~self.used, -math.inf)
+        if sample:  # one-hot, but with the gradient of a softmax
+            choice = F.gumbel_softmax(logits, hard=True)
+        else:
+            choice = torch.zeros_like(logits).scatter(2, logits.argmax(dim=2, keepdim=True), 1)
+        return torch.where(self.discrete, choice, action)
+
+    def forward(self, obs: Tensor, noise: float | None = None) -> Tensor:
+        """Everyone's observations to the members' actions: greedy, unless `noise` is given."""
+        action = self.squash(self.logits(obs), sample=noise is not None)
+        if noise:
+            jitter = noise * torch.randn_like(action) * (self.used & ~self.discrete)
+            action = (action + jitter).clamp(-1, 1)
+        return action
+
+
+class Actors(Team):
+    """A policy for each member, which sees only that member's observation."""
+
+    def __init__(self, agents: list[Agent], seats: list[int], hidden_size: int) -> None:
+        super().__init__(agents, seats)
+        obs_width, action_width = widths(agents)
+        self.net = MLPs(len(seats), obs_width, hidden_size, action_width, nn.ReLU(inplace=True))
+        self.hidden_size = hidden_size
+
+    def logits(self, obs: Tensor) -> Tensor:
+        return self.net(obs.index_select(1, self.seats))
+
+
+@torch.no_grad()
+def joint_action(obs: Tensor, team: Team, opponents: Team, noise: float | None = None) -> Tensor:
+    action = obs.new_zeros(len(obs), len(team.agents), team.used.shape[1])
+    action[:, team.seats] = team(obs, noise)
+    if opponents.members:
+        action[:, opponents.seats] = opponents(obs)
+    return action
+
+
+class Critics(nn.Module):
+    """A Q-function for each learner. A central one also sees what all the others see and do."""
+
+    def __init__(self, team: Team, hidden_size: int, central: bool) -> None:
+        super().__init__()
+        watched = others(team.seats.tolist(), len(team.agents))
+        self.watched = nn.Buffer(watched if central else watched[:, :0], persistent=False)
+        self.seats = nn.Buffer(team.seats, persistent=False)
+        inputs = (1 + self.watched.shape[1]) * sum(widths(team.agents))
+        # An actor follows its critic's slope, which SiLU keeps smooth.
+        self.net = MLPs(len(self.seats), inputs, hidden_size, 1, nn.SiLU())
+
+    def forward(self, obs: Tensor, action: Tensor, own: Tensor | None = None) -> Tensor:
+        """Values (batch, learners). Each critic takes its own agent's action from `own`."""
+        own = action.index_select(1, self.seats) if own is None else own
+        rest = torch.cat([obs, action], dim=2).index_select(1, self.watched.flatten())
+        x = torch.cat([obs.index_select(1, self.seats), own, rest.view(*own.shape[:2], -1)], dim=2)
+        return self.net(x).squeeze(2)
+
+
+# ---- Learning ------------------------------------------------------------------------------------
+
+LOGIT_PENALTY = 1e-3  # keeps tanh and softmax from saturating, where no gradient gets through
+LAST_RATE = 0.05  # the learning rates fall linearly to this share of their first values
+
+
+class Networks(nn.Module):
+    def __init__(self, actors: Actors, critics: Critics) -> None:
+        super().__init__()
+        self.actors, self.critics = actors, critics
+
+
+@torch.no_grad()
+def td_target(batch: Batch, target: Networks, opponents: Team) -> Tensor:
+    """y_i = r_i + gamma Q'_i(x', a'_1, ..., a'_N), where a'_j = mu'_j(o'_j)."""
+    next_action = joint_action(batch.next_obs, target.actors, opponents)
+    # discount is 0 after a termination but not after a time limit, where the state lives on.
+    return batch.reward + batch.discount * target.critics(batch.next_obs, next_action)
+
+
+def actor_loss(batch: Batch, online: Networks) -> Tensor:
+    """-Q_i(x, a_1, ..., mu_i(o_i), ..., a_N), with the others' actions from replay."""
+    logits = online.actors.logits(batch.obs)
+    q = online.critics(batch.obs, batch.action, own=online.actors.squash(logits, sample=True))
+    return LOGIT_PENALTY * (logits * online.actors.used).square().mean(dim=2) - q
+
+
+def update(
+    batch: Batch,
+    online: Networks,
+    target: Networks,
+    opponents: Team,
+    optimizer: torch.optim.Optimizer,
+    tau: float,
+) -> dict[str, Tensor]:
+    """One gradient step for every critic and every actor; then the target networks follow."""
+    q = online.critics(batch.obs, batch.action)
+    td_loss = (q - td_target(batch, target, opponents)).square().mean()
+    optimizer.zero_grad()
+    # Agents share no weights, so a mean over agents still gives each only its own gradient.
+    td_loss.backward()
+    actor_loss(batch, online).mean().backward(inputs=list(online.actors.parameters()))
+    optimizer.step()
+    with torch.no_grad():
+        for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
+            follower.lerp_(leader, tau)
+    return {"td_loss": td_loss.detach(), "q_values": q.detach().mean()}
+
+
+# ---- Replay --------------------------------------------------------------------------------------
+
+
+class Batch(NamedTuple):
+    obs: Tensor  # (batch, agents, obs_width)
+    action: Tensor  # (batch, agents, action_width)
+    reward: Tensor  # (batch, learners)
+    next_obs: Tensor
+    discount: Tensor  # (batch, learners): what the value of next_obs counts for
+
+
+class ReplayBuffer:
+    """One ring of joint transitions, from which every agent learns."""
+
+    def __init__(self, size: int, team: Team) -> None:
+        obs, action = ((len(team.agents), width) for width in widths(team.agents))
+        shapes = obs, action, team.seats.shape, obs, team.seats.shape
+        columns = (np.empty((size, *shape), np.float32) for shape in shapes)
+        self.columns = [torch.as_tensor(column, device=team.seats.device) for column in columns]
+        self.size, self.added = size, 0
+
+    def __len__(self) -> int:
+        return min(self.added, self.size)
+
+    def add(self, batch: Batch) -> None:
+        rows = torch.arange(self.added, self.added + len(batch.obs)) % self.size
+        for column, field in zip(self.columns, batch, strict=True):
+            column[rows] = field.to(column)
+        self.added += len(rows)
+
+    def take(self, rows: Tensor) -> Batch:
+        return Batch(*(column.index_select(0, rows.to(column.device)) for column in self.columns))
+
+    def sample(self, count: int) -> Batch:
+        return self.take(torch.randint(len(self), (count,)))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self.take(torch.arange(self.added - len(self), self.added) % self.size)._asdict()
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.add(Batch(**state))
+
+
+# ---- Training ------------------------------------------------------------------------------------
+
+
+def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
+    agents = inspect_env(args)
+    seats, opponents = pick_sides(args, agents)
+    device = pick_device(args.device, auto="cpu")  # networks this small are fastest there
+    torch.manual_seed(args.seed)
+    actors, novices = Actors(agents, seats, args.hidden_size), Team(agents, seats)
+    critics = Critics(actors, args.hidden_size, args.critic == "central")
+    online = Networks(actors, critics)
+    for module in (online, novices, opponents):
+        module.to(device)
+    target, best = copy.deepcopy(online).eval(), copy.deepcopy(actors)
+    rates = {critics: args.learning_rate, actors: args.actor_learning_rate}
+    groups = [{"params": module.parameters(), "lr": rate} for module, rate in rates.items()]
+    optimizer = torch.optim.Adam(groups, fused=True)
+    replay = ReplayBuffer(args.buffer_size, actors)
+    parts = {"online": online, "target": target, "best": best, "adam": optimizer, "replay": replay}
+    state = argparse.Namespace(steps=0, updates=0, progress=0.0, best_return=None)
+    run = Run(args, task_name(args), parts, state)
+
+    print(f"Training {len(seats)} of {len(agents)} agents in {args.env_id} ({simulator(args)})")
+    check_episodes = min(args.eval_episodes, 512 if simulator(args) == "batched" else 64)
+    envs, check_envs = (make_envs(args, agents, n) for n in (args.num_envs, check_episodes))
+    rng = np.random.default_rng([args.seed, state.steps])
+    torch.manual_seed(rng.integers(2**31))
+    obs = envs.reset(args.num_envs, seed=int(rng.integers(2**31)))
+    returns, episodic_return = 0.0, None
+    losses: dict[str, Any] = {"td_loss": None, "q_values": None}
+    # Where learners may be each other's opponents, their mean return says nothing of skill.
+    keep_latest = args.opponent == "learning" or not (args.env_id in MPE or opponents.members)
+
+    def save() -> None:
+        run.save({"actors": export(best), "opponents": export(opponents)})
+
+    with run.training(args.total_timesteps, state.steps):
+        while state.steps < args.total_timesteps and not run.interrupted:
+            # Act and remember.
+            warming_up = state.steps < args.learning_starts or state.progress < args.random_fraction
+            team = novices if warming_up else actors
+            seen = torch.as_tensor(obs, device=device)
+            action = joint_action(seen, team, opponents, args.exploration_noise)
+            next_obs, reward, terminated, done = envs.step(action.cpu().numpy())
+            reward, discount = reward[:, seats], args.gamma * (1 - terminated[:, seats])
+            replay.add(Batch(*map(torch.as_tensor, (seen, action, reward, next_obs, discount))))
+            state.steps += len(obs)
+            returns += reward.mean(axis=1).sum() / args.num_envs
+            obs = next_obs[~done]
+            if done.all():
+                episodic_return, returns = returns, 0.0  # the round is over: start the next
+                obs = envs.reset(args.num_envs, seed=int(rng.integers(2**31)))
+
+            # Learn. With max, a resume with a larger budget cannot raise the rates again.
+            state.progress = max(state.progress, state.steps / args.total_timesteps)
+            for group, rate in zip(optimizer.param_groups, rates.values(), strict=True):
+                group["lr"] = rate * max(1 - state.progress, LAST_RATE)
+            while state.updates < (state.steps - args.learning_starts) // args.train_frequency:
+                batch = replay.sample(args.batch_size)
+                losses = update(batch, online, target, opponents, optimizer, args.tau)
+                state.updates += 1
+
+            # Check the greedy policy, always on the same episodes, and keep the best.
+            if state.steps % args.check_every < len(done) or state.steps >= args.total_timesteps:
+                each = play(check_envs, actors, opponents, check_episodes, args.seed)
+                greedy_return = float(each[seats].mean())
+                if state.best_return is None or greedy_return > state.best_return or keep_latest:
+                    state.best_return = greedy_return
+                    best.load_state_dict(actors.state_dict())
+                    if args.render:
+                        watch(args, best, opponents, "human", episodes=1)
+                row = {"greedy_return": greedy_return, "episodic_return": episodic_return, **losses}
+                row |= {f"return_{agent.name}": each[agent.seat] for agent in agents}
+                run.log(state.steps, row)
+            run.show_progress(state.steps)
+            if run.save_due:
+                save()
+        save()
+
+    totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
+    totals["simulator"] = simulator(args)
+    return run.folder, {"best_check_return": state.best_return, **totals}
 
 
 # ---- Environment ---------------------------------------------------------------------------------
@@ -282,6 +557,101 @@ def pad(observations: dict[str, Any], agents: list[Agent]) -> np.ndarray:
             raise UsageError(f"{agent.name} must observe {agent.obs_size} numbers, but has {size}")
         obs[agent.seat, : agent.obs_size] = observations[agent.name]
     return obs
+
+
+# ---- Evaluation ----------------------------------------------------------------------------------
+
+FPS = 10  # a step is a tenth of a second
+REACHED = 0.4  # an agent succeeds if it ends this near its goal; the paper gives no threshold
+
+
+def measure(task: str, infos: list[dict]) -> dict[str, float]:
+    """The paper's measure of an episode, from what mpe2 records for each agent at each step."""
+    if task not in MEASURED:
+        return {}
+    data = [[info[name]["benchmark_data"] for info in infos] for name in infos[0]]
+    if task in PREDATOR_TASKS:
+        return {"touches": np.sum(data)}
+    if task == "simple_spread":
+        _, collisions, distances, _ = np.transpose(data)  # each is (steps, agents)
+        return {"distance": distances[-1, 0] / len(data), "collisions": collisions.sum() / 2}
+    if task == "simple_adversary":
+        adversary, *good = (steps[-1] for steps in data)  # squared distances, the goal's last
+        nearest = min(squared[-1] for squared in good)
+        return {"success": nearest < REACHED**2, "adversary_success": adversary < REACHED**2}
+    distance = math.sqrt(-data[-1][-1])  # from the listener's last reward
+    return {"distance": distance, "success": distance < REACHED}
+
+
+def play(
+    envs: Copies | Particles,
+    team: Team,
+    opponents: Team,
+    episodes: int,
+    seed: int,
+    on_step: Callable[[], None] = lambda: None,
+) -> np.ndarray:
+    """One greedy episode in each of so many environments: every agent's mean return."""
+    obs, total = envs.reset(episodes, seed), np.zeros(len(team.agents))
+    with torch.random.fork_rng(devices=[]):  # the same seed, the same random opponents
+        torch.default_generator.manual_seed(seed)
+        on_step()
+        while len(obs):
+            action = joint_action(torch.as_tensor(obs, device=team.seats.device), team, opponents)
+            outcome = envs.step(action.cpu().numpy())
+            total += outcome.reward.sum(axis=0)
+            obs = outcome.obs[~outcome.done]
+            on_step()
+    return total / episodes
+
+
+def score(args: argparse.Namespace, team: Team, opponents: Team, episodes: int) -> dict[str, Any]:
+    """Returns and measures on the environment itself, never on the batched physics."""
+    envs = Copies([make_env(args) for _ in range(min(episodes, 50))], team.agents)
+    total, measured = np.zeros(len(team.agents)), []
+    for start in range(0, episodes, len(envs.envs)):
+        count = min(len(envs.envs), episodes - start)
+        # Training and its checks take seeds below 2**31, so these episodes are new to the policy.
+        seed = 2**31 + args.seed * 100_003 % 2**30 + start
+        total += count * play(envs, team, opponents, count, seed)
+        measured += [measure(task_name(args), infos) for infos in envs.infos]
+    each = total / episodes
+    results = {"eval_return": float(each[team.seats.tolist()].mean())}
+    results |= {key: float(np.mean([row[key] for row in measured])) for key in measured[0]}
+    return results | {"agent_returns": {agent.name: each[agent.seat] for agent in team.agents}}
+
+
+def evaluate(args: argparse.Namespace, actors: Actors, opponents: Team) -> dict[str, Any]:
+    names = ", ".join(str(agent.name) for agent in actors.members)
+    print(f"Scoring {names} on {args.eval_episodes:,} episodes")
+    results = score(args, actors, opponents, args.eval_episodes)
+    novices = Team(actors.agents, actors.seats.tolist())
+    baseline = score(args, novices, opponents, min(args.eval_episodes, 200))["eval_return"]
+    return results | {"random_return": baseline, "eval_episodes": args.eval_episodes}
+
+
+# ==== Nothing below this line needs reading in order to change what is above it ===================
+
+
+class Keywords(argparse.Action):
+    """Adds KEY=VALUE words or JSON objects to the dict so far, which may be a saved run's."""
+
+    PYTHON: ClassVar = {"True": "true", "False": "false", "None": "null"}
+
+    def __call__(self, parser: Any, args: Any, words: Any, flag: str | None = None) -> None:
+        for word in words:
+            key, equals, value = word.partition("=")
+            with suppress(ValueError):  # or else it is plain text
+                value = json.loads(self.PYTHON.get(value, value))
+            try:
+                given = {key: value} if equals and key.isidentifier() else {**json.loads(word)}
+                json.dumps(given, allow_nan=False)  # as config.json must
+            except (ValueError, TypeError):
+                parser.error(f"{flag} {word} is neither KEY=VALUE nor a JSON object")
+            setattr(args, self.dest, getattr(args, self.dest) | given)
+
+
+# ---- Environments side by side -------------------------------------------------------------------
 
 
 class Outcome(NamedTuple):
@@ -454,296 +824,6 @@ def make_envs(args: argparse.Namespace, agents: list[Agent], count: int) -> Copi
     return Copies([make_env(args) for _ in range(count)], agents)
 
 
-# ---- Networks ------------------------------------------------------------------------------------
-
-
-class Linears(nn.Module):
-    """A separate linear layer for each agent, all applied in one batched product."""
-
-    def __init__(self, count: int, inputs: int, outputs: int) -> None:
-        super().__init__()
-        bound = inputs**-0.5  # as nn.Linear starts
-        self.weight = nn.Parameter(torch.empty(count, outputs, inputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(count, outputs, 1).uniform_(-bound, bound))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, self.weight, x)
-
-
-class MLPs(nn.Sequential):
-    """A separate network for each agent: (batch, count, inputs) to (batch, count, outputs)."""
-
-    def __init__(self, count: int, inputs: int, hidden: int, outputs: int, act: nn.Module) -> None:
-        super().__init__(
-            Linears(count, inputs, hidden),
-            act,
-            Linears(count, hidden, hidden),
-            act,
-            Linears(count, hidden, outputs),
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        # With the batch last, the narrow output layer costs a fraction of what it would.
-        return super().forward(x.permute(1, 2, 0)).permute(2, 0, 1)
-
-
-class Team(nn.Module):
-    """Some of the agents. They act at random; `Actors` replaces `logits` with networks."""
-
-    seats: Tensor
-    used: Tensor  # (members, action_width): False on padding
-    discrete: Tensor  # (members, 1)
-
-    def __init__(self, agents: list[Agent], seats: list[int]) -> None:
-        super().__init__()
-        self.agents, self.members = agents, [agents[seat] for seat in seats]
-        sizes = torch.tensor([agent.action_size for agent in agents])[:, None]
-        discrete = torch.tensor([agent.kind == "discrete" for agent in agents])[:, None]
-        self.any_discrete = bool(discrete.any())
-        self.seats = nn.Buffer(torch.tensor(seats, dtype=torch.long), persistent=False)
-        self.used = nn.Buffer(torch.arange(widths(agents)[1]) < sizes[seats], persistent=False)
-        self.discrete = nn.Buffer(discrete[seats], persistent=False)
-
-    def logits(self, obs: Tensor) -> Tensor:
-        uniform = 2 * torch.rand(len(obs), *self.used.shape) - 1
-        return uniform.atanh().clamp(-10, 10).to(obs.device)  # uniform again after `squash`
-
-    def squash(self, logits: Tensor, sample: bool = False) -> Tensor:
-        """Logits to actions: in [-1, 1] if continuous, one-hot if discrete, and 0 on padding."""
-        action = logits.tanh() * self.used
-        if not self.any_discrete:
-            return action
-        logits = logits.masked_fill(~self.used, -math.inf)
-        if sample:  # one-hot, but with the gradient of a softmax
-            choice = F.gumbel_softmax(logits, hard=True)
-        else:
-            choice = torch.zeros_like(logits).scatter(2, logits.argmax(dim=2, keepdim=True), 1)
-        return torch.where(self.discrete, choice, action)
-
-    def forward(self, obs: Tensor, noise: float | None = None) -> Tensor:
-        """Everyone's observations to the members' actions: greedy, unless `noise` is given."""
-        action = self.squash(self.logits(obs), sample=noise is not None)
-        if noise:
-            jitter = noise * torch.randn_like(action) * (self.used & ~self.discrete)
-            action = (action + jitter).clamp(-1, 1)
-        return action
-
-
-class Actors(Team):
-    """A policy for each member, which sees only that member's observation."""
-
-    def __init__(self, agents: list[Agent], seats: list[int], hidden_size: int) -> None:
-        super().__init__(agents, seats)
-        obs_width, action_width = widths(agents)
-        self.net = MLPs(len(seats), obs_width, hidden_size, action_width, nn.ReLU(inplace=True))
-        self.hidden_size = hidden_size
-
-    def logits(self, obs: Tensor) -> Tensor:
-        return self.net(obs.index_select(1, self.seats))
-
-
-@torch.no_grad()
-def joint_action(obs: Tensor, team: Team, opponents: Team, noise: float | None = None) -> Tensor:
-    action = obs.new_zeros(len(obs), len(team.agents), team.used.shape[1])
-    action[:, team.seats] = team(obs, noise)
-    if opponents.members:
-        action[:, opponents.seats] = opponents(obs)
-    return action
-
-
-class Critics(nn.Module):
-    """A Q-function for each learner. A central one also sees what all the others see and do."""
-
-    def __init__(self, team: Team, hidden_size: int, central: bool) -> None:
-        super().__init__()
-        watched = others(team.seats.tolist(), len(team.agents))
-        self.watched = nn.Buffer(watched if central else watched[:, :0], persistent=False)
-        self.seats = nn.Buffer(team.seats, persistent=False)
-        inputs = (1 + self.watched.shape[1]) * sum(widths(team.agents))
-        # An actor follows its critic's slope, which SiLU keeps smooth.
-        self.net = MLPs(len(self.seats), inputs, hidden_size, 1, nn.SiLU())
-
-    def forward(self, obs: Tensor, action: Tensor, own: Tensor | None = None) -> Tensor:
-        """Values (batch, learners). Each critic takes its own agent's action from `own`."""
-        own = action.index_select(1, self.seats) if own is None else own
-        rest = torch.cat([obs, action], dim=2).index_select(1, self.watched.flatten())
-        x = torch.cat([obs.index_select(1, self.seats), own, rest.view(*own.shape[:2], -1)], dim=2)
-        return self.net(x).squeeze(2)
-
-
-# ---- Replay --------------------------------------------------------------------------------------
-
-
-class Batch(NamedTuple):
-    obs: Tensor  # (batch, agents, obs_width)
-    action: Tensor  # (batch, agents, action_width)
-    reward: Tensor  # (batch, learners)
-    next_obs: Tensor
-    discount: Tensor  # (batch, learners): what the value of next_obs counts for
-
-
-class ReplayBuffer:
-    """One ring of joint transitions, from which every agent learns."""
-
-    def __init__(self, size: int, team: Team) -> None:
-        obs, action = ((len(team.agents), width) for width in widths(team.agents))
-        shapes = obs, action, team.seats.shape, obs, team.seats.shape
-        columns = (np.empty((size, *shape), np.float32) for shape in shapes)
-        self.columns = [torch.as_tensor(column, device=team.seats.device) for column in columns]
-        self.size, self.added = size, 0
-
-    def __len__(self) -> int:
-        return min(self.added, self.size)
-
-    def add(self, batch: Batch) -> None:
-        rows = torch.arange(self.added, self.added + len(batch.obs)) % self.size
-        for column, field in zip(self.columns, batch, strict=True):
-            column[rows] = field.to(column)
-        self.added += len(rows)
-
-    def take(self, rows: Tensor) -> Batch:
-        return Batch(*(column.index_select(0, rows.to(column.device)) for column in self.columns))
-
-    def sample(self, count: int) -> Batch:
-        return self.take(torch.randint(len(self), (count,)))
-
-    def state_dict(self) -> dict[str, Tensor]:
-        return self.take(torch.arange(self.added - len(self), self.added) % self.size)._asdict()
-
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.add(Batch(**state))
-
-
-# ---- Learning ------------------------------------------------------------------------------------
-
-LOGIT_PENALTY = 1e-3  # keeps tanh and softmax from saturating, where no gradient gets through
-LAST_RATE = 0.05  # the learning rates fall linearly to this share of their first values
-
-
-class Networks(nn.Module):
-    def __init__(self, actors: Actors, critics: Critics) -> None:
-        super().__init__()
-        self.actors, self.critics = actors, critics
-
-
-@torch.no_grad()
-def td_target(batch: Batch, target: Networks, opponents: Team) -> Tensor:
-    """y_i = r_i + gamma Q'_i(x', a'_1, ..., a'_N), where a'_j = mu'_j(o'_j)."""
-    next_action = joint_action(batch.next_obs, target.actors, opponents)
-    # discount is 0 after a termination but not after a time limit, where the state lives on.
-    return batch.reward + batch.discount * target.critics(batch.next_obs, next_action)
-
-
-def actor_loss(batch: Batch, online: Networks) -> Tensor:
-    """-Q_i(x, a_1, ..., mu_i(o_i), ..., a_N), with the others' actions from replay."""
-    logits = online.actors.logits(batch.obs)
-    q = online.critics(batch.obs, batch.action, own=online.actors.squash(logits, sample=True))
-    return LOGIT_PENALTY * (logits * online.actors.used).square().mean(dim=2) - q
-
-
-def update(
-    batch: Batch,
-    online: Networks,
-    target: Networks,
-    opponents: Team,
-    optimizer: torch.optim.Optimizer,
-    tau: float,
-) -> dict[str, Tensor]:
-    """One gradient step for every critic and every actor; then the target networks follow."""
-    q = online.critics(batch.obs, batch.action)
-    td_loss = (q - td_target(batch, target, opponents)).square().mean()
-    optimizer.zero_grad()
-    # Agents share no weights, so a mean over agents still gives each only its own gradient.
-    td_loss.backward()
-    actor_loss(batch, online).mean().backward(inputs=list(online.actors.parameters()))
-    optimizer.step()
-    with torch.no_grad():
-        for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
-            follower.lerp_(leader, tau)
-    return {"td_loss": td_loss.detach(), "q_values": q.detach().mean()}
-
-
-def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
-    agents = inspect_env(args)
-    seats, opponents = pick_sides(args, agents)
-    device = pick_device(args.device, auto="cpu")  # networks this small are fastest there
-    torch.manual_seed(args.seed)
-    actors, novices = Actors(agents, seats, args.hidden_size), Team(agents, seats)
-    critics = Critics(actors, args.hidden_size, args.critic == "central")
-    online = Networks(actors, critics)
-    for module in (online, novices, opponents):
-        module.to(device)
-    target, best = copy.deepcopy(online).eval(), copy.deepcopy(actors)
-    rates = {critics: args.learning_rate, actors: args.actor_learning_rate}
-    groups = [{"params": module.parameters(), "lr": rate} for module, rate in rates.items()]
-    optimizer = torch.optim.Adam(groups, fused=True)
-    replay = ReplayBuffer(args.buffer_size, actors)
-    parts = {"online": online, "target": target, "best": best, "adam": optimizer, "replay": replay}
-    state = argparse.Namespace(steps=0, updates=0, progress=0.0, best_return=None)
-    run = Run(args, task_name(args), parts, state)
-
-    print(f"Training {len(seats)} of {len(agents)} agents in {args.env_id} ({simulator(args)})")
-    check_episodes = min(args.eval_episodes, 512 if simulator(args) == "batched" else 64)
-    envs, check_envs = (make_envs(args, agents, n) for n in (args.num_envs, check_episodes))
-    rng = np.random.default_rng([args.seed, state.steps])
-    torch.manual_seed(rng.integers(2**31))
-    obs = envs.reset(args.num_envs, seed=int(rng.integers(2**31)))
-    returns, episodic_return = 0.0, None
-    losses: dict[str, Any] = {"td_loss": None, "q_values": None}
-    # Where learners may be each other's opponents, their mean return says nothing of skill.
-    keep_latest = args.opponent == "learning" or not (args.env_id in MPE or opponents.members)
-
-    def save() -> None:
-        run.save({"actors": export(best), "opponents": export(opponents)})
-
-    with run.training(args.total_timesteps, state.steps):
-        while state.steps < args.total_timesteps and not run.interrupted:
-            # Act and remember.
-            warming_up = state.steps < args.learning_starts or state.progress < args.random_fraction
-            team = novices if warming_up else actors
-            seen = torch.as_tensor(obs, device=device)
-            action = joint_action(seen, team, opponents, args.exploration_noise)
-            next_obs, reward, terminated, done = envs.step(action.cpu().numpy())
-            reward, discount = reward[:, seats], args.gamma * (1 - terminated[:, seats])
-            replay.add(Batch(*map(torch.as_tensor, (seen, action, reward, next_obs, discount))))
-            state.steps += len(obs)
-            returns += reward.mean(axis=1).sum() / args.num_envs
-            obs = next_obs[~done]
-            if done.all():
-                episodic_return, returns = returns, 0.0  # the round is over: start the next
-                obs = envs.reset(args.num_envs, seed=int(rng.integers(2**31)))
-
-            # Learn. With max, a resume with a larger budget cannot raise the rates again.
-            state.progress = max(state.progress, state.steps / args.total_timesteps)
-            for group, rate in zip(optimizer.param_groups, rates.values(), strict=True):
-                group["lr"] = rate * max(1 - state.progress, LAST_RATE)
-            while state.updates < (state.steps - args.learning_starts) // args.train_frequency:
-                batch = replay.sample(args.batch_size)
-                losses = update(batch, online, target, opponents, optimizer, args.tau)
-                state.updates += 1
-
-            # Check the greedy policy, always on the same episodes, and keep the best.
-            if state.steps % args.check_every < len(done) or state.steps >= args.total_timesteps:
-                each = play(check_envs, actors, opponents, check_episodes, args.seed)
-                greedy_return = float(each[seats].mean())
-                if state.best_return is None or greedy_return > state.best_return or keep_latest:
-                    state.best_return = greedy_return
-                    best.load_state_dict(actors.state_dict())
-                    if args.render:
-                        watch(args, best, opponents, "human", episodes=1)
-                row = {"greedy_return": greedy_return, "episodic_return": episodic_return, **losses}
-                row |= {f"return_{agent.name}": each[agent.seat] for agent in agents}
-                run.log(state.steps, row)
-            run.show_progress(state.steps)
-            if run.save_due:
-                save()
-        save()
-
-    totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
-    totals["simulator"] = simulator(args)
-    return run.folder, {"best_check_return": state.best_return, **totals}
-
-
 # ---- Teams from saved runs -----------------------------------------------------------------------
 
 
@@ -840,66 +920,7 @@ def load_policy(run_dir: str | Path) -> Callable[[dict[str, Any]], dict[str, Any
     return policy
 
 
-# ---- Evaluation ----------------------------------------------------------------------------------
-
-FPS = 10  # a step is a tenth of a second
-REACHED = 0.4  # an agent succeeds if it ends this near its goal; the paper gives no threshold
-
-
-def measure(task: str, infos: list[dict]) -> dict[str, float]:
-    """The paper's measure of an episode, from what mpe2 records for each agent at each step."""
-    if task not in MEASURED:
-        return {}
-    data = [[info[name]["benchmark_data"] for info in infos] for name in infos[0]]
-    if task in PREDATOR_TASKS:
-        return {"touches": np.sum(data)}
-    if task == "simple_spread":
-        _, collisions, distances, _ = np.transpose(data)  # each is (steps, agents)
-        return {"distance": distances[-1, 0] / len(data), "collisions": collisions.sum() / 2}
-    if task == "simple_adversary":
-        adversary, *good = (steps[-1] for steps in data)  # squared distances, the goal's last
-        nearest = min(squared[-1] for squared in good)
-        return {"success": nearest < REACHED**2, "adversary_success": adversary < REACHED**2}
-    distance = math.sqrt(-data[-1][-1])  # from the listener's last reward
-    return {"distance": distance, "success": distance < REACHED}
-
-
-def play(
-    envs: Copies | Particles,
-    team: Team,
-    opponents: Team,
-    episodes: int,
-    seed: int,
-    on_step: Callable[[], None] = lambda: None,
-) -> np.ndarray:
-    """One greedy episode in each of so many environments: every agent's mean return."""
-    obs, total = envs.reset(episodes, seed), np.zeros(len(team.agents))
-    with torch.random.fork_rng(devices=[]):  # the same seed, the same random opponents
-        torch.default_generator.manual_seed(seed)
-        on_step()
-        while len(obs):
-            action = joint_action(torch.as_tensor(obs, device=team.seats.device), team, opponents)
-            outcome = envs.step(action.cpu().numpy())
-            total += outcome.reward.sum(axis=0)
-            obs = outcome.obs[~outcome.done]
-            on_step()
-    return total / episodes
-
-
-def score(args: argparse.Namespace, team: Team, opponents: Team, episodes: int) -> dict[str, Any]:
-    """Returns and measures on the environment itself, never on the batched physics."""
-    envs = Copies([make_env(args) for _ in range(min(episodes, 50))], team.agents)
-    total, measured = np.zeros(len(team.agents)), []
-    for start in range(0, episodes, len(envs.envs)):
-        count = min(len(envs.envs), episodes - start)
-        # Training and its checks take seeds below 2**31, so these episodes are new to the policy.
-        seed = 2**31 + args.seed * 100_003 % 2**30 + start
-        total += count * play(envs, team, opponents, count, seed)
-        measured += [measure(task_name(args), infos) for infos in envs.infos]
-    each = total / episodes
-    results = {"eval_return": float(each[team.seats.tolist()].mean())}
-    results |= {key: float(np.mean([row[key] for row in measured])) for key in measured[0]}
-    return results | {"agent_returns": {agent.name: each[agent.seat] for agent in team.agents}}
+# ---- Pictures ------------------------------------------------------------------------------------
 
 
 def watch(
@@ -914,15 +935,6 @@ def watch(
         for episode in range(episodes):
             play(envs, team, opponents, 1, args.seed + episode, lambda: frames.append(env.render()))
     return frames
-
-
-def evaluate(args: argparse.Namespace, actors: Actors, opponents: Team) -> dict[str, Any]:
-    names = ", ".join(str(agent.name) for agent in actors.members)
-    print(f"Scoring {names} on {args.eval_episodes:,} episodes")
-    results = score(args, actors, opponents, args.eval_episodes)
-    novices = Team(actors.agents, actors.seats.tolist())
-    baseline = score(args, novices, opponents, min(args.eval_episodes, 200))["eval_return"]
-    return results | {"random_return": baseline, "eval_episodes": args.eval_episodes}
 
 
 def save_gif(path: Path, frames: list[np.ndarray], fps: float) -> None:
