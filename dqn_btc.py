@@ -130,6 +130,395 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     return args
 
 
+# ---- Network -------------------------------------------------------------------------------------
+
+
+class QNetwork(nn.Module):
+    """Several small networks on one batch axis. Their mean is far steadier than any one of them."""
+
+    def __init__(self, num_features: int, hidden_size: int, ensemble: int) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(num_features))
+        self.std = nn.Buffer(torch.ones(num_features))
+        sizes = [num_features + 1, hidden_size, hidden_size, 3]
+        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        for inputs, outputs in itertools.pairwise(sizes):
+            self.weights.append((2 * torch.rand(ensemble, inputs, outputs) - 1) / inputs**0.5)
+            self.biases.append(torch.zeros(ensemble, 1, outputs))
+
+    def standardise_on(self, features: pd.DataFrame) -> None:
+        self.mean.copy_(torch.tensor(features.mean().to_numpy()).nan_to_num())
+        std = torch.tensor(features.std().to_numpy())
+        self.std.copy_(torch.where(std > 1e-6, std, 1e9))  # what never varied is never heeded
+
+    def forward(self, features: Tensor, position: Tensor) -> Tensor:
+        """(batch, features) and (batch,) to (ensemble, batch, action)."""
+        scaled = ((features - self.mean) / self.std).nan_to_num().clamp(-5, 5)
+        x = torch.cat([scaled, 2 * position[:, None] - 1], dim=1)
+        x = x.expand(len(self.weights[0]), -1, -1)
+        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            x = torch.baddbmm(bias, x.relu() if layer else x, weight)
+        return x
+
+
+@torch.no_grad()
+def greedy(network: QNetwork, features: Tensor) -> np.ndarray:
+    """The best action for each (bar, position). Prices ignore the agent, so one pass serves all."""
+    actions = []
+    for chunk in features.split(400):  # small enough to stay in the cache
+        positions = torch.arange(2, device=chunk.device).repeat(len(chunk))
+        values = network(chunk.repeat_interleave(2, dim=0), positions).mean(dim=0)
+        actions.append(values.argmax(dim=1).view(-1, 2))
+    return torch.cat(actions).cpu().numpy()
+
+
+# ---- Replay --------------------------------------------------------------------------------------
+
+
+class Batch(NamedTuple):
+    features: Tensor
+    position: Tensor
+    action: Tensor
+    reward: Tensor
+    next_features: Tensor
+    next_position: Tensor
+
+
+class ReplayBuffer:
+    """The newest rows of (bar, position, action). The market knows the rest of a transition."""
+
+    def __init__(self, size: int, market: Market, features: Tensor, reward_unit: float) -> None:
+        self.size, self.market, self.features, self.unit = size, market, features, reward_unit
+        self.rows = np.zeros((0, 3), np.int32)
+
+    def add(self, rows: np.ndarray) -> None:
+        self.rows = np.concatenate([self.rows, rows], dtype=np.int32)[-self.size :]
+
+    def sample(self, count: int, rng: np.random.Generator) -> Batch:
+        t, position, action = self.rows[rng.integers(len(self.rows), size=count)].T.astype(int)
+        after = NEXT_POSITION[position, action]
+        reward = (self.market.reward(t, position, after) / self.unit).astype(np.float32)
+        fields = self.features[t], position, action, reward, self.features[t + 1], after
+        return Batch(*(torch.as_tensor(field, device=self.features.device) for field in fields))
+
+
+# ---- Learning ------------------------------------------------------------------------------------
+
+
+class Agent:
+    """What one fold learns, from the bars before `train_end` alone."""
+
+    LEARNT = ("online", "target", "best", "optimizer")
+
+    def __init__(
+        self, args: argparse.Namespace, market: Market, features: Tensor, train_end: int
+    ) -> None:
+        self.train_end = train_end
+        self.online = QNetwork(features.shape[1], args.hidden_size, args.ensemble)
+        self.online.to(features.device).standardise_on(market.features[:train_end])
+        self.target, self.best = copy.deepcopy(self.online), copy.deepcopy(self.online)
+        self.optimizer = torch.optim.AdamW(
+            self.online.parameters(), args.learning_rate, weight_decay=0.1, fused=True
+        )
+        # In units of a typical bar's move, rewards are near 1 for days and for minutes alike.
+        reward_unit = max(market.move[: train_end - 1].std(), 1e-4)
+        self.replay = ReplayBuffer(args.buffer_size, market, features, reward_unit)
+        self.epoch, self.epsilon = 0, args.start_e
+        self.best_score: float | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        learnt = {name: getattr(self, name).state_dict() for name in self.LEARNT}
+        progress = self.epoch, self.epsilon, self.best_score
+        return learnt | {"replay": torch.tensor(self.replay.rows), "progress": progress}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in self.LEARNT:
+            getattr(self, name).load_state_dict(state[name])
+        self.replay.add(state["replay"].numpy())
+        self.epoch, self.epsilon, self.best_score = state["progress"]
+
+
+@torch.no_grad()
+def td_target(batch: Batch, online: QNetwork, target: QNetwork, gamma: float) -> Tensor:
+    """Double DQN: the online network picks the action, the target network values it."""
+    best = online(batch.next_features, batch.next_position).argmax(dim=2, keepdim=True)
+    value = target(batch.next_features, batch.next_position).gather(2, best).squeeze(2)
+    # An episode's end is only a time limit: the market goes on, so every target bootstraps.
+    return batch.reward + gamma * value  # (ensemble, batch)
+
+
+def update(batch: Batch, agent: Agent, gamma: float, tau: float) -> dict[str, Tensor]:
+    """One gradient step towards the TD target; then the target network follows."""
+    online, target = agent.online, agent.target
+    q = online(batch.features, batch.position)[:, torch.arange(len(batch.action)), batch.action]
+    loss = F.smooth_l1_loss(q, td_target(batch, online, target, gamma))
+    agent.optimizer.zero_grad()
+    loss.backward()
+    agent.optimizer.step()
+    with torch.no_grad():
+        for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
+            follower.lerp_(leader, tau)
+    return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
+
+
+def explore(
+    agent: Agent, market: Market, features: Tensor, episodes: int, rng: np.random.Generator
+) -> float:
+    """Play epsilon-greedy episodes from random starts into replay. Returns their mean return."""
+    t = rng.integers(agent.train_end - EPISODE_BARS, size=(episodes, 1)) + np.arange(EPISODE_BARS)
+    actions = greedy(agent.online, features[t.ravel()]).reshape(*t.shape, 2)
+    random = rng.random(actions.shape) < agent.epsilon
+    actions = np.where(random, rng.integers(3, size=actions.shape), actions)
+    after = np.array([follow(episode, position=0) for episode in actions])
+    before = np.pad(after[:, :-1], [(0, 0), (1, 0)])
+    taken = np.where(before, actions[..., 1], actions[..., 0])
+    agent.replay.add(np.stack([t, before, taken], axis=2).reshape(-1, 3))
+    return market.reward(t, before, after).sum(axis=1).mean()
+
+
+def trade(network: QNetwork, features: Tensor, start: int, end: int, position: int) -> np.ndarray:
+    """The position held in each bar from start up to end, each decided at the close before."""
+    return follow(greedy(network, features[start - 1 : end - 1]), position)
+
+
+def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
+    """Walk forward, with an agent for each test period and a last one that trains on every bar.
+
+    Of the bars before its test period, an agent trains on 80% and the rest choose its checkpoint.
+    """
+    device = pick_device(args.device, auto="cpu")  # a network this small is fastest there
+    market, saved_candles = open_market(args)
+    bars = len(market.candles)
+    edges = np.linspace(bars // 2, bars, args.folds + 1).astype(int).tolist()  # of test periods
+    torch.manual_seed(args.seed)
+    train_ends = [edge * 4 // 5 for edge in edges[:-1]] + [bars]
+    features = torch.tensor(market.features.to_numpy(np.float32), device=device)
+    agents = [Agent(args, market, features, end) for end in train_ends]
+    state = argparse.Namespace(steps=0, updates=0, candles=saved_candles)
+    task = "SIMULATED" if market.source == SIMULATED else Path(market.source).stem.split()[0][:40]
+    run = Run(args, task, {f"agent{fold}": agent for fold, agent in enumerate(agents)}, state)
+    epoch_steps = args.num_envs * EPISODE_BARS
+
+    with run.training(len(agents) * args.epochs * epoch_steps, state.steps):
+        for fold, (agent, test_start) in enumerate(zip(agents, edges, strict=True)):
+            while agent.epoch < args.epochs and not run.interrupted:
+                # Seeded by fold and epoch, so a resumed run draws what an unbroken one would.
+                rng = np.random.default_rng([args.seed, fold, agent.epoch])
+                episodic_return = explore(agent, market, features, args.num_envs, rng)
+                for _ in range(args.updates):
+                    batch = agent.replay.sample(args.batch_size, rng)
+                    losses = update(batch, agent, args.gamma, args.tau)
+                state.steps += epoch_steps
+                state.updates += args.updates
+                agent.epoch += 1
+                row = {"episodic_return": episodic_return, "validation_return": None, **losses}
+                row |= {"fold": fold + 1, "epoch": agent.epoch, "epsilon": agent.epsilon}
+                agent.epsilon -= (agent.epsilon - args.end_e) / max(args.epochs - agent.epoch, 1)
+
+                # Check the greedy policy on the validation bars, and keep the best.
+                finished = agent.epoch == args.epochs
+                if test_start < bars and (finished or agent.epoch % CHECK_EVERY == 0):
+                    held = trade(agent.online, features, agent.train_end, test_start, position=0)
+                    score = math.log(market.equity(agent.train_end, held)[-1] / CASH)
+                    row["validation_return"] = score
+                    if agent.best_score is None or score >= agent.best_score:
+                        agent.best_score = score
+                        agent.best.load_state_dict(agent.online.state_dict())
+                run.log(state.steps, row)
+                if finished or run.save_due:
+                    run.save(describe_policy(agents[-1], market, args))
+        run.save(describe_policy(agents[-1], market, args))
+
+    positions: list[int] = []
+    for agent, start, end in zip(agents, edges, edges[1:], strict=False):
+        inherited = positions[-1] if positions else 0  # one account runs through all the folds
+        positions += trade(agent.best, features, start, end, inherited).tolist()
+    results = judge(market, edges, np.array(positions), args.seed, run.folder)
+    return run.folder, results | {"steps": state.steps, "updates": state.updates, **run.clock()}
+
+
+# ---- The market ----------------------------------------------------------------------------------
+
+
+def kdj(candles: pd.DataFrame) -> pd.DataFrame:
+    """KDJ(9, 3, 3): where the close lies in the last nine bars' range, smoothed once and twice."""
+    low, high = candles.low.rolling(9).min(), candles.high.rolling(9).max()
+    rsv = (100 * (candles.close - low) / (high - low)).fillna(50)
+    k = rsv.ewm(alpha=1 / 3, adjust=False).mean()
+    d = k.ewm(alpha=1 / 3, adjust=False).mean()
+    return pd.DataFrame({"K": k, "D": d, "J": 3 * k - 2 * d})
+
+
+def make_features(candles: pd.DataFrame) -> pd.DataFrame:
+    """The agent's inputs. A row may use its own bar and earlier ones, and must have no scale."""
+    bar = candles.reindex(columns=COLUMNS)  # what the file lacks is NaN
+
+    def usual(column: pd.Series) -> pd.Series:
+        return column.rolling(20, min_periods=1).mean()
+
+    ratios = {
+        "open": bar.open / bar.close.shift(),
+        "high": bar.high / bar.close,
+        "low": bar.low / bar.close,
+        "close": bar.close / bar.close.shift(),
+        "mean_price": usual(bar.high + bar.low) / 2 / bar.close,
+        "volume": bar.volume / usual(bar.volume),
+        "quote_volume": bar.quote_volume / bar.volume / bar.close,
+        "count": bar["count"] / usual(bar["count"]),
+        "taker_buy_volume": bar.taker_buy_volume / bar.volume,
+        "taker_buy_quote_volume": bar.taker_buy_quote_volume / bar.quote_volume,
+    }
+    features = pd.DataFrame({name: np.log(x.where(x > 0)) for name, x in ratios.items()})
+    features["weekend"] = (bar.index.day_of_week >= 5).astype(float)  # the time, without its trend
+    features[["K", "D", "J"]] = kdj(bar) / 100
+    return features.replace(np.inf, np.nan).dropna(axis=1, how="all")
+
+
+class Market:
+    """A decision made at the close of bar t fills at the open of bar t + 1."""
+
+    def __init__(self, candles: pd.DataFrame, source: str, fee: float, slippage: float) -> None:
+        self.candles, self.source, self.features = candles, source, make_features(candles)
+        opens, closes = candles.open.to_numpy(), candles.close.to_numpy()
+        self.gap = np.log(opens[1:] / closes[:-1])  # from close t to open t + 1
+        self.move = np.log(closes[1:] / opens[1:])  # from there to close t + 1
+        buy, sell = (1 - fee) / (1 + slippage), (1 - fee) * (1 - slippage)
+        self.cost = np.log([[1, buy], [sell, 1]])  # [position, next position]
+        self.bar_seconds = candles.index.diff().median().total_seconds()
+
+    def growth(self, t: np.ndarray, position: np.ndarray, next_position: np.ndarray) -> np.ndarray:
+        """The log change in equity from close t to close t + 1."""
+        cost = self.cost[position, next_position]
+        return position * self.gap[t] + cost + next_position * self.move[t]
+
+    def reward(self, t: np.ndarray, position: np.ndarray, next_position: np.ndarray) -> np.ndarray:
+        """What the agent is paid. Shape it freely: the backtest counts only `growth`."""
+        return self.growth(t, position, next_position)
+
+    def equity(self, start: int, positions: np.ndarray) -> np.ndarray:
+        """Equity at each close, where positions[i] is held from the open of bar start + i."""
+        t = start - 1 + np.arange(len(positions))
+        return CASH * np.exp(np.cumsum(self.growth(t, np.append(0, positions[:-1]), positions)))
+
+    def bars_per_year(self) -> float:
+        times, year = self.candles.index, 365 * 86_400
+        saturdays, sundays = (np.mean(times.day_of_week == day) for day in (5, 6))
+        if min(saturdays, sundays) > 0.1:  # it never closes, so missing bars are only missing
+            return year / self.bar_seconds
+        return year * (len(times) - 1) / (times[-1] - times[0]).total_seconds()
+
+
+def follow(actions: np.ndarray, position: int) -> np.ndarray:
+    """The position after each bar, given the action for each (bar, position before it)."""
+    positions, moves = [], NEXT_POSITION.tolist()  # lists are far quicker to index one by one
+    for action in actions.tolist():
+        position = moves[position][action[position]]
+        positions.append(position)
+    return np.array(positions)
+
+
+# ---- The verdict ---------------------------------------------------------------------------------
+
+LABELS = {"dqn": "DQN", "buy_and_hold": "Buy and hold", "kdj": "KDJ crossover", "random": "Random"}
+
+
+def bar_returns(equity: np.ndarray) -> np.ndarray:
+    before = np.append(CASH, equity[:-1])
+    return np.divide(equity, before, out=np.ones_like(equity), where=before > 0) - 1
+
+
+def drawdown(equity: np.ndarray) -> np.ndarray:
+    return equity / np.maximum.accumulate(np.maximum(equity, CASH)) - 1
+
+
+def sharpe(mean: Any, variance: Any, bars_per_year: float) -> Any:
+    """Annualised, with no risk-free rate. An account that never moves scores 0."""
+    return mean * np.sqrt(bars_per_year / np.maximum(variance, 1e-18))
+
+
+def measure(equity: np.ndarray, positions: np.ndarray, bars_per_year: float) -> dict[str, Any]:
+    returns, growth = bar_returns(equity), float(equity[-1] / CASH)
+    yearly_log_growth = math.log(max(growth, 1e-300)) * bars_per_year / len(equity)
+    return {
+        "total_return": growth - 1,
+        "cagr": math.expm1(min(yearly_log_growth, 700)),  # a few lucky minutes would overflow
+        "sharpe": float(sharpe(returns.mean(), returns.var(ddof=1), bars_per_year)),
+        "max_drawdown": float(drawdown(equity).min()),
+        "trades": int(np.count_nonzero(np.diff(positions, prepend=0))),
+        "exposure": float(positions.mean()),
+    }
+
+
+def sharpe_interval(
+    equity: np.ndarray, rival: np.ndarray, bars_per_year: float, rng: np.random.Generator
+) -> list[float]:
+    """A 95% interval for the Sharpe ratio's lead over a rival's, by circular block bootstrap.
+
+    Blocks keep calm and wild spells whole, and both accounts are resampled on the same bars.
+    """
+    returns = np.stack([bar_returns(equity), bar_returns(rival)], axis=1)
+    length = round(2 * len(returns) ** (1 / 3))
+    moments = np.stack([returns, returns**2], axis=1)  # (bar, moment, account)
+    sums = np.concatenate([moments, moments[:length]]).cumsum(axis=0)
+    blocks = (sums[length:] - sums[:-length]) / length  # the means of every possible block
+    draws = (rng.integers(len(blocks), size=len(returns) // length) for _ in range(2000))
+    mean, square = np.stack([blocks[draw].mean(axis=0) for draw in draws], axis=1)
+    ours, theirs = sharpe(mean, square - mean**2, bars_per_year).T
+    return np.percentile(ours - theirs, [2.5, 97.5]).tolist()
+
+
+def random_positions(market: Market, start: int, like: np.ndarray, rng: np.random.Generator) -> Any:
+    """As many fills as the agent made, at random bars: the middle outcome of 21 tries."""
+    fills = np.count_nonzero(np.diff(like, prepend=0))
+    flips = np.arange(len(like)) < fills
+    tries = [(rng.permutation(flips).cumsum() % 2).astype(np.int8) for _ in range(21)]
+    return sorted(tries, key=lambda positions: market.equity(start, positions)[-1])[10]
+
+
+def judge(
+    market: Market, edges: list[int], positions: np.ndarray, seed: int, folder: Path
+) -> dict[str, Any]:
+    """Set the agent's test positions against the baselines; write backtest.csv and report.png."""
+    start, rng, yearly = edges[0], np.random.default_rng(seed), market.bars_per_year()
+    lines = kdj(market.candles)[start - 1 : -1]
+    held = {
+        "dqn": positions,
+        "buy_and_hold": np.ones_like(positions),
+        "kdj": (lines.K > lines.D).to_numpy(int),
+        "random": random_positions(market, start, positions, rng),
+    }
+    equity = {name: market.equity(start, held[name]) for name in held}
+    strategies = {name: measure(equity[name], held[name], yearly) for name in held}
+    lead = strategies["dqn"]["sharpe"] - strategies["buy_and_hold"]["sharpe"]
+    low, high = sharpe_interval(equity["dqn"], equity["buy_and_hold"], yearly, rng)
+    finding = "No evidence of an edge over holding"
+    if low > 0 or high < 0:
+        finding = f"The agent {'beat' if low > 0 else 'did worse than'} holding on these bars"
+    verdict = f"{finding}: Sharpe difference {lead:+.2f}, 95% interval {low:+.2f} to {high:+.2f}."
+
+    test = market.candles[start:][["open", "close"]]
+    test = test.assign(position=positions, equity=equity["dqn"])
+    with atomic(folder / "backtest.csv") as file:
+        test.to_csv(file)
+    results = {
+        "source": market.source,
+        "simulated": market.source == SIMULATED,
+        "test_start": test.index[0].isoformat(),
+        "test_end": test.index[-1].isoformat(),
+        "test_bars": len(test),
+        "bars_per_year": yearly,
+        "strategies": strategies,
+        "sharpe_difference": {"estimate": lead, "low": low, "high": high},
+        "beats_hold": low > 0,
+        "verdict": verdict,
+    }
+    draw_report(folder / "report.png", test, equity, [edge - start for edge in edges], results)
+    return results
+
+
+# ==== Nothing below this line needs reading in order to change what is above it ===================
+
+
 # ---- Candles from a file -------------------------------------------------------------------------
 
 # Each column, in Binance's order, and the letters of the headings that mean it, best first.
@@ -489,77 +878,6 @@ def get_candles(args: argparse.Namespace, may_simulate: bool) -> tuple[pd.DataFr
         return simulate_candles(2400), SIMULATED
 
 
-# ---- The market ----------------------------------------------------------------------------------
-
-
-def kdj(candles: pd.DataFrame) -> pd.DataFrame:
-    """KDJ(9, 3, 3): where the close lies in the last nine bars' range, smoothed once and twice."""
-    low, high = candles.low.rolling(9).min(), candles.high.rolling(9).max()
-    rsv = (100 * (candles.close - low) / (high - low)).fillna(50)
-    k = rsv.ewm(alpha=1 / 3, adjust=False).mean()
-    d = k.ewm(alpha=1 / 3, adjust=False).mean()
-    return pd.DataFrame({"K": k, "D": d, "J": 3 * k - 2 * d})
-
-
-def make_features(candles: pd.DataFrame) -> pd.DataFrame:
-    """The agent's inputs. A row may use its own bar and earlier ones, and must have no scale."""
-    bar = candles.reindex(columns=COLUMNS)  # what the file lacks is NaN
-
-    def usual(column: pd.Series) -> pd.Series:
-        return column.rolling(20, min_periods=1).mean()
-
-    ratios = {
-        "open": bar.open / bar.close.shift(),
-        "high": bar.high / bar.close,
-        "low": bar.low / bar.close,
-        "close": bar.close / bar.close.shift(),
-        "mean_price": usual(bar.high + bar.low) / 2 / bar.close,
-        "volume": bar.volume / usual(bar.volume),
-        "quote_volume": bar.quote_volume / bar.volume / bar.close,
-        "count": bar["count"] / usual(bar["count"]),
-        "taker_buy_volume": bar.taker_buy_volume / bar.volume,
-        "taker_buy_quote_volume": bar.taker_buy_quote_volume / bar.quote_volume,
-    }
-    features = pd.DataFrame({name: np.log(x.where(x > 0)) for name, x in ratios.items()})
-    features["weekend"] = (bar.index.day_of_week >= 5).astype(float)  # the time, without its trend
-    features[["K", "D", "J"]] = kdj(bar) / 100
-    return features.replace(np.inf, np.nan).dropna(axis=1, how="all")
-
-
-class Market:
-    """A decision made at the close of bar t fills at the open of bar t + 1."""
-
-    def __init__(self, candles: pd.DataFrame, source: str, fee: float, slippage: float) -> None:
-        self.candles, self.source, self.features = candles, source, make_features(candles)
-        opens, closes = candles.open.to_numpy(), candles.close.to_numpy()
-        self.gap = np.log(opens[1:] / closes[:-1])  # from close t to open t + 1
-        self.move = np.log(closes[1:] / opens[1:])  # from there to close t + 1
-        buy, sell = (1 - fee) / (1 + slippage), (1 - fee) * (1 - slippage)
-        self.cost = np.log([[1, buy], [sell, 1]])  # [position, next position]
-        self.bar_seconds = candles.index.diff().median().total_seconds()
-
-    def growth(self, t: np.ndarray, position: np.ndarray, next_position: np.ndarray) -> np.ndarray:
-        """The log change in equity from close t to close t + 1."""
-        cost = self.cost[position, next_position]
-        return position * self.gap[t] + cost + next_position * self.move[t]
-
-    def reward(self, t: np.ndarray, position: np.ndarray, next_position: np.ndarray) -> np.ndarray:
-        """What the agent is paid. Shape it freely: the backtest counts only `growth`."""
-        return self.growth(t, position, next_position)
-
-    def equity(self, start: int, positions: np.ndarray) -> np.ndarray:
-        """Equity at each close, where positions[i] is held from the open of bar start + i."""
-        t = start - 1 + np.arange(len(positions))
-        return CASH * np.exp(np.cumsum(self.growth(t, np.append(0, positions[:-1]), positions)))
-
-    def bars_per_year(self) -> float:
-        times, year = self.candles.index, 365 * 86_400
-        saturdays, sundays = (np.mean(times.day_of_week == day) for day in (5, 6))
-        if min(saturdays, sundays) > 0.1:  # it never closes, so missing bars are only missing
-            return year / self.bar_seconds
-        return year * (len(times) - 1) / (times[-1] - times[0]).total_seconds()
-
-
 def open_market(args: argparse.Namespace) -> tuple[Market, dict[str, Any]]:
     """The market, and its candles for the checkpoint: a resumed run must see the same bars."""
     if args.resume and (path := Path(args.resume, "checkpoint.pt")).exists():
@@ -581,222 +899,6 @@ def open_market(args: argparse.Namespace) -> tuple[Market, dict[str, Any]]:
             f"{args.folds} needs {needed:,}. Use a longer history or shorter bars"
         )
     return Market(candles, saved["source"], args.fee, args.slippage), saved
-
-
-def follow(actions: np.ndarray, position: int) -> np.ndarray:
-    """The position after each bar, given the action for each (bar, position before it)."""
-    positions, moves = [], NEXT_POSITION.tolist()  # lists are far quicker to index one by one
-    for action in actions.tolist():
-        position = moves[position][action[position]]
-        positions.append(position)
-    return np.array(positions)
-
-
-# ---- Network -------------------------------------------------------------------------------------
-
-
-class QNetwork(nn.Module):
-    """Several small networks on one batch axis. Their mean is far steadier than any one of them."""
-
-    def __init__(self, num_features: int, hidden_size: int, ensemble: int) -> None:
-        super().__init__()
-        self.mean = nn.Buffer(torch.zeros(num_features))
-        self.std = nn.Buffer(torch.ones(num_features))
-        sizes = [num_features + 1, hidden_size, hidden_size, 3]
-        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
-        for inputs, outputs in itertools.pairwise(sizes):
-            self.weights.append((2 * torch.rand(ensemble, inputs, outputs) - 1) / inputs**0.5)
-            self.biases.append(torch.zeros(ensemble, 1, outputs))
-
-    def standardise_on(self, features: pd.DataFrame) -> None:
-        self.mean.copy_(torch.tensor(features.mean().to_numpy()).nan_to_num())
-        std = torch.tensor(features.std().to_numpy())
-        self.std.copy_(torch.where(std > 1e-6, std, 1e9))  # what never varied is never heeded
-
-    def forward(self, features: Tensor, position: Tensor) -> Tensor:
-        """(batch, features) and (batch,) to (ensemble, batch, action)."""
-        scaled = ((features - self.mean) / self.std).nan_to_num().clamp(-5, 5)
-        x = torch.cat([scaled, 2 * position[:, None] - 1], dim=1)
-        x = x.expand(len(self.weights[0]), -1, -1)
-        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            x = torch.baddbmm(bias, x.relu() if layer else x, weight)
-        return x
-
-
-@torch.no_grad()
-def greedy(network: QNetwork, features: Tensor) -> np.ndarray:
-    """The best action for each (bar, position). Prices ignore the agent, so one pass serves all."""
-    actions = []
-    for chunk in features.split(400):  # small enough to stay in the cache
-        positions = torch.arange(2, device=chunk.device).repeat(len(chunk))
-        values = network(chunk.repeat_interleave(2, dim=0), positions).mean(dim=0)
-        actions.append(values.argmax(dim=1).view(-1, 2))
-    return torch.cat(actions).cpu().numpy()
-
-
-# ---- Replay --------------------------------------------------------------------------------------
-
-
-class Batch(NamedTuple):
-    features: Tensor
-    position: Tensor
-    action: Tensor
-    reward: Tensor
-    next_features: Tensor
-    next_position: Tensor
-
-
-class ReplayBuffer:
-    """The newest rows of (bar, position, action). The market knows the rest of a transition."""
-
-    def __init__(self, size: int, market: Market, features: Tensor, reward_unit: float) -> None:
-        self.size, self.market, self.features, self.unit = size, market, features, reward_unit
-        self.rows = np.zeros((0, 3), np.int32)
-
-    def add(self, rows: np.ndarray) -> None:
-        self.rows = np.concatenate([self.rows, rows], dtype=np.int32)[-self.size :]
-
-    def sample(self, count: int, rng: np.random.Generator) -> Batch:
-        t, position, action = self.rows[rng.integers(len(self.rows), size=count)].T.astype(int)
-        after = NEXT_POSITION[position, action]
-        reward = (self.market.reward(t, position, after) / self.unit).astype(np.float32)
-        fields = self.features[t], position, action, reward, self.features[t + 1], after
-        return Batch(*(torch.as_tensor(field, device=self.features.device) for field in fields))
-
-
-# ---- Learning ------------------------------------------------------------------------------------
-
-
-class Agent:
-    """What one fold learns, from the bars before `train_end` alone."""
-
-    LEARNT = ("online", "target", "best", "optimizer")
-
-    def __init__(
-        self, args: argparse.Namespace, market: Market, features: Tensor, train_end: int
-    ) -> None:
-        self.train_end = train_end
-        self.online = QNetwork(features.shape[1], args.hidden_size, args.ensemble)
-        self.online.to(features.device).standardise_on(market.features[:train_end])
-        self.target, self.best = copy.deepcopy(self.online), copy.deepcopy(self.online)
-        self.optimizer = torch.optim.AdamW(
-            self.online.parameters(), args.learning_rate, weight_decay=0.1, fused=True
-        )
-        # In units of a typical bar's move, rewards are near 1 for days and for minutes alike.
-        reward_unit = max(market.move[: train_end - 1].std(), 1e-4)
-        self.replay = ReplayBuffer(args.buffer_size, market, features, reward_unit)
-        self.epoch, self.epsilon = 0, args.start_e
-        self.best_score: float | None = None
-
-    def state_dict(self) -> dict[str, Any]:
-        learnt = {name: getattr(self, name).state_dict() for name in self.LEARNT}
-        progress = self.epoch, self.epsilon, self.best_score
-        return learnt | {"replay": torch.tensor(self.replay.rows), "progress": progress}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in self.LEARNT:
-            getattr(self, name).load_state_dict(state[name])
-        self.replay.add(state["replay"].numpy())
-        self.epoch, self.epsilon, self.best_score = state["progress"]
-
-
-@torch.no_grad()
-def td_target(batch: Batch, online: QNetwork, target: QNetwork, gamma: float) -> Tensor:
-    """Double DQN: the online network picks the action, the target network values it."""
-    best = online(batch.next_features, batch.next_position).argmax(dim=2, keepdim=True)
-    value = target(batch.next_features, batch.next_position).gather(2, best).squeeze(2)
-    # An episode's end is only a time limit: the market goes on, so every target bootstraps.
-    return batch.reward + gamma * value  # (ensemble, batch)
-
-
-def update(batch: Batch, agent: Agent, gamma: float, tau: float) -> dict[str, Tensor]:
-    """One gradient step towards the TD target; then the target network follows."""
-    online, target = agent.online, agent.target
-    q = online(batch.features, batch.position)[:, torch.arange(len(batch.action)), batch.action]
-    loss = F.smooth_l1_loss(q, td_target(batch, online, target, gamma))
-    agent.optimizer.zero_grad()
-    loss.backward()
-    agent.optimizer.step()
-    with torch.no_grad():
-        for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
-            follower.lerp_(leader, tau)
-    return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
-
-
-def explore(
-    agent: Agent, market: Market, features: Tensor, episodes: int, rng: np.random.Generator
-) -> float:
-    """Play epsilon-greedy episodes from random starts into replay. Returns their mean return."""
-    t = rng.integers(agent.train_end - EPISODE_BARS, size=(episodes, 1)) + np.arange(EPISODE_BARS)
-    actions = greedy(agent.online, features[t.ravel()]).reshape(*t.shape, 2)
-    random = rng.random(actions.shape) < agent.epsilon
-    actions = np.where(random, rng.integers(3, size=actions.shape), actions)
-    after = np.array([follow(episode, position=0) for episode in actions])
-    before = np.pad(after[:, :-1], [(0, 0), (1, 0)])
-    taken = np.where(before, actions[..., 1], actions[..., 0])
-    agent.replay.add(np.stack([t, before, taken], axis=2).reshape(-1, 3))
-    return market.reward(t, before, after).sum(axis=1).mean()
-
-
-def trade(network: QNetwork, features: Tensor, start: int, end: int, position: int) -> np.ndarray:
-    """The position held in each bar from start up to end, each decided at the close before."""
-    return follow(greedy(network, features[start - 1 : end - 1]), position)
-
-
-def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
-    """Walk forward, with an agent for each test period and a last one that trains on every bar.
-
-    Of the bars before its test period, an agent trains on 80% and the rest choose its checkpoint.
-    """
-    device = pick_device(args.device, auto="cpu")  # a network this small is fastest there
-    market, saved_candles = open_market(args)
-    bars = len(market.candles)
-    edges = np.linspace(bars // 2, bars, args.folds + 1).astype(int).tolist()  # of test periods
-    torch.manual_seed(args.seed)
-    train_ends = [edge * 4 // 5 for edge in edges[:-1]] + [bars]
-    features = torch.tensor(market.features.to_numpy(np.float32), device=device)
-    agents = [Agent(args, market, features, end) for end in train_ends]
-    state = argparse.Namespace(steps=0, updates=0, candles=saved_candles)
-    task = "SIMULATED" if market.source == SIMULATED else Path(market.source).stem.split()[0][:40]
-    run = Run(args, task, {f"agent{fold}": agent for fold, agent in enumerate(agents)}, state)
-    epoch_steps = args.num_envs * EPISODE_BARS
-
-    with run.training(len(agents) * args.epochs * epoch_steps, state.steps):
-        for fold, (agent, test_start) in enumerate(zip(agents, edges, strict=True)):
-            while agent.epoch < args.epochs and not run.interrupted:
-                # Seeded by fold and epoch, so a resumed run draws what an unbroken one would.
-                rng = np.random.default_rng([args.seed, fold, agent.epoch])
-                episodic_return = explore(agent, market, features, args.num_envs, rng)
-                for _ in range(args.updates):
-                    batch = agent.replay.sample(args.batch_size, rng)
-                    losses = update(batch, agent, args.gamma, args.tau)
-                state.steps += epoch_steps
-                state.updates += args.updates
-                agent.epoch += 1
-                row = {"episodic_return": episodic_return, "validation_return": None, **losses}
-                row |= {"fold": fold + 1, "epoch": agent.epoch, "epsilon": agent.epsilon}
-                agent.epsilon -= (agent.epsilon - args.end_e) / max(args.epochs - agent.epoch, 1)
-
-                # Check the greedy policy on the validation bars, and keep the best.
-                finished = agent.epoch == args.epochs
-                if test_start < bars and (finished or agent.epoch % CHECK_EVERY == 0):
-                    held = trade(agent.online, features, agent.train_end, test_start, position=0)
-                    score = math.log(market.equity(agent.train_end, held)[-1] / CASH)
-                    row["validation_return"] = score
-                    if agent.best_score is None or score >= agent.best_score:
-                        agent.best_score = score
-                        agent.best.load_state_dict(agent.online.state_dict())
-                run.log(state.steps, row)
-                if finished or run.save_due:
-                    run.save(describe_policy(agents[-1], market, args))
-        run.save(describe_policy(agents[-1], market, args))
-
-    positions: list[int] = []
-    for agent, start, end in zip(agents, edges, edges[1:], strict=False):
-        inherited = positions[-1] if positions else 0  # one account runs through all the folds
-        positions += trade(agent.best, features, start, end, inherited).tolist()
-    results = judge(market, edges, np.array(positions), args.seed, run.folder)
-    return run.folder, results | {"steps": state.steps, "updates": state.updates, **run.clock()}
 
 
 # ---- Evaluation and prediction, with the last model ----------------------------------------------
@@ -892,103 +994,7 @@ def predict(args: argparse.Namespace) -> None:
     print("This is a model's output and not advice. No order was placed.")
 
 
-# ---- The verdict ---------------------------------------------------------------------------------
-
-LABELS = {"dqn": "DQN", "buy_and_hold": "Buy and hold", "kdj": "KDJ crossover", "random": "Random"}
-
-
-def bar_returns(equity: np.ndarray) -> np.ndarray:
-    before = np.append(CASH, equity[:-1])
-    return np.divide(equity, before, out=np.ones_like(equity), where=before > 0) - 1
-
-
-def drawdown(equity: np.ndarray) -> np.ndarray:
-    return equity / np.maximum.accumulate(np.maximum(equity, CASH)) - 1
-
-
-def sharpe(mean: Any, variance: Any, bars_per_year: float) -> Any:
-    """Annualised, with no risk-free rate. An account that never moves scores 0."""
-    return mean * np.sqrt(bars_per_year / np.maximum(variance, 1e-18))
-
-
-def measure(equity: np.ndarray, positions: np.ndarray, bars_per_year: float) -> dict[str, Any]:
-    returns, growth = bar_returns(equity), float(equity[-1] / CASH)
-    yearly_log_growth = math.log(max(growth, 1e-300)) * bars_per_year / len(equity)
-    return {
-        "total_return": growth - 1,
-        "cagr": math.expm1(min(yearly_log_growth, 700)),  # a few lucky minutes would overflow
-        "sharpe": float(sharpe(returns.mean(), returns.var(ddof=1), bars_per_year)),
-        "max_drawdown": float(drawdown(equity).min()),
-        "trades": int(np.count_nonzero(np.diff(positions, prepend=0))),
-        "exposure": float(positions.mean()),
-    }
-
-
-def sharpe_interval(
-    equity: np.ndarray, rival: np.ndarray, bars_per_year: float, rng: np.random.Generator
-) -> list[float]:
-    """A 95% interval for the Sharpe ratio's lead over a rival's, by circular block bootstrap.
-
-    Blocks keep calm and wild spells whole, and both accounts are resampled on the same bars.
-    """
-    returns = np.stack([bar_returns(equity), bar_returns(rival)], axis=1)
-    length = round(2 * len(returns) ** (1 / 3))
-    moments = np.stack([returns, returns**2], axis=1)  # (bar, moment, account)
-    sums = np.concatenate([moments, moments[:length]]).cumsum(axis=0)
-    blocks = (sums[length:] - sums[:-length]) / length  # the means of every possible block
-    draws = (rng.integers(len(blocks), size=len(returns) // length) for _ in range(2000))
-    mean, square = np.stack([blocks[draw].mean(axis=0) for draw in draws], axis=1)
-    ours, theirs = sharpe(mean, square - mean**2, bars_per_year).T
-    return np.percentile(ours - theirs, [2.5, 97.5]).tolist()
-
-
-def random_positions(market: Market, start: int, like: np.ndarray, rng: np.random.Generator) -> Any:
-    """As many fills as the agent made, at random bars: the middle outcome of 21 tries."""
-    fills = np.count_nonzero(np.diff(like, prepend=0))
-    flips = np.arange(len(like)) < fills
-    tries = [(rng.permutation(flips).cumsum() % 2).astype(np.int8) for _ in range(21)]
-    return sorted(tries, key=lambda positions: market.equity(start, positions)[-1])[10]
-
-
-def judge(
-    market: Market, edges: list[int], positions: np.ndarray, seed: int, folder: Path
-) -> dict[str, Any]:
-    """Set the agent's test positions against the baselines; write backtest.csv and report.png."""
-    start, rng, yearly = edges[0], np.random.default_rng(seed), market.bars_per_year()
-    lines = kdj(market.candles)[start - 1 : -1]
-    held = {
-        "dqn": positions,
-        "buy_and_hold": np.ones_like(positions),
-        "kdj": (lines.K > lines.D).to_numpy(int),
-        "random": random_positions(market, start, positions, rng),
-    }
-    equity = {name: market.equity(start, held[name]) for name in held}
-    strategies = {name: measure(equity[name], held[name], yearly) for name in held}
-    lead = strategies["dqn"]["sharpe"] - strategies["buy_and_hold"]["sharpe"]
-    low, high = sharpe_interval(equity["dqn"], equity["buy_and_hold"], yearly, rng)
-    finding = "No evidence of an edge over holding"
-    if low > 0 or high < 0:
-        finding = f"The agent {'beat' if low > 0 else 'did worse than'} holding on these bars"
-    verdict = f"{finding}: Sharpe difference {lead:+.2f}, 95% interval {low:+.2f} to {high:+.2f}."
-
-    test = market.candles[start:][["open", "close"]]
-    test = test.assign(position=positions, equity=equity["dqn"])
-    with atomic(folder / "backtest.csv") as file:
-        test.to_csv(file)
-    results = {
-        "source": market.source,
-        "simulated": market.source == SIMULATED,
-        "test_start": test.index[0].isoformat(),
-        "test_end": test.index[-1].isoformat(),
-        "test_bars": len(test),
-        "bars_per_year": yearly,
-        "strategies": strategies,
-        "sharpe_difference": {"estimate": lead, "low": low, "high": high},
-        "beats_hold": low > 0,
-        "verdict": verdict,
-    }
-    draw_report(folder / "report.png", test, equity, [edge - start for edge in edges], results)
-    return results
+# ---- The report ----------------------------------------------------------------------------------
 
 
 def draw_report(
