@@ -144,6 +144,477 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     return args
 
 
+# ---- Network -------------------------------------------------------------------------------------
+
+Action = tuple[int, ...]  # (move, act)
+Policy = Callable[[np.ndarray], Action]  # from (STACK, 3, HEIGHT, WIDTH) uint8, oldest frame first
+
+
+class QNetwork(nn.Module):
+    """Frames (batch, STACK, 3, *CROP) to one (batch, choices) tensor of values for each branch."""
+
+    def __init__(self, branches: list[int], channels: int) -> None:
+        super().__init__()
+        # Seen from the side, a fight turns on horizontal distance. So the picture is cut down to
+        # five bands, and then to one row that keeps its detail: cheap, and quick to learn from.
+        self.shrink = nn.Sequential(
+            nn.Conv2d(STACK * 3, channels // 2, 3, stride=3),
+            nn.MaxPool2d((3, 1), ceil_mode=True),
+            nn.ReLU(),
+            nn.Conv2d(channels // 2, channels, (math.ceil(CROP[0] // 3 / 3), 9), padding=(0, 4)),
+        )
+        self.residual = nn.Sequential(
+            nn.ReLU(),
+            nn.Conv2d(channels, channels, (1, 3), padding="same"),
+            nn.ReLU(),
+            nn.Conv2d(channels, channels, (1, 3), padding="same", dilation=(1, 5)),
+        )
+        hidden = 8 * channels
+        # Keeping only each feature's strongest place makes a lesson hold all over the screen.
+        self.dense = nn.Sequential(
+            nn.ReLU(),
+            nn.Conv2d(channels, 4 * channels, 1),
+            nn.AdaptiveMaxPool2d(1),
+            nn.Flatten(),
+            nn.Linear(4 * channels, hidden),
+            nn.LayerNorm(hidden),
+            nn.ReLU(),
+        )
+        self.value = nn.Linear(hidden, 1)
+        self.advantages = nn.ModuleList(nn.Linear(hidden, choices) for choices in branches)
+        for head in (self.value, *self.advantages):
+            nn.init.zeros_(head.weight)  # or the trunk's first lesson is to hush their noise
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, frames: Tensor) -> list[Tensor]:
+        x = self.shrink(frames.flatten(1, 2).float().sub_(64).div_(32))
+        x = self.dense(x + self.residual(x))
+        value, advantages = self.value(x), [head(x) for head in self.advantages]
+        return [value + each - each.mean(dim=1, keepdim=True) for each in advantages]
+
+
+@torch.no_grad()
+def greedy(network: QNetwork, obs: np.ndarray) -> Action:
+    device = next(network.parameters()).device
+    middle = torch.tensor(obs[None, ..., SHIFT:-SHIFT, SHIFT:-SHIFT], device=device)
+    return tuple(int(q.argmax()) for q in network(middle))
+
+
+# ---- Learning ------------------------------------------------------------------------------------
+
+SETTLING = 0.4  # over this last share of the budget, the learning rate falls linearly
+LAST_RATE = 0.1  # to this share of its first value
+
+
+@torch.no_grad()
+def td_target(batch: Batch, online: QNetwork, target: QNetwork) -> Tensor:
+    """Double DQN: each online branch picks its part of the action, the target network values it."""
+    best = torch.stack([q.argmax(dim=1) for q in online(batch.next_obs)], dim=1)
+    # discount is 0 after a win or a loss but not after a time limit, where the state lives on.
+    return batch.reward + batch.discount * action_value(target(batch.next_obs), best)
+
+
+def action_value(values: list[Tensor], action: Tensor) -> Tensor:
+    """The mean of what each branch says of its own part of the action: (batch,)."""
+    parts = [q.gather(1, action[:, [k]]) for k, q in enumerate(values)]
+    return torch.cat(parts, dim=1).mean(dim=1)
+
+
+def update(
+    batch: Batch, online: QNetwork, target: QNetwork, optimizer: torch.optim.Optimizer, tau: float
+) -> dict[str, Tensor]:
+    """One gradient step towards the TD target; then the target network follows."""
+    q = action_value(online(batch.obs), batch.action)
+    loss = F.smooth_l1_loss(q, td_target(batch, online, target))
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    with torch.no_grad():
+        for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
+            follower.lerp_(leader, tau)
+    return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
+
+
+# ---- Replay --------------------------------------------------------------------------------------
+
+
+class Batch(NamedTuple):
+    obs: Tensor
+    action: Tensor  # (batch, branches)
+    reward: Tensor  # the discounted sum of up to n rewards
+    next_obs: Tensor  # the observation after the last of them
+    discount: Tensor  # what the value of next_obs counts for
+
+
+class ReplayBuffer:
+    """A ring of whole fights. Each frame is stored once, and stacks are put together on demand."""
+
+    def __init__(self, size: int, n_step: int, gamma: float) -> None:
+        self.columns: dict[str, np.ndarray] = {
+            "frame": np.zeros((size, 3, HEIGHT, WIDTH), np.uint8),
+            "action": np.zeros((size, 2), np.int64),
+            "reward": np.zeros(size, np.float32),
+            "discount": np.zeros(size, np.float32),
+            "age": np.zeros(size, np.int64),  # steps since the fight began
+            "ahead": np.zeros(size, np.int64),  # steps to next_obs; 0 where no transition starts
+        }
+        self.size, self.n_step, self.gamma, self.added = size, n_step, gamma, 0
+        self.starts = np.zeros(0, np.int64)  # the rows that can be sampled
+
+    def add(self, episode: Episode) -> None:
+        steps = len(episode.actions)
+        age = np.arange(steps + 1)
+        ahead = np.minimum(self.n_step, steps - age)
+        rewards = np.pad(episode.rewards, (0, self.n_step))
+        fields = {
+            "frame": np.stack(episode.frames),
+            "action": np.pad(episode.actions, ((0, 1), (0, 0))),
+            "reward": np.correlate(rewards, self.gamma ** np.arange(self.n_step)),
+            "discount": np.where(episode.terminated & (age + ahead == steps), 0, self.gamma**ahead),
+            "age": age,
+            "ahead": ahead,
+        }
+        rows = (self.added + age) % self.size
+        for name, field in fields.items():
+            self.columns[name][rows[-self.size :]] = field[-self.size :]
+        self.added += steps + 1
+        # The oldest rows have just lost the earlier frames of their stacks.
+        self.columns["ahead"][(self.added + np.arange(STACK - 1)) % self.size] = 0
+        self.starts = np.flatnonzero(self.columns["ahead"])
+
+    def stacks(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Each stack is cropped at a random shift, so that no frame can be learnt by heart."""
+        # A fight's first frame stands in for those before it, as it does in `play`.
+        back = np.minimum(np.arange(STACK)[::-1, None], self.columns["age"][rows])
+        crops = np.lib.stride_tricks.sliding_window_view(self.columns["frame"], CROP, axis=(2, 3))
+        top, left = rng.integers(2 * SHIFT + 1, size=(2, len(rows)))
+        frames = crops[(rows - back) % self.size, :, top, left]  # (STACK, batch, 3, *CROP)
+        # Convolutions want the channels last in memory, and NumPy is far faster at that than torch.
+        planes = [frame[:, colour] for frame in frames for colour in range(3)]
+        return np.stack(planes, axis=-1).transpose(0, 3, 1, 2).reshape(-1, STACK, 3, *CROP)
+
+    def sample(self, count: int, rng: np.random.Generator, device: torch.device) -> Batch:
+        rows = rng.choice(self.starts, count)
+        next_rows = (rows + self.columns["ahead"][rows]) % self.size
+        obs, next_obs = self.stacks(rows, rng), self.stacks(next_rows, rng)
+        action, reward, discount = (self.columns[k][rows] for k in ("action", "reward", "discount"))
+        fields = obs, action, reward, next_obs, discount
+        return Batch(*(torch.from_numpy(field).to(device) for field in fields))
+
+    def state_dict(self) -> dict[str, Any]:
+        filled = {name: torch.from_numpy(rows[: self.added]) for name, rows in self.columns.items()}
+        return {"added": self.added, **filled}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.added = state["added"]
+        for name, column in self.columns.items():
+            column[: self.added] = state[name].numpy()
+        self.starts = np.flatnonzero(self.columns["ahead"])
+
+
+# ---- Training ------------------------------------------------------------------------------------
+
+
+def train(args: argparse.Namespace, env: BossFight) -> tuple[Path, dict[str, Any]]:
+    device = pick_device(args.device, auto="cuda")
+    torch.manual_seed(args.seed)
+    np.empty(30 << 20, np.uint8)  # once it has freed this much, glibc reuses each update's memory
+    shape = env.branches, args.channels
+    online = QNetwork(*shape).to(device)
+    target, best = copy.deepcopy(online), copy.deepcopy(online)
+    optimizer = torch.optim.Adam(online.parameters(), args.learning_rate, fused=True)
+    replay = ReplayBuffer(args.buffer_size, args.n_step, args.gamma)
+    parts = {"online": online, "target": target, "best": best, "adam": optimizer, "replay": replay}
+    state = argparse.Namespace(steps=0, updates=0, epsilon=args.start_e, best_return=None)
+    state.progress = 0.0  # the share of the budget that is spent
+    run = Run(args, env.name, parts, state)
+
+    rng = np.random.default_rng([args.seed, state.steps])
+    losses: dict[str, Any] = {"td_loss": None, "q_values": None}
+    update_seconds = deque([math.inf], maxlen=20)  # none goes into a wait until 20 are timed
+    exploring_steps = max(args.exploration_fraction * args.total_timesteps, 1)
+    epsilon_drop = (args.start_e - args.end_e) / exploring_steps
+
+    def explore(obs: np.ndarray) -> Action:
+        state.steps += 1
+        state.epsilon = max(state.epsilon - epsilon_drop, args.end_e)
+        action = list(greedy(online, obs))
+        for branch, choices in enumerate(env.branches):
+            if rng.random() < state.epsilon:
+                action[branch] = int(rng.integers(choices))
+        return tuple(action)
+
+    def update_owed() -> bool:
+        owed = (state.steps - args.learning_starts) // args.train_frequency
+        return state.updates < owed and len(replay.starts) > 0
+
+    def learn() -> None:
+        began = time.perf_counter()
+        # With max, a resume with a larger budget cannot raise the rate again.
+        state.progress = max(state.progress, state.steps / args.total_timesteps)
+        decay = min(max((1 - state.progress) / SETTLING, LAST_RATE), 1)
+        optimizer.param_groups[0]["lr"] = args.learning_rate * decay
+        batch = replay.sample(args.batch_size, rng, device)
+        losses.update(update(batch, online, target, optimizer, args.tau))
+        state.updates += 1
+        update_seconds.append(time.perf_counter() - began)
+
+    def idle(spare: float) -> None:
+        """Use a wait for an update only if a slow one would fit. The rest come after the fight."""
+        if run.interrupted:
+            raise BrokenFight("interrupted")
+        if spare > 1.5 * max(update_seconds) and update_owed():
+            learn()
+
+    def save() -> None:
+        run.save({"shape": shape, "q": best.state_dict()})
+
+    env.idle, env.folder = idle, run.folder
+    with run.training(args.total_timesteps, state.steps):
+        while state.steps < args.total_timesteps and not run.interrupted:
+            try:
+                limit = min(MAX_FIGHT_STEPS, args.total_timesteps - state.steps)
+                episode = play(env, explore, limit)
+            except Exception:  # the game has gone wrong, but the night's learning has not
+                save()
+                run.draw_curves()
+                run.say_how_to_resume()
+                raise
+            if episode is None:
+                continue
+            replay.add(episode)
+            while update_owed() and not run.interrupted:
+                learn()
+
+            figures = {"episodic_return": sum(episode.rewards), "won": episode.won, **losses}
+            length = len(episode.actions)
+            run.log(state.steps, figures | {"episodic_length": length, "epsilon": state.epsilon})
+            # Keep the target network, a running mean of the weights, from the best 30 fights.
+            score = float(np.mean([row["episodic_return"] for row in run.rows[-30:]]))
+            if len(run.rows) <= 30 or score >= state.best_return:
+                state.best_return = score
+                best.load_state_dict(target.state_dict())
+            if run.save_due:
+                save()
+        save()
+
+    if state.updates == 0:
+        raise UsageError("every fight was dropped, so nothing was learnt: raise --total-timesteps")
+    env.idle = lambda spare: None
+    totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
+    return run.folder, {"best_training_return": state.best_return, **totals}
+
+
+# ---- Environment ---------------------------------------------------------------------------------
+
+
+class Referee:
+    """Turns one fight's HUD readings into rewards and an outcome. No single frame is believed."""
+
+    BOSS_REWARD, MASK_REWARD, END_REWARD = 25.0, 2.0, 1.0  # for the whole bar; for each mask
+    WORST_BLOW = 2  # masks
+
+    def __init__(self, masks: int) -> None:
+        self.masks, self.boss, self.best_hit, self.quiet_steps = masks, 1.0, 0.0, 0
+        self.won: bool | None = None
+        self.recent = deque([Hud(masks, None)] * 12, maxlen=12)  # two seconds
+
+    def could_be(self, masks: int) -> bool:
+        """A reading of 0 is left to `judge`, since it may only mean that the HUD is hidden."""
+        return masks > 0 and self.masks - self.WORST_BLOW <= masks <= self.masks
+
+    def judge(self, hud: Hud) -> float:
+        self.recent.append(hud)
+        counts, bars = zip(*list(self.recent)[-3:], strict=True)
+        # Health only falls, only as far as two readings agree, and never most of it at once.
+        masks = max(counts[-2:]) if self.could_be(max(counts[-2:])) else self.masks
+        likely = [bar for bar in bars if bar is not None and bar > self.boss - 0.5]
+        boss = min(self.boss, max(likely[-2:])) if len(likely) > 1 else self.boss
+
+        # A HUD that vanishes may be a flash or a menu. It is an ending only if one was near.
+        boss_gone = not any(bars) and self.boss < min(max(3 * self.best_hit, 0.1), 0.25)
+        knight_gone = not any(counts) and self.masks <= self.WORST_BLOW
+        bonus = 0.0
+        if knight_gone and not boss_gone:
+            self.won, masks, bonus = False, 0, -self.END_REWARD
+        elif boss_gone and all(counts):
+            self.won, boss, bonus = True, 0.0, self.END_REWARD
+        elif not any(self.could_be(n) and (bar or self.boss == 1) for n, bar in self.recent):
+            raise BrokenFight("the masks or the boss bar were hidden or misread for 2 s")
+
+        dealt, taken = self.boss - boss, self.masks - masks
+        self.masks, self.boss, self.best_hit = masks, boss, max(self.best_hit, dealt)
+        self.quiet_steps = 0 if dealt or taken else self.quiet_steps + 1
+        if self.quiet_steps * STEP_SECONDS > 60:  # an ending was missed, and this is the hall
+            raise BrokenFight("nobody was hit for a minute")
+        return self.BOSS_REWARD * dealt - self.MASK_REWARD * taken + bonus
+
+
+class BossFight:
+    """A `Game` as an environment: it starts each fight, presses the buttons and keeps score."""
+
+    reward_delay = 1  # steps: the referee waits for a second reading, so credit the step before
+
+    def __init__(self, game: Game, args: argparse.Namespace) -> None:
+        self.game, self.acts = game, ACTS[args.actions]
+        self.name = "practice" if args.practice else "hollow-knight"
+        self.branches = [len(MOVES), len(self.acts)]
+        self.total_masks, self.offset = args.masks, args.hud_offset
+        self.folder = Path()  # for the frame that a failure was looking at
+        self.idle: Idle = lambda spare: None
+        self.frame = np.zeros((720, 1280, 3), np.uint8)
+        self.referee, self.fights, self.jump_steps = Referee(args.masks), 0, 0
+        self.unfinished = 0  # fights in a row that were not followed to a win or a loss
+        self.bar_seen = args.practice  # there, it is a poor policy that hides the bar, not a mod
+
+    def reset(self) -> np.ndarray:
+        self.game.hold(set())
+        if self.fights >= 5 and not self.bar_seen:
+            self.fail("no boss bar in 5 fights: install the EnemyHPBar mod, or run --calibrate")
+        if self.unfinished >= 5:
+            self.fail("5 fights in a row had no ending that could be read: run --calibrate")
+        self.wait_for_focus()
+        # Once a fight has started the set-up is right, so bad luck need not end the night.
+        for _ in range(2 if self.fights else 0):
+            try:
+                return self.start_fight()
+            except UsageError as error:
+                tqdm.write(f"Trying again: {str(error).splitlines()[0]}")
+        return self.start_fight()
+
+    def start_fight(self) -> np.ndarray:
+        def on_first_line(frame: np.ndarray) -> bool:
+            return read_menu(frame) == 0
+
+        def healthy(frame: np.ndarray) -> bool:
+            return read_hud(frame, self.total_masks, self.offset).masks == self.total_masks
+
+        # If a fight is still going on, the knight stands there until it is lost.
+        # Up gets the knight off the floor, opens the menu, and then moves to its first line.
+        self.expect(on_first_line, 180, "the difficulty menu: stand at a statue; see --keys", "up")
+        self.expect(shows_loading, 20, "a white loading screen: check jump in --keys", "jump")
+        self.expect(lambda frame: not shows_loading(frame), 60, "loading to end: check the game")
+        self.game.wait(2.25, self.idle)  # until the knight can move
+        self.expect(healthy, 2, f"{self.total_masks} full masks: check --masks with --calibrate")
+        seen = read_masks(self.frame, len(MASK_X), *self.offset)
+        if seen > self.total_masks and not self.fights:  # only a warning: it may be pale scenery
+            tqdm.write(f"Warning: {seen} masks show, but --masks is {self.total_masks}.")
+        self.referee, self.jump_steps = Referee(self.total_masks), 0
+        self.fights, self.unfinished = self.fights + 1, self.unfinished + 1
+        return observe(self.frame)
+
+    def expect(
+        self, shows: Callable[[np.ndarray], bool], seconds: float, what: str, tap: str = ""
+    ) -> None:
+        """Wait until two frames in a row show something, tapping a button once a second."""
+        streak = 0
+        for look in range(round(seconds / 0.09)):
+            self.frame = self.game.grab()
+            streak = streak + 1 if shows(self.frame) else 0
+            if streak == 2:
+                return
+            # Never tap at what is already there: in the menu, Up would change the difficulty.
+            due = look % 11 == 2  # once a second, starting after the first two looks
+            self.game.hold({tap} if tap and due and not streak else set())
+            self.game.wait(0.09, self.idle)
+            self.game.hold(set())
+        self.fail(f"waited {seconds} s for {what}")
+
+    def wait_for_focus(self) -> np.ndarray:
+        for look in range(4 * 3600):
+            with suppress(BrokenFight):
+                self.frame = self.game.grab()
+                return self.frame
+            if look == 0:
+                tqdm.write("Paused: click on the game's window.")
+                self.unfinished = 0
+            self.game.wait(0.25, self.idle)
+        self.fail("waited an hour for the game to have the focus: click on its window")
+
+    def fail(self, message: str) -> NoReturn:
+        path = self.folder / "last_frame.png"
+        Image.fromarray(self.frame).save(path)
+        raise UsageError(f"{message}\nWhat it last saw of the game is in {path}")
+
+    def step(self, action: Action) -> tuple[np.ndarray, float, bool]:
+        """Play one step: the next frame, the reward, and whether the fight is over."""
+        kept, tapped = set(MOVES[action[0]].split()), set(self.acts[action[1]].split())
+        if "long-jump" in tapped and not self.jump_steps:
+            self.jump_steps = 3  # the key stays down into the third step
+        if self.jump_steps:
+            self.jump_steps -= 1
+            (kept if self.jump_steps else tapped).add("jump")
+        self.game.hold(kept | (tapped - {"long-jump"}))
+        self.game.wait(PRESS_SECONDS, self.idle)
+        self.game.hold(kept)
+        self.game.wait(STEP_SECONDS - PRESS_SECONDS, self.idle)
+        self.frame = self.game.grab()
+        hud = read_hud(self.frame, self.total_masks, self.offset)
+        reward = self.referee.judge(hud)
+        self.bar_seen |= self.referee.boss < 1
+        if self.referee.won is not None:
+            self.unfinished = 0
+        return observe(self.frame), reward, self.referee.won is not None
+
+    def stop(self) -> bool:
+        """Let go of everything, and say whether the fight was won."""
+        self.game.hold(set())
+        return bool(self.referee.won)
+
+
+class Episode(NamedTuple):
+    frames: list[np.ndarray]  # one more than there are actions
+    actions: list[Action]
+    rewards: list[float]
+    terminated: bool
+    won: bool
+
+
+def play(env: BossFight, policy: Policy, limit: int = MAX_FIGHT_STEPS) -> Episode | None:
+    """One fight, or None if it was disturbed."""
+    actions: list[Action] = []
+    rewards, terminated = [], False
+    try:
+        frames = [env.reset()]
+        stack = deque(frames * STACK, maxlen=STACK)
+        while not terminated and len(actions) < limit:
+            actions.append(policy(np.stack(stack)))
+            frame, reward, terminated = env.step(actions[-1])
+            stack.append(frame)
+            frames.append(frame)
+            rewards.append(0.0)
+            rewards[max(len(rewards) - 1 - env.reward_delay, 0)] += reward
+    except BrokenFight as reason:
+        env.stop()
+        tqdm.write(f"This fight is dropped: {reason}.")
+        return None
+    return Episode(frames, actions, rewards, terminated, won=env.stop())
+
+
+# ---- Evaluation ----------------------------------------------------------------------------------
+
+
+def load_policy(run_dir: str | Path) -> Policy:
+    """The best policy of a run, as a function from a stack of frames to (move, act)."""
+    path = Path(run_dir, "policy.pt")
+    saved = load_file(path)
+    with restoring(path):
+        network = QNetwork(*saved["shape"])
+        network.load_state_dict(saved["q"])
+    return functools.partial(greedy, network)
+
+
+def evaluate(env: BossFight, policy: Policy, fights: int) -> dict[str, Any]:
+    scores: list[tuple[bool, float]] = []
+    while len(scores) < fights:
+        if episode := play(env, policy):
+            scores.append((episode.won, sum(episode.rewards)))
+    win_rate, mean_return = np.mean(scores, axis=0).tolist()
+    return {"win_rate": win_rate, "eval_return": mean_return, "eval_episodes": fights}
+
+
+# ==== Nothing below this line needs reading in order to change what is above it ==================
+
 # ---- Reading the screen --------------------------------------------------------------------------
 # Positions are in the pixels of a 1280x720 client area, and are scaled to the frame's true size.
 
@@ -707,470 +1178,7 @@ class Arena:
         paint_body(frame, duel.knight, colour, gaze=duel.facing)
 
 
-# ---- Environment ---------------------------------------------------------------------------------
-
-Action = tuple[int, ...]  # (move, act)
-Policy = Callable[[np.ndarray], Action]  # from (STACK, 3, HEIGHT, WIDTH) uint8, oldest frame first
-
-
-class Referee:
-    """Turns one fight's HUD readings into rewards and an outcome. No single frame is believed."""
-
-    BOSS_REWARD, MASK_REWARD, END_REWARD = 25.0, 2.0, 1.0  # for the whole bar; for each mask
-    WORST_BLOW = 2  # masks
-
-    def __init__(self, masks: int) -> None:
-        self.masks, self.boss, self.best_hit, self.quiet_steps = masks, 1.0, 0.0, 0
-        self.won: bool | None = None
-        self.recent = deque([Hud(masks, None)] * 12, maxlen=12)  # two seconds
-
-    def could_be(self, masks: int) -> bool:
-        """A reading of 0 is left to `judge`, since it may only mean that the HUD is hidden."""
-        return masks > 0 and self.masks - self.WORST_BLOW <= masks <= self.masks
-
-    def judge(self, hud: Hud) -> float:
-        self.recent.append(hud)
-        counts, bars = zip(*list(self.recent)[-3:], strict=True)
-        # Health only falls, only as far as two readings agree, and never most of it at once.
-        masks = max(counts[-2:]) if self.could_be(max(counts[-2:])) else self.masks
-        likely = [bar for bar in bars if bar is not None and bar > self.boss - 0.5]
-        boss = min(self.boss, max(likely[-2:])) if len(likely) > 1 else self.boss
-
-        # A HUD that vanishes may be a flash or a menu. It is an ending only if one was near.
-        boss_gone = not any(bars) and self.boss < min(max(3 * self.best_hit, 0.1), 0.25)
-        knight_gone = not any(counts) and self.masks <= self.WORST_BLOW
-        bonus = 0.0
-        if knight_gone and not boss_gone:
-            self.won, masks, bonus = False, 0, -self.END_REWARD
-        elif boss_gone and all(counts):
-            self.won, boss, bonus = True, 0.0, self.END_REWARD
-        elif not any(self.could_be(n) and (bar or self.boss == 1) for n, bar in self.recent):
-            raise BrokenFight("the masks or the boss bar were hidden or misread for 2 s")
-
-        dealt, taken = self.boss - boss, self.masks - masks
-        self.masks, self.boss, self.best_hit = masks, boss, max(self.best_hit, dealt)
-        self.quiet_steps = 0 if dealt or taken else self.quiet_steps + 1
-        if self.quiet_steps * STEP_SECONDS > 60:  # an ending was missed, and this is the hall
-            raise BrokenFight("nobody was hit for a minute")
-        return self.BOSS_REWARD * dealt - self.MASK_REWARD * taken + bonus
-
-
-class BossFight:
-    """A `Game` as an environment: it starts each fight, presses the buttons and keeps score."""
-
-    reward_delay = 1  # steps: the referee waits for a second reading, so credit the step before
-
-    def __init__(self, game: Game, args: argparse.Namespace) -> None:
-        self.game, self.acts = game, ACTS[args.actions]
-        self.name = "practice" if args.practice else "hollow-knight"
-        self.branches = [len(MOVES), len(self.acts)]
-        self.total_masks, self.offset = args.masks, args.hud_offset
-        self.folder = Path()  # for the frame that a failure was looking at
-        self.idle: Idle = lambda spare: None
-        self.frame = np.zeros((720, 1280, 3), np.uint8)
-        self.referee, self.fights, self.jump_steps = Referee(args.masks), 0, 0
-        self.unfinished = 0  # fights in a row that were not followed to a win or a loss
-        self.bar_seen = args.practice  # there, it is a poor policy that hides the bar, not a mod
-
-    def reset(self) -> np.ndarray:
-        self.game.hold(set())
-        if self.fights >= 5 and not self.bar_seen:
-            self.fail("no boss bar in 5 fights: install the EnemyHPBar mod, or run --calibrate")
-        if self.unfinished >= 5:
-            self.fail("5 fights in a row had no ending that could be read: run --calibrate")
-        self.wait_for_focus()
-        # Once a fight has started the set-up is right, so bad luck need not end the night.
-        for _ in range(2 if self.fights else 0):
-            try:
-                return self.start_fight()
-            except UsageError as error:
-                tqdm.write(f"Trying again: {str(error).splitlines()[0]}")
-        return self.start_fight()
-
-    def start_fight(self) -> np.ndarray:
-        def on_first_line(frame: np.ndarray) -> bool:
-            return read_menu(frame) == 0
-
-        def healthy(frame: np.ndarray) -> bool:
-            return read_hud(frame, self.total_masks, self.offset).masks == self.total_masks
-
-        # If a fight is still going on, the knight stands there until it is lost.
-        # Up gets the knight off the floor, opens the menu, and then moves to its first line.
-        self.expect(on_first_line, 180, "the difficulty menu: stand at a statue; see --keys", "up")
-        self.expect(shows_loading, 20, "a white loading screen: check jump in --keys", "jump")
-        self.expect(lambda frame: not shows_loading(frame), 60, "loading to end: check the game")
-        self.game.wait(2.25, self.idle)  # until the knight can move
-        self.expect(healthy, 2, f"{self.total_masks} full masks: check --masks with --calibrate")
-        seen = read_masks(self.frame, len(MASK_X), *self.offset)
-        if seen > self.total_masks and not self.fights:  # only a warning: it may be pale scenery
-            tqdm.write(f"Warning: {seen} masks show, but --masks is {self.total_masks}.")
-        self.referee, self.jump_steps = Referee(self.total_masks), 0
-        self.fights, self.unfinished = self.fights + 1, self.unfinished + 1
-        return observe(self.frame)
-
-    def expect(
-        self, shows: Callable[[np.ndarray], bool], seconds: float, what: str, tap: str = ""
-    ) -> None:
-        """Wait until two frames in a row show something, tapping a button once a second."""
-        streak = 0
-        for look in range(round(seconds / 0.09)):
-            self.frame = self.game.grab()
-            streak = streak + 1 if shows(self.frame) else 0
-            if streak == 2:
-                return
-            # Never tap at what is already there: in the menu, Up would change the difficulty.
-            due = look % 11 == 2  # once a second, starting after the first two looks
-            self.game.hold({tap} if tap and due and not streak else set())
-            self.game.wait(0.09, self.idle)
-            self.game.hold(set())
-        self.fail(f"waited {seconds} s for {what}")
-
-    def wait_for_focus(self) -> np.ndarray:
-        for look in range(4 * 3600):
-            with suppress(BrokenFight):
-                self.frame = self.game.grab()
-                return self.frame
-            if look == 0:
-                tqdm.write("Paused: click on the game's window.")
-                self.unfinished = 0
-            self.game.wait(0.25, self.idle)
-        self.fail("waited an hour for the game to have the focus: click on its window")
-
-    def fail(self, message: str) -> NoReturn:
-        path = self.folder / "last_frame.png"
-        Image.fromarray(self.frame).save(path)
-        raise UsageError(f"{message}\nWhat it last saw of the game is in {path}")
-
-    def step(self, action: Action) -> tuple[np.ndarray, float, bool]:
-        """Play one step: the next frame, the reward, and whether the fight is over."""
-        kept, tapped = set(MOVES[action[0]].split()), set(self.acts[action[1]].split())
-        if "long-jump" in tapped and not self.jump_steps:
-            self.jump_steps = 3  # the key stays down into the third step
-        if self.jump_steps:
-            self.jump_steps -= 1
-            (kept if self.jump_steps else tapped).add("jump")
-        self.game.hold(kept | (tapped - {"long-jump"}))
-        self.game.wait(PRESS_SECONDS, self.idle)
-        self.game.hold(kept)
-        self.game.wait(STEP_SECONDS - PRESS_SECONDS, self.idle)
-        self.frame = self.game.grab()
-        hud = read_hud(self.frame, self.total_masks, self.offset)
-        reward = self.referee.judge(hud)
-        self.bar_seen |= self.referee.boss < 1
-        if self.referee.won is not None:
-            self.unfinished = 0
-        return observe(self.frame), reward, self.referee.won is not None
-
-    def stop(self) -> bool:
-        """Let go of everything, and say whether the fight was won."""
-        self.game.hold(set())
-        return bool(self.referee.won)
-
-
-class Episode(NamedTuple):
-    frames: list[np.ndarray]  # one more than there are actions
-    actions: list[Action]
-    rewards: list[float]
-    terminated: bool
-    won: bool
-
-
-def play(env: BossFight, policy: Policy, limit: int = MAX_FIGHT_STEPS) -> Episode | None:
-    """One fight, or None if it was disturbed."""
-    actions: list[Action] = []
-    rewards, terminated = [], False
-    try:
-        frames = [env.reset()]
-        stack = deque(frames * STACK, maxlen=STACK)
-        while not terminated and len(actions) < limit:
-            actions.append(policy(np.stack(stack)))
-            frame, reward, terminated = env.step(actions[-1])
-            stack.append(frame)
-            frames.append(frame)
-            rewards.append(0.0)
-            rewards[max(len(rewards) - 1 - env.reward_delay, 0)] += reward
-    except BrokenFight as reason:
-        env.stop()
-        tqdm.write(f"This fight is dropped: {reason}.")
-        return None
-    return Episode(frames, actions, rewards, terminated, won=env.stop())
-
-
-# ---- Network -------------------------------------------------------------------------------------
-
-
-class QNetwork(nn.Module):
-    """Frames (batch, STACK, 3, *CROP) to one (batch, choices) tensor of values for each branch."""
-
-    def __init__(self, branches: list[int], channels: int) -> None:
-        super().__init__()
-        # Seen from the side, a fight turns on horizontal distance. So the picture is cut down to
-        # five bands, and then to one row that keeps its detail: cheap, and quick to learn from.
-        self.shrink = nn.Sequential(
-            nn.Conv2d(STACK * 3, channels // 2, 3, stride=3),
-            nn.MaxPool2d((3, 1), ceil_mode=True),
-            nn.ReLU(),
-            nn.Conv2d(channels // 2, channels, (math.ceil(CROP[0] // 3 / 3), 9), padding=(0, 4)),
-        )
-        self.residual = nn.Sequential(
-            nn.ReLU(),
-            nn.Conv2d(channels, channels, (1, 3), padding="same"),
-            nn.ReLU(),
-            nn.Conv2d(channels, channels, (1, 3), padding="same", dilation=(1, 5)),
-        )
-        hidden = 8 * channels
-        # Keeping only each feature's strongest place makes a lesson hold all over the screen.
-        self.dense = nn.Sequential(
-            nn.ReLU(),
-            nn.Conv2d(channels, 4 * channels, 1),
-            nn.AdaptiveMaxPool2d(1),
-            nn.Flatten(),
-            nn.Linear(4 * channels, hidden),
-            nn.LayerNorm(hidden),
-            nn.ReLU(),
-        )
-        self.value = nn.Linear(hidden, 1)
-        self.advantages = nn.ModuleList(nn.Linear(hidden, choices) for choices in branches)
-        for head in (self.value, *self.advantages):
-            nn.init.zeros_(head.weight)  # or the trunk's first lesson is to hush their noise
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    def forward(self, frames: Tensor) -> list[Tensor]:
-        x = self.shrink(frames.flatten(1, 2).float().sub_(64).div_(32))
-        x = self.dense(x + self.residual(x))
-        value, advantages = self.value(x), [head(x) for head in self.advantages]
-        return [value + each - each.mean(dim=1, keepdim=True) for each in advantages]
-
-
-@torch.no_grad()
-def greedy(network: QNetwork, obs: np.ndarray) -> Action:
-    device = next(network.parameters()).device
-    middle = torch.tensor(obs[None, ..., SHIFT:-SHIFT, SHIFT:-SHIFT], device=device)
-    return tuple(int(q.argmax()) for q in network(middle))
-
-
-# ---- Replay --------------------------------------------------------------------------------------
-
-
-class Batch(NamedTuple):
-    obs: Tensor
-    action: Tensor  # (batch, branches)
-    reward: Tensor  # the discounted sum of up to n rewards
-    next_obs: Tensor  # the observation after the last of them
-    discount: Tensor  # what the value of next_obs counts for
-
-
-class ReplayBuffer:
-    """A ring of whole fights. Each frame is stored once, and stacks are put together on demand."""
-
-    def __init__(self, size: int, n_step: int, gamma: float) -> None:
-        self.columns: dict[str, np.ndarray] = {
-            "frame": np.zeros((size, 3, HEIGHT, WIDTH), np.uint8),
-            "action": np.zeros((size, 2), np.int64),
-            "reward": np.zeros(size, np.float32),
-            "discount": np.zeros(size, np.float32),
-            "age": np.zeros(size, np.int64),  # steps since the fight began
-            "ahead": np.zeros(size, np.int64),  # steps to next_obs; 0 where no transition starts
-        }
-        self.size, self.n_step, self.gamma, self.added = size, n_step, gamma, 0
-        self.starts = np.zeros(0, np.int64)  # the rows that can be sampled
-
-    def add(self, episode: Episode) -> None:
-        steps = len(episode.actions)
-        age = np.arange(steps + 1)
-        ahead = np.minimum(self.n_step, steps - age)
-        rewards = np.pad(episode.rewards, (0, self.n_step))
-        fields = {
-            "frame": np.stack(episode.frames),
-            "action": np.pad(episode.actions, ((0, 1), (0, 0))),
-            "reward": np.correlate(rewards, self.gamma ** np.arange(self.n_step)),
-            "discount": np.where(episode.terminated & (age + ahead == steps), 0, self.gamma**ahead),
-            "age": age,
-            "ahead": ahead,
-        }
-        rows = (self.added + age) % self.size
-        for name, field in fields.items():
-            self.columns[name][rows[-self.size :]] = field[-self.size :]
-        self.added += steps + 1
-        # The oldest rows have just lost the earlier frames of their stacks.
-        self.columns["ahead"][(self.added + np.arange(STACK - 1)) % self.size] = 0
-        self.starts = np.flatnonzero(self.columns["ahead"])
-
-    def stacks(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Each stack is cropped at a random shift, so that no frame can be learnt by heart."""
-        # A fight's first frame stands in for those before it, as it does in `play`.
-        back = np.minimum(np.arange(STACK)[::-1, None], self.columns["age"][rows])
-        crops = np.lib.stride_tricks.sliding_window_view(self.columns["frame"], CROP, axis=(2, 3))
-        top, left = rng.integers(2 * SHIFT + 1, size=(2, len(rows)))
-        frames = crops[(rows - back) % self.size, :, top, left]  # (STACK, batch, 3, *CROP)
-        # Convolutions want the channels last in memory, and NumPy is far faster at that than torch.
-        planes = [frame[:, colour] for frame in frames for colour in range(3)]
-        return np.stack(planes, axis=-1).transpose(0, 3, 1, 2).reshape(-1, STACK, 3, *CROP)
-
-    def sample(self, count: int, rng: np.random.Generator, device: torch.device) -> Batch:
-        rows = rng.choice(self.starts, count)
-        next_rows = (rows + self.columns["ahead"][rows]) % self.size
-        obs, next_obs = self.stacks(rows, rng), self.stacks(next_rows, rng)
-        action, reward, discount = (self.columns[k][rows] for k in ("action", "reward", "discount"))
-        fields = obs, action, reward, next_obs, discount
-        return Batch(*(torch.from_numpy(field).to(device) for field in fields))
-
-    def state_dict(self) -> dict[str, Any]:
-        filled = {name: torch.from_numpy(rows[: self.added]) for name, rows in self.columns.items()}
-        return {"added": self.added, **filled}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.added = state["added"]
-        for name, column in self.columns.items():
-            column[: self.added] = state[name].numpy()
-        self.starts = np.flatnonzero(self.columns["ahead"])
-
-
-# ---- Learning ------------------------------------------------------------------------------------
-
-SETTLING = 0.4  # over this last share of the budget, the learning rate falls linearly
-LAST_RATE = 0.1  # to this share of its first value
-
-
-@torch.no_grad()
-def td_target(batch: Batch, online: QNetwork, target: QNetwork) -> Tensor:
-    """Double DQN: each online branch picks its part of the action, the target network values it."""
-    best = torch.stack([q.argmax(dim=1) for q in online(batch.next_obs)], dim=1)
-    # discount is 0 after a win or a loss but not after a time limit, where the state lives on.
-    return batch.reward + batch.discount * action_value(target(batch.next_obs), best)
-
-
-def action_value(values: list[Tensor], action: Tensor) -> Tensor:
-    """The mean of what each branch says of its own part of the action: (batch,)."""
-    parts = [q.gather(1, action[:, [k]]) for k, q in enumerate(values)]
-    return torch.cat(parts, dim=1).mean(dim=1)
-
-
-def update(
-    batch: Batch, online: QNetwork, target: QNetwork, optimizer: torch.optim.Optimizer, tau: float
-) -> dict[str, Tensor]:
-    """One gradient step towards the TD target; then the target network follows."""
-    q = action_value(online(batch.obs), batch.action)
-    loss = F.smooth_l1_loss(q, td_target(batch, online, target))
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-    with torch.no_grad():
-        for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
-            follower.lerp_(leader, tau)
-    return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
-
-
-def train(args: argparse.Namespace, env: BossFight) -> tuple[Path, dict[str, Any]]:
-    device = pick_device(args.device, auto="cuda")
-    torch.manual_seed(args.seed)
-    np.empty(30 << 20, np.uint8)  # once it has freed this much, glibc reuses each update's memory
-    shape = env.branches, args.channels
-    online = QNetwork(*shape).to(device)
-    target, best = copy.deepcopy(online), copy.deepcopy(online)
-    optimizer = torch.optim.Adam(online.parameters(), args.learning_rate, fused=True)
-    replay = ReplayBuffer(args.buffer_size, args.n_step, args.gamma)
-    parts = {"online": online, "target": target, "best": best, "adam": optimizer, "replay": replay}
-    state = argparse.Namespace(steps=0, updates=0, epsilon=args.start_e, best_return=None)
-    state.progress = 0.0  # the share of the budget that is spent
-    run = Run(args, env.name, parts, state)
-
-    rng = np.random.default_rng([args.seed, state.steps])
-    losses: dict[str, Any] = {"td_loss": None, "q_values": None}
-    update_seconds = deque([math.inf], maxlen=20)  # none goes into a wait until 20 are timed
-    exploring_steps = max(args.exploration_fraction * args.total_timesteps, 1)
-    epsilon_drop = (args.start_e - args.end_e) / exploring_steps
-
-    def explore(obs: np.ndarray) -> Action:
-        state.steps += 1
-        state.epsilon = max(state.epsilon - epsilon_drop, args.end_e)
-        action = list(greedy(online, obs))
-        for branch, choices in enumerate(env.branches):
-            if rng.random() < state.epsilon:
-                action[branch] = int(rng.integers(choices))
-        return tuple(action)
-
-    def update_owed() -> bool:
-        owed = (state.steps - args.learning_starts) // args.train_frequency
-        return state.updates < owed and len(replay.starts) > 0
-
-    def learn() -> None:
-        began = time.perf_counter()
-        # With max, a resume with a larger budget cannot raise the rate again.
-        state.progress = max(state.progress, state.steps / args.total_timesteps)
-        decay = min(max((1 - state.progress) / SETTLING, LAST_RATE), 1)
-        optimizer.param_groups[0]["lr"] = args.learning_rate * decay
-        batch = replay.sample(args.batch_size, rng, device)
-        losses.update(update(batch, online, target, optimizer, args.tau))
-        state.updates += 1
-        update_seconds.append(time.perf_counter() - began)
-
-    def idle(spare: float) -> None:
-        """Use a wait for an update only if a slow one would fit. The rest come after the fight."""
-        if run.interrupted:
-            raise BrokenFight("interrupted")
-        if spare > 1.5 * max(update_seconds) and update_owed():
-            learn()
-
-    def save() -> None:
-        run.save({"shape": shape, "q": best.state_dict()})
-
-    env.idle, env.folder = idle, run.folder
-    with run.training(args.total_timesteps, state.steps):
-        while state.steps < args.total_timesteps and not run.interrupted:
-            try:
-                limit = min(MAX_FIGHT_STEPS, args.total_timesteps - state.steps)
-                episode = play(env, explore, limit)
-            except Exception:  # the game has gone wrong, but the night's learning has not
-                save()
-                run.draw_curves()
-                run.say_how_to_resume()
-                raise
-            if episode is None:
-                continue
-            replay.add(episode)
-            while update_owed() and not run.interrupted:
-                learn()
-
-            figures = {"episodic_return": sum(episode.rewards), "won": episode.won, **losses}
-            length = len(episode.actions)
-            run.log(state.steps, figures | {"episodic_length": length, "epsilon": state.epsilon})
-            # Keep the target network, a running mean of the weights, from the best 30 fights.
-            score = float(np.mean([row["episodic_return"] for row in run.rows[-30:]]))
-            if len(run.rows) <= 30 or score >= state.best_return:
-                state.best_return = score
-                best.load_state_dict(target.state_dict())
-            if run.save_due:
-                save()
-        save()
-
-    if state.updates == 0:
-        raise UsageError("every fight was dropped, so nothing was learnt: raise --total-timesteps")
-    env.idle = lambda spare: None
-    totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
-    return run.folder, {"best_training_return": state.best_return, **totals}
-
-
-# ---- Evaluation ----------------------------------------------------------------------------------
-
-
-def load_policy(run_dir: str | Path) -> Policy:
-    """The best policy of a run, as a function from a stack of frames to (move, act)."""
-    path = Path(run_dir, "policy.pt")
-    saved = load_file(path)
-    with restoring(path):
-        network = QNetwork(*saved["shape"])
-        network.load_state_dict(saved["q"])
-    return functools.partial(greedy, network)
-
-
-def evaluate(env: BossFight, policy: Policy, fights: int) -> dict[str, Any]:
-    scores: list[tuple[bool, float]] = []
-    while len(scores) < fights:
-        if episode := play(env, policy):
-            scores.append((episode.won, sum(episode.rewards)))
-    win_rate, mean_return = np.mean(scores, axis=0).tolist()
-    return {"win_rate": win_rate, "eval_return": mean_return, "eval_episodes": fights}
+# ---- Watching and opening a game -----------------------------------------------------------------
 
 
 def film_fight(args: argparse.Namespace, policy: Policy) -> list[np.ndarray]:
