@@ -6,6 +6,7 @@
 #     "gymnasium[classic-control]>=1.4",
 #     "matplotlib>=3.11",
 #     "pillow>=13.0",
+#     "filelock>=3.20",
 #     "tqdm>=4.70",
 # ]
 # ///
@@ -24,49 +25,46 @@ To change it, start at `QNetwork` (the model), `td_target` (the rule) or `update
 from __future__ import annotations
 
 import argparse
-import atexit
 import copy
 import csv
 import gc
-import io
 import json
 import math
 import os
+import random
 import re
 import shlex
 import signal
-import subprocess
 import sys
+import threading
 import time
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from datetime import datetime
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, NoReturn
 
+import filelock
 import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
-from matplotlib.figure import Figure
-from PIL import Image
 from torch import Tensor, nn
 from tqdm import tqdm
 
 __all__ = ["QNetwork", "load_policy", "main"]
 
-SCRIPT = "dqn_cartpole"
-PACKAGES = ["torch", "numpy", "gymnasium"]  # their versions go into config.json
 MAY_CHANGE = ["total_timesteps", "target_return"]  # the settings that a resumed run may change
-SAVE_EVERY = 30  # seconds
 SMOKE = {"total_timesteps": 1024, "learning_starts": 256, "num_envs": 16, "check_every": 256}
 CHECK_EPISODES, FINAL_EPISODES = 50, 100
 VALUE_SCALE = 10  # on the network's output, so that Adam's small steps soon reach values of 100
 
 
-def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = Parser(description=__doc__)
     count, share = number(int, 1), number(float, 0, 1)
 
@@ -150,7 +148,8 @@ class QNetwork(nn.Module):
 
 @torch.no_grad()
 def greedy(network: QNetwork, obs: np.ndarray) -> np.ndarray:
-    values = network(torch.as_tensor(obs, dtype=torch.float32, device=network.obs_mean.device))
+    device = next(network.parameters()).device
+    values = network(torch.as_tensor(obs, dtype=torch.float32, device=device))
     return values.argmax(dim=1).cpu().numpy()
 
 
@@ -247,7 +246,9 @@ def update(
     batch: Batch, online: QNetwork, target: QNetwork, optimizer: torch.optim.Optimizer, tau: float
 ) -> dict[str, Tensor]:
     """One gradient step towards the TD target; then the target network follows."""
+    online.train()  # only here: BatchNorm and Dropout rest while it acts and gives targets
     q = online(batch.obs).gather(1, batch.action[:, None]).squeeze(1)
+    online.eval()
     loss = F.mse_loss(q, td_target(batch, online, target))
     optimizer.zero_grad()
     loss.backward()
@@ -255,21 +256,23 @@ def update(
     with torch.no_grad():
         for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
             follower.lerp_(leader, tau)
+        for statistic, latest in zip(target.buffers(), online.buffers(), strict=True):
+            statistic.copy_(latest)
     return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
 
 
-def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
+def train(args: Namespace) -> tuple[Path, dict[str, Any]]:
     obs_size, num_actions, first_action = inspect_env(args)
     device = pick_device(args.device, auto="cpu")  # a network this small is fastest there
-    torch.manual_seed(args.seed)
+    seed_all(args.seed)
     shape = [obs_size, num_actions, args.hidden_size]
-    online = QNetwork(*shape).to(device)
+    online = QNetwork(*shape).to(device).eval()
     target, best = copy.deepcopy(online), copy.deepcopy(online)
     optimizer = torch.optim.Adam(online.parameters(), args.learning_rate, fused=True)
     replay = ReplayBuffer(args.buffer_size, obs_size, args.n_step, args.gamma)
     parts = {"online": online, "target": target, "best": best, "adam": optimizer, "replay": replay}
-    state = argparse.Namespace(steps=0, updates=0, epsilon=args.start_e, best_return=None)
-    run = Run(args, args.env_id, parts, state)
+    state = Namespace(steps=0, updates=0, epsilon=args.start_e, best_return=None)
+    run = Run(args, args.env_id, parts, state, partial(describe_policy, best, shape, first_action))
 
     rng = np.random.default_rng([args.seed, state.steps])
     envs, check_envs = make_envs(args, args.num_envs), make_envs(args, CHECK_EPISODES)
@@ -289,13 +292,10 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
             return False
         return state.best_return >= args.target_return
 
-    def save() -> None:
-        run.save({"shape": shape, "first_action": first_action, "q": best.state_dict()})
-
     if finished():
         print("This run has met its --target-return or --total-timesteps: raise it to go on.")
     with run.training(args.total_timesteps, state.steps):
-        while not finished() and not run.interrupted:
+        while not finished() and run.goes_on():
             # Act.
             explore = rng.random(args.num_envs) < state.epsilon
             if state.steps // args.num_envs % args.explore_repeat == 0:
@@ -325,7 +325,7 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
 
             # Learn.
             if state.steps > args.learning_starts and len(replay) > 0:
-                if state.updates == 0:
+                if state.updates == 0 and hasattr(online, "standardise_on"):
                     online.standardise_on(replay.sample(4096, rng, device).obs)
                     target.load_state_dict(online.state_dict())
                 rounds = done.sum() if args.update_after == "episode" else 1
@@ -346,10 +346,6 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
                 mean_return, completed = np.mean(recent, axis=0) if recent else (None, None)
                 row = {"greedy_return": score, "episodic_return": mean_return, **losses}
                 run.log(state.steps, row | {"completed": completed, "epsilon": state.epsilon})
-            run.show_progress(state.steps)
-            if run.save_due:
-                save()
-        save()
 
     if state.updates == 0:
         raise UsageError("no episode ended, so nothing was learnt: raise --total-timesteps")
@@ -360,7 +356,7 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
 # ---- Environment ---------------------------------------------------------------------------------
 
 
-def make_envs(args: argparse.Namespace, count: int) -> gym.vector.VectorEnv:
+def make_envs(args: Namespace, count: int) -> gym.vector.VectorEnv:
     """Environments that reset on the step after an episode ends, as Gymnasium's do by default."""
     return gym.make_vec(args.env_id, count, max_episode_steps=args.max_episode_steps)
 
@@ -390,7 +386,7 @@ def play(network: QNetwork, envs: gym.vector.VectorEnv, seed: int) -> tuple[floa
     return float(returns.mean()), float(completed.mean())
 
 
-def evaluate(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
+def evaluate(args: Namespace, folder: Path) -> dict[str, Any]:
     network, saved = load_network(folder)
     if list(inspect_env(args)[:2]) != saved["shape"][:2]:
         raise UsageError(f"{args.env_id} has other observations or actions than this policy knows")
@@ -402,8 +398,17 @@ def evaluate(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
 
 # ==== Nothing below this line needs reading in order to change what is above it ===================
 
+SCRIPT = "dqn_cartpole"
+PACKAGES = ["torch", "numpy", "gymnasium"]  # their versions go into config.json
+SAVE_EVERY = 30  # seconds
+OLD_SETTINGS: dict[str, Any] = {}  # for a run that is older than a flag: the value that it had then
 
-def inspect_env(args: argparse.Namespace) -> tuple[int, int, int]:
+
+def describe_policy(network: nn.Module, shape: list[int], first_action: int) -> dict[str, Any]:
+    return {"shape": shape, "first_action": first_action, "q": network.state_dict()}
+
+
+def inspect_env(args: Namespace) -> tuple[int, int, int]:
     """Refuse what DQN cannot play, and fill in the settings that depend on the environment.
 
     Returns the size of an observation, the number of actions, and the first action's number.
@@ -430,7 +435,7 @@ def inspect_env(args: argparse.Namespace) -> tuple[int, int, int]:
     return observations.shape[0], int(actions.n), int(actions.start)
 
 
-def watch(args: argparse.Namespace, policy: Callable[[Any], int], mode: str) -> list[Any]:
+def watch(args: Namespace, policy: Callable[[Any], int], mode: str) -> list[Any]:
     """Play one episode, in a window ("human") or into a list of frames ("rgb_array")."""
     with gym.make(args.env_id, args.max_episode_steps, render_mode=mode) as env:
         obs, _ = env.reset(seed=args.seed)
@@ -447,7 +452,7 @@ def load_network(run_dir: str | Path) -> tuple[QNetwork, dict[str, Any]]:
     path = Path(run_dir, "policy.pt")
     saved = load_file(path)
     with restoring(path):
-        network = QNetwork(*saved["shape"])
+        network = QNetwork(*saved["shape"]).eval()
         network.load_state_dict(saved["q"])
     return network, saved
 
@@ -459,11 +464,9 @@ def load_policy(run_dir: str | Path) -> Callable[[np.ndarray], int]:
 
 
 def save_gif(path: Path, frames: list[np.ndarray], fps: float) -> None:
-    """With one palette for the whole film, each frame stores only what has moved."""
-    palette = Image.fromarray(np.concatenate(frames[:: len(frames) // 30 + 1])).convert("RGB")
-    palette = palette.quantize(128, Image.Quantize.MAXCOVERAGE)
-    pictures = (Image.fromarray(frame).convert("RGB") for frame in frames)
-    first, *rest = (each.quantize(palette=palette, dither=Image.Dither.NONE) for each in pictures)
+    from PIL import Image
+
+    first, *rest = map(Image.fromarray, frames)
     with atomic(path) as file:
         first.save(file, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
 
@@ -472,7 +475,9 @@ def save_gif(path: Path, frames: list[np.ndarray], fps: float) -> None:
 
 FORMAT_VERSION = 1
 THIS_CALL = ["run_dir", "resume", "evaluate", "device", "render", "capture_video"]  # not saved
+TRAINED = ["checkpoint.pt", "policy.pt", "results.json"]
 CLOCKS = {"train_seconds": time.perf_counter, "cpu_seconds": time.process_time}
+PATIENCE = 1  # seconds that the loop has to notice a signal, before it is broken into
 
 
 class UsageError(ValueError):
@@ -480,23 +485,21 @@ class UsageError(ValueError):
 
 
 def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callable[[str], Any]:
-    """An argparse type: a finite int or float from low to high."""
+    """An argparse type: a finite int or float from low to high. An int may be typed as 1e6."""
 
-    def parse(text: str) -> Any:
-        value = kind(text)
-        if not low <= value <= high or abs(value) == math.inf:
-            raise argparse.ArgumentTypeError(f"{text} is not a number from {low} to {high}")
-        return value
+    def number(text: str) -> Any:  # argparse puts this name in its own messages
+        value = float(text)
+        if not (math.isfinite(value) and low <= value <= high and kind(value) == value):
+            noun = "whole number" if kind is int else "number"
+            raise argparse.ArgumentTypeError(f"{text} is not a {noun} from {low} to {high}")
+        return kind(value)
 
-    parse.__name__ = kind.__name__  # argparse puts this name in its own messages
-    return parse
+    return number
 
 
 class Parser(argparse.ArgumentParser):
     class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
-        def _get_help_string(self, action: argparse.Action) -> str | None:
-            unset = action.default in (None, [], {}) or action.default is False
-            return action.help if unset else super()._get_help_string(action)
+        """Shows the defaults, and the docstring as it is laid out."""
 
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, formatter_class=self.Help, allow_abbrev=False)
@@ -515,43 +518,67 @@ class Parser(argparse.ArgumentParser):
         flag("--tensorboard", action="store_true", help="also log to TensorBoard")
         return flag
 
-    def parse_run(self, argv: list[str] | None) -> argparse.Namespace:
-        """Typed flags win over the settings of a saved run or --smoke, and those over defaults."""
+    def parse_run(self, argv: list[str] | None, task_defaults: Callable | None = None) -> Namespace:
+        """Typed flags win over a saved run's or --smoke's, and those over the task's defaults."""
         args = self.parse_args(argv)
         if args.resume and (args.evaluate or args.run_dir):
             self.error("--resume goes on in its own folder: leave out --evaluate and --run-dir")
+        settings: dict[str, Any] = SMOKE if args.smoke else {}
         if args.evaluate:
-            self.set_defaults(**load_file(Path(args.evaluate, "policy.pt"))["settings"])
+            settings = OLD_SETTINGS | load_file(Path(args.evaluate, "policy.pt"))["settings"]
         elif args.resume:
-            self.set_defaults(**load_file(Path(args.resume, "config.json"))["settings"])
-        elif args.smoke:
-            self.set_defaults(**SMOKE)
+            settings = OLD_SETTINGS | load_file(Path(args.resume, "config.json"))["settings"]
+        self.set_defaults(**settings)
+        if task_defaults:
+            self.set_defaults(**task_defaults(self.parse_args(argv)) | settings)
         return self.parse_args(argv)
 
 
-def pick_device(name: str, auto: str) -> torch.device:
-    available = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.mps.is_available()}
-    if name == "auto":
-        name = auto if available[auto] else "cpu"
-    if not available[name]:
-        raise UsageError(f"torch finds no {name} device here: use --device cpu")
-    return torch.device(name)
+def pick_device(name: str, auto: str = "cpu") -> torch.device:
+    device = torch.device(auto if name == "auto" else name)
+    if not torch.get_device_module(device).is_available():
+        raise UsageError(f"torch finds no {device} device here: use --device cpu")
+    return device
+
+
+def seed_all(seed: int) -> None:
+    """The global generators too, since a user's environment may draw from them."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Whatever happens meanwhile, the path holds either all of the old file or all of the new."""
-    partial = path.with_name(path.name + ".partial")
+    draft = path.with_name(path.name + ".partial")
     try:
-        with partial.open("wb") as file:
+        with draft.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        draft.replace(path)
     except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
         raise OSError(f"cannot write {path}: is the disk full or read-only? ({error})") from error
     finally:
-        partial.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other processes out. The system lets go of the lock however this one ends."""
+    if folder.is_file():
+        raise UsageError(f"{folder} is a file: name a folder")
+    try:
+        held = filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise UsageError(f"another process is using {folder}: wait for it, or stop it") from None
+    with held:
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # on Windows, filelock removes the file itself
+                (folder / ".lock").unlink()
 
 
 def save_file(path: Path, content: dict[str, Any]) -> None:
@@ -593,48 +620,37 @@ def restoring(path: Path) -> Iterator[None]:
 def is_finite(value: Any) -> bool:
     if isinstance(value, dict):
         return all(map(is_finite, value.values()))
-    if isinstance(value, Tensor) and value.is_floating_point():
-        return bool(value.isfinite().all())
-    return not isinstance(value, float) or math.isfinite(value)
+    return not isinstance(value, Tensor) or bool(value.isfinite().all())
 
 
 class Run:
     """A run's folder, clock and progress bar.
 
     A checkpoint holds `parts`, each with a state_dict, and `state`, a namespace of plain values.
-    With --resume, both are restored in place.
+    With --resume, both are restored in place. `policy` gives what policy.pt holds, if anything yet.
     """
 
     def __init__(
-        self, args: argparse.Namespace, task: str, parts: dict[str, Any], state: argparse.Namespace
+        self, args: Namespace, task: str, parts: dict, state: Namespace, policy: Callable = dict
     ) -> None:
         stamp = datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]
         name = re.sub(r"[^\w-]", "-", f"{task}__{SCRIPT}__{args.seed}__{stamp}")
         self.folder = Path(args.resume or args.run_dir or f"runs/{name}")
         settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
         self.settings = json.loads(json.dumps(settings, default=str))  # as a resume will read them
-        self.parts, self.state, self.interrupted = parts, state, 0
+        self.args, self.parts, self.state, self.policy = args, parts, state, policy
         self.rows: list[dict[str, Any]] = []
+        self.columns: list[str] = []
         self.spent = dict.fromkeys(CLOCKS, 0.0)
-        if self.folder.is_file():
-            raise UsageError(f"{self.folder} is a file: name a folder")
-        held = {file.name for file in self.folder.glob("*")}
-        trained = held & {"checkpoint.pt", "policy.pt", "results.json"}
-        unused = "metrics.csv" in held and not (self.folder / "metrics.csv").stat().st_size
-        if not args.resume and (trained or (held & {"config.json", "metrics.csv"} and not unused)):
-            raise UsageError(f"{self.folder} holds a run: --resume it, or pick another --run-dir")
-        if args.resume and trained:  # a run that was killed before its first save starts afresh
+        self.started: dict[str, float] = {}  # empty while the clocks stand still
+        self.interrupted = 0  # by which signal
+        # A run that was killed before its first save starts afresh.
+        if args.resume and any((self.folder / name).exists() for name in TRAINED):
             self.restore(self.folder / "checkpoint.pt")
-        self.board: Any = self.open_board() if args.tensorboard else None
-        self.folder.mkdir(parents=True, exist_ok=True)
-        versions = {"python": sys.version.split()[0]} | {name: version(name) for name in PACKAGES}
-        save_file(self.folder / "config.json", {"settings": self.settings, "versions": versions})
-        with atomic(self.folder / "metrics.csv") as file:
-            file.write(self.csv_from(0))  # rows newer than the checkpoint will be played again
 
     def restore(self, path: Path) -> None:
         saved = load_file(path)
-        for key, value in saved["settings"].items():
+        for key, value in (OLD_SETTINGS | saved["settings"]).items():
             if key not in [*MAY_CHANGE, "tensorboard"] and self.settings.get(key, value) != value:
                 flag = "--" + key.replace("_", "-")
                 raise UsageError(f"{path} was trained with {flag} {value}: start anew to change it")
@@ -644,6 +660,84 @@ class Run:
             vars(self.state).update(saved["state"])
             self.rows, self.spent = saved["rows"], saved["clock"]
 
+    @contextmanager
+    def training(self, total: int, done: int) -> Iterator[None]:
+        """Holds the folder while the loop runs, and saves however that ends."""
+        with locked(self.folder), self.catching_signals():
+            self.begin(total, done)
+            try:
+                with self.bar, self.board or nullcontext():
+                    yield
+            except KeyboardInterrupt:
+                self.interrupted = self.interrupted or signal.SIGINT
+            except Exception as error:  # the task has gone wrong, but the learning so far has not
+                if self.rows and not isinstance(error, FloatingPointError):
+                    self.finish(early=True)
+                raise
+            self.finish(early=bool(self.interrupted))
+        if self.interrupted:
+            raise SystemExit(128 + self.interrupted)
+
+    def begin(self, total: int, done: int) -> None:
+        held = {file.name for file in self.folder.iterdir()}
+        if held & {*TRAINED, "metrics.csv"} and not self.args.resume:
+            raise UsageError(f"{self.folder} holds a run: --resume it, or pick another --run-dir")
+        if "config.json" in held:
+            load_file(self.folder / "config.json")  # which refuses somebody else's
+        self.board = self.open_board() if self.args.tensorboard else None
+        versions = {"python": sys.version.split()[0]} | {name: version(name) for name in PACKAGES}
+        save_file(self.folder / "config.json", {"settings": self.settings, "versions": versions})
+        self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
+        self.started = {name: now() for name, now in CLOCKS.items()}
+        self.saved_at = time.perf_counter()
+
+    def finish(self, early: bool) -> None:
+        self.spent, self.started = self.clock(), {}
+        self.save()
+        if early:
+            python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
+            words = [*python, Path(sys.argv[0]).as_posix(), "--resume", self.folder.as_posix()]
+            print(f"Saved. To go on: {shlex.join(words)}")
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Ctrl-C, SIGTERM and a closed terminal set `interrupted`, which ends the loop."""
+        stops, resend = [signal.SIGINT, signal.SIGTERM], signal.raise_signal
+        if sys.platform != "win32":
+            resend = partial(os.kill, os.getpid())  # which also wakes a loop that sleeps
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+                stops.append(signal.SIGHUP)
+        if threading.current_thread() is not threading.main_thread():
+            stops = []  # Python gives it no signals
+        self.alarm = threading.Timer(PATIENCE, resend, [signal.SIGINT])
+        before = {stop: signal.signal(stop, self.interrupt) for stop in stops}
+        try:
+            yield
+        finally:
+            self.alarm.cancel()
+            for stop, handler in before.items():
+                signal.signal(stop, handler)
+
+    def interrupt(self, signum: int, frame: object) -> None:
+        """A loop that is too busy to notice, as in a long check, is broken into by the alarm."""
+        if not self.interrupted:
+            self.interrupted, self.deadline = signum, time.perf_counter() + PATIENCE / 2
+            self.alarm.start()
+        elif self.started and time.perf_counter() > self.deadline:  # never in the last save
+            raise KeyboardInterrupt
+
+    def goes_on(self) -> bool:
+        """For each turn of the loop: shows progress, saves if that is due, and heeds a signal."""
+        self.bar.update(min(self.state.steps, self.bar.total) - self.bar.n)
+        if time.perf_counter() - self.saved_at > SAVE_EVERY and not self.interrupted:
+            self.save()
+        return not self.interrupted
+
+    def clock(self) -> dict[str, float]:
+        """Seconds of training so far, on the wall and on the CPU, over all resumes."""
+        running = {name: CLOCKS[name]() - then for name, then in self.started.items()}
+        return {name: spent + running.get(name, 0) for name, spent in self.spent.items()}
+
     def open_board(self) -> Any:
         try:
             from torch.utils.tensorboard import SummaryWriter
@@ -651,99 +745,56 @@ class Run:
             raise UsageError("--tensorboard needs its package: pip install tensorboard") from error
         return SummaryWriter(self.folder, purge_step=self.rows[-1]["step"] + 1 if self.rows else 0)
 
-    @contextmanager
-    def training(self, total: int, done: int) -> Iterator[None]:
-        """In here, Ctrl-C and SIGTERM only set `interrupted`, so that the loop can save first."""
-
-        def interrupt(signum: int, frame: object) -> None:
-            self.interrupted = signum
-
-        before = {stop: signal.signal(stop, interrupt) for stop in (signal.SIGINT, signal.SIGTERM)}
-        self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
-        self.started = {name: now() for name, now in CLOCKS.items()}
-        self.saved_at = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.spent, self.started = self.clock(), {}
-            self.bar.close()
-            if self.board:
-                self.board.close()
-            for stop, handler in before.items():
-                signal.signal(stop, handler)
-        self.draw_curves()
-        if self.interrupted:
-            self.say_how_to_resume()
-            raise SystemExit(128 + self.interrupted)
-
-    def say_how_to_resume(self) -> None:
-        python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
-        join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-        tqdm.write(f"Saved. To go on: {join([*python, sys.argv[0], '--resume', str(self.folder)])}")
-
-    def show_progress(self, step: int) -> None:
-        self.bar.update(min(step, self.bar.total) - self.bar.n)
-
-    def clock(self) -> dict[str, float]:
-        """Seconds of training so far, on the wall and on the CPU, over all resumes."""
-        running = {name: CLOCKS[name]() - then for name, then in self.started.items()}
-        return {name: spent + running.get(name, 0) for name, spent in self.spent.items()}
-
     def log(self, step: int, figures: dict[str, Any]) -> None:
-        """Add a row to metrics.csv. Every row has the same keys; None leaves a cell empty."""
-        row = {key: None if value is None else float(value) for key, value in figures.items()}
-        if not is_finite(row):
+        """Add a row to metrics.csv. An array counts as its mean, and None leaves a cell empty."""
+        array = partial(torch.as_tensor, dtype=torch.float64, device="cpu")
+        known = {key: array(x).mean().item() for key, x in figures.items() if x is not None}
+        if not all(math.isfinite(known[key]) for key in known if "loss" in key):
             raise FloatingPointError(f"the loss is not finite at step {step}")
-        clock = self.clock()
-        row["SPS"] = step / max(clock["train_seconds"], 1e-6)
-        self.rows.append({"step": step, **row, **clock})
-        with (self.folder / "metrics.csv").open("ab") as file:
-            file.write(self.csv_from(len(self.rows) - 1))
-        known = {key: value for key, value in row.items() if value is not None}
         self.bar.set_postfix(dict(list(known.items())[:1]), refresh=False)
-        self.show_progress(step)
+        clock = self.clock()
+        known["SPS"] = step / max(clock["train_seconds"], 1e-6)
+        self.rows.append({"step": step, **figures, **known, **clock})
+        self.write_metrics(whole=not self.rows[-1].keys() <= set(self.columns))
         if self.board:
             for key, value in known.items():
                 group = "losses" if "loss" in key or "q_values" in key else "charts"
                 self.board.add_scalar(f"{group}/{key}", value, step)
 
-    def csv_from(self, start: int) -> bytes:
-        header = [self.rows[0]] if self.rows and start == 0 else []
-        text = io.StringIO()
-        csv.writer(text).writerows([*header, *(row.values() for row in self.rows[start:])])
-        return text.getvalue().encode()
+    def write_metrics(self, whole: bool) -> None:
+        """Append the last row, or write all the rows under a header that has every key so far."""
+        path = self.folder / "metrics.csv"
+        with path.open("w" if whole else "a", encoding="utf-8", newline="") as file:
+            if whole:
+                keys = dict.fromkeys(key for row in self.rows for key in row)
+                self.columns = sorted(keys, key=lambda key: key in ("SPS", *CLOCKS))  # those last
+                csv.writer(file).writerow(self.columns)
+            csv.DictWriter(file, self.columns).writerows(self.rows if whole else self.rows[-1:])
 
-    @property
-    def save_due(self) -> bool:
-        return time.perf_counter() - self.saved_at > SAVE_EVERY
-
-    def save(self, policy: dict[str, Any] | None) -> None:
-        """Write checkpoint.pt, and policy.pt if there is a policy yet."""
+    def save(self) -> None:
         parts = {name: part.state_dict() for name, part in self.parts.items()}
         if not is_finite(parts):
             raise FloatingPointError("the weights are not finite")
         progress = {"state": vars(self.state), "rows": self.rows, "clock": self.clock()}
         settings = {"settings": self.settings}
         save_file(self.folder / "checkpoint.pt", settings | progress | {"parts": parts})
-        if policy is not None:
+        if policy := self.policy():
             save_file(self.folder / "policy.pt", settings | policy)
         (self.folder / "results.json").unlink(missing_ok=True)  # it scored an older policy
-        if self.save_due:
-            self.draw_curves()
+        self.write_metrics(whole=True)
+        self.draw_curves()
         self.saved_at = time.perf_counter()
 
     def draw_curves(self) -> None:
-        """Where rows have a `fold`, each fold is a new agent, so the lines break between them."""
+        from matplotlib.figure import Figure  # here, so that training starts sooner
+
         figure = Figure(figsize=(12, 3.6))
         figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15, wspace=0.25)
-        columns = self.rows[0] if self.rows else {}
         panels = {"return": "Return", "loss": "Loss", "q_values": "Q-values"}
         for axes, (word, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-            for key in (key for key in columns if word in key):
-                rows = [row for row in self.rows if row[key] is not None]
-                points = np.reshape([(row["step"], row[key]) for row in rows], (-1, 2))
-                gaps = np.flatnonzero(np.diff([row.get("fold", 0) for row in rows])) + 1
-                axes.plot(*np.insert(points, gaps, np.nan, axis=0).T, ".-", ms=3, lw=1, label=key)
+            for key in (key for key in self.columns if word in key):
+                points = [(row["step"], row[key]) for row in self.rows if row.get(key) is not None]
+                axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
                 axes.legend(fontsize=8)
             axes.set(title=title, xlabel="step")
             axes.ticklabel_format(axis="x", scilimits=(0, 4))
@@ -752,17 +803,34 @@ class Run:
             figure.savefig(file, format="png")
 
 
+class Console:
+    """An output stream that may go away, as a pipe or a terminal does, and take no run with it."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> None:
+        encoding = self.stream.encoding or "utf-8"  # any console can then print any path
+        try:
+            self.stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            self.stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Turn the failures that a user can mend into one line and an exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # any console can then print any path
-    atexit.register(gc.freeze)  # or Python spends a last second collecting torch's objects
+    stdout, stderr = Console(sys.stdout), Console(sys.stderr)
     try:
-        yield
+        with redirect_stdout(stdout), redirect_stderr(stderr):  # type: ignore[type-var]
+            yield
     except (UsageError, OSError, MemoryError) as error:
         full = "out of memory: lower --buffer-size or --batch-size"
-        print(f"error: {full if isinstance(error, MemoryError) else error}", file=sys.stderr)
+        print(f"error: {full if isinstance(error, MemoryError) else error}", file=stderr)
         raise SystemExit(2) from None
     except FloatingPointError as error:
         mend = "any earlier checkpoint is untouched; try a lower --learning-rate"
@@ -776,9 +844,10 @@ def main(argv: list[str] | None = None) -> None:
         args = parse_args(argv)
         torch.set_num_threads(1)  # more threads only slow down matrices of this size
         folder, totals = (Path(args.evaluate), {}) if args.evaluate else train(args)
-        results = evaluate(args, folder) | totals
-        if not args.evaluate:
-            save_file(folder / "results.json", results)
+        with nullcontext() if args.evaluate else locked(folder):
+            results = evaluate(args, folder) | totals
+            if not args.evaluate:
+                save_file(folder / "results.json", results)
         for name, value in results.items():
             print(f"{name:<20}{round(value, 2):>12,}")
         if args.capture_video:
@@ -790,3 +859,4 @@ def main(argv: list[str] | None = None) -> None:
 
 if __name__ == "__main__":
     main()
+    gc.freeze()  # or Python spends a last second collecting torch's objects

@@ -1,7 +1,7 @@
 """Fail when the text that the scripts repeat differs between them.
 
-python .ci/check_copies.py           # show the differences
-python .ci/check_copies.py --write   # copy dqn_cartpole.py's text into the others
+python .ci/check_copies.py                     # show the differences
+python .ci/check_copies.py --write [FILE...]   # copy dqn_cartpole.py's text into the others
 """
 
 import difflib
@@ -24,9 +24,9 @@ COPIES = {
 
 def main() -> int:
     model, status = (ROOT / MODEL).read_text(encoding="utf-8"), 0
-    for name, blocks in COPIES.items():
+    for name in [word for word in sys.argv[1:] if word != "--write"] or COPIES:
         text = fixed = (ROOT / name).read_text(encoding="utf-8")
-        for block in blocks:
+        for block in COPIES[name]:
             original, copies = (re.findall(block, each, re.M | re.S) for each in (model, text))
             if not copies:
                 sys.exit(f"{name} has nothing that matches {block}")
