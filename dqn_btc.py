@@ -5,6 +5,8 @@
 #     "numpy>=2.4",
 #     "pandas>=3.1",
 #     "matplotlib>=3.11",
+#     "charset-normalizer>=3.4",
+#     "filelock>=3.20",
 #     "tqdm>=4.70",
 # ]
 # ///
@@ -24,7 +26,6 @@ To change it, start at `make_features` (what it sees), `Market.reward` (what it 
 from __future__ import annotations
 
 import argparse
-import atexit
 import copy
 import csv
 import gc
@@ -35,23 +36,28 @@ import itertools
 import json
 import math
 import os
+import random
 import re
 import shlex
 import signal
-import subprocess
 import sys
+import threading
 import time
 import urllib.error
 import urllib.request
 import zipfile
 import zlib
+from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from datetime import datetime
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, NoReturn
 
+import charset_normalizer
+import filelock
 import numpy as np
 import pandas as pd
 import torch
@@ -64,24 +70,17 @@ from tqdm import tqdm
 
 __all__ = ["kdj", "load_candles", "load_policy", "main", "make_features"]
 
-SCRIPT = "dqn_btc"
-PACKAGES = ["torch", "numpy", "pandas"]  # their versions go into config.json
 MAY_CHANGE = ["epochs"]  # the settings that a resumed run may change
-SAVE_EVERY = 30  # seconds
 SMOKE = {"epochs": 2, "folds": 2, "num_envs": 2, "hidden_size": 8}
 
 BUY, HOLD, SELL = 0, 1, 2
 NEXT_POSITION = np.array([[1, 0, 0], [1, 1, 0]])  # [position, action]; 0 is cash and 1 is long
 CASH = 1000.0
-SIMULATED = "SIMULATED market"
 EPISODE_BARS = 200
 CHECK_EVERY = 10  # epochs between scores on the validation bars
-MIN_BARS, MIN_TEST_BARS = 520, 20  # the first fold trains on 40% of the bars: one episode
-MAX_BARS, MAX_BYTES = 5_000_000, 2**30
-TIMEOUT = 5  # seconds of silence from Binance
 
 
-def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = Parser(description=__doc__)
     count, share, cost = number(int, 1), number(float, 0, 1), number(float, 0, 0.1)
     intervals = "1s 1m 3m 5m 15m 30m 1h 2h 4h 6h 8h 12h 1d 3d 1w".split()  # noqa: SIM905
@@ -138,13 +137,28 @@ class QNetwork(nn.Module):
 
     def __init__(self, num_features: int, hidden_size: int, ensemble: int) -> None:
         super().__init__()
-        self.mean = nn.Buffer(torch.zeros(num_features))
-        self.std = nn.Buffer(torch.ones(num_features))
         sizes = [num_features + 1, hidden_size, hidden_size, 3]
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
         for inputs, outputs in itertools.pairwise(sizes):
             self.weights.append((2 * torch.rand(ensemble, inputs, outputs) - 1) / inputs**0.5)
             self.biases.append(torch.zeros(ensemble, 1, outputs))
+
+    def forward(self, features: Tensor, position: Tensor) -> Tensor:
+        """(batch, features) and (batch,) to (ensemble, batch, action), or to (batch, action)."""
+        x = torch.cat([features, 2 * position[:, None] - 1], dim=1)
+        x = x.expand(len(self.weights[0]), -1, -1)
+        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            x = torch.baddbmm(bias, x.relu() if layer else x, weight)
+        return x
+
+
+class Standardised(QNetwork):
+    """Gives any QNetwork inputs of one spread. A missing input counts as its training mean."""
+
+    def __init__(self, num_features: int, *sizes: int) -> None:
+        super().__init__(num_features, *sizes)
+        self.mean = nn.Buffer(torch.zeros(num_features))
+        self.std = nn.Buffer(torch.ones(num_features))
 
     def standardise_on(self, features: pd.DataFrame) -> None:
         self.mean.copy_(torch.tensor(features.mean().to_numpy()).nan_to_num())
@@ -152,13 +166,8 @@ class QNetwork(nn.Module):
         self.std.copy_(torch.where(std > 1e-6, std, 1e9))  # what never varied is never heeded
 
     def forward(self, features: Tensor, position: Tensor) -> Tensor:
-        """(batch, features) and (batch,) to (ensemble, batch, action)."""
         scaled = ((features - self.mean) / self.std).nan_to_num().clamp(-5, 5)
-        x = torch.cat([scaled, 2 * position[:, None] - 1], dim=1)
-        x = x.expand(len(self.weights[0]), -1, -1)
-        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            x = torch.baddbmm(bias, x.relu() if layer else x, weight)
-        return x
+        return super().forward(scaled, position)
 
 
 @torch.no_grad()
@@ -167,7 +176,8 @@ def greedy(network: QNetwork, features: Tensor) -> np.ndarray:
     actions = []
     for chunk in features.split(400):  # small enough to stay in the cache
         positions = torch.arange(2, device=chunk.device).repeat(len(chunk))
-        values = network(chunk.repeat_interleave(2, dim=0), positions).mean(dim=0)
+        values = network(chunk.repeat_interleave(2, dim=0), positions)
+        values = values.reshape(-1, *values.shape[-2:]).mean(dim=0)  # over any ensemble
         actions.append(values.argmax(dim=1).view(-1, 2))
     return torch.cat(actions).cpu().numpy()
 
@@ -210,11 +220,9 @@ class Agent:
 
     LEARNT = ("online", "target", "best", "optimizer")
 
-    def __init__(
-        self, args: argparse.Namespace, market: Market, features: Tensor, train_end: int
-    ) -> None:
+    def __init__(self, args: Namespace, market: Market, features: Tensor, train_end: int) -> None:
         self.train_end = train_end
-        self.online = QNetwork(features.shape[1], args.hidden_size, args.ensemble)
+        self.online = Standardised(features.shape[1], args.hidden_size, args.ensemble).eval()
         self.online.to(features.device).standardise_on(market.features[:train_end])
         self.target, self.best = copy.deepcopy(self.online), copy.deepcopy(self.online)
         self.optimizer = torch.optim.AdamW(
@@ -241,8 +249,8 @@ class Agent:
 @torch.no_grad()
 def td_target(batch: Batch, online: QNetwork, target: QNetwork, gamma: float) -> Tensor:
     """Double DQN: the online network picks the action, the target network values it."""
-    best = online(batch.next_features, batch.next_position).argmax(dim=2, keepdim=True)
-    value = target(batch.next_features, batch.next_position).gather(2, best).squeeze(2)
+    best = online(batch.next_features, batch.next_position).argmax(dim=-1, keepdim=True)
+    value = target(batch.next_features, batch.next_position).gather(-1, best).squeeze(-1)
     # An episode's end is only a time limit: the market goes on, so every target bootstraps.
     return batch.reward + gamma * value  # (ensemble, batch)
 
@@ -250,7 +258,9 @@ def td_target(batch: Batch, online: QNetwork, target: QNetwork, gamma: float) ->
 def update(batch: Batch, agent: Agent, gamma: float, tau: float) -> dict[str, Tensor]:
     """One gradient step towards the TD target; then the target network follows."""
     online, target = agent.online, agent.target
-    q = online(batch.features, batch.position)[:, torch.arange(len(batch.action)), batch.action]
+    online.train()  # only here: BatchNorm and Dropout rest while it acts and gives targets
+    q = online(batch.features, batch.position)[..., torch.arange(len(batch.action)), batch.action]
+    online.eval()
     loss = F.smooth_l1_loss(q, td_target(batch, online, target, gamma))
     agent.optimizer.zero_grad()
     loss.backward()
@@ -258,6 +268,8 @@ def update(batch: Batch, agent: Agent, gamma: float, tau: float) -> dict[str, Te
     with torch.no_grad():
         for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
             follower.lerp_(leader, tau)
+        for statistic, latest in zip(target.buffers(), online.buffers(), strict=True):
+            statistic.copy_(latest)
     return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
 
 
@@ -267,13 +279,16 @@ def explore(
     """Play epsilon-greedy episodes from random starts into replay. Returns their mean return."""
     t = rng.integers(agent.train_end - EPISODE_BARS, size=(episodes, 1)) + np.arange(EPISODE_BARS)
     actions = greedy(agent.online, features[t.ravel()]).reshape(*t.shape, 2)
-    random = rng.random(actions.shape) < agent.epsilon
-    actions = np.where(random, rng.integers(3, size=actions.shape), actions)
+    at_random = rng.random(actions.shape) < agent.epsilon
+    actions = np.where(at_random, rng.integers(3, size=actions.shape), actions)
     after = np.array([follow(episode, position=0) for episode in actions])
     before = np.pad(after[:, :-1], [(0, 0), (1, 0)])
     taken = np.where(before, actions[..., 1], actions[..., 0])
+    reward = market.reward(t, before, after)
+    if not np.isfinite(reward).all():
+        raise UsageError("the environment gave a reward that is not finite: see Market.reward")
     agent.replay.add(np.stack([t, before, taken], axis=2).reshape(-1, 3))
-    return market.reward(t, before, after).sum(axis=1).mean()
+    return reward.sum(axis=1).mean()
 
 
 def trade(network: QNetwork, features: Tensor, start: int, end: int, position: int) -> np.ndarray:
@@ -281,59 +296,60 @@ def trade(network: QNetwork, features: Tensor, start: int, end: int, position: i
     return follow(greedy(network, features[start - 1 : end - 1]), position)
 
 
-def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
+def train(args: Namespace) -> tuple[Path, dict[str, Any]]:
     """Walk forward, with an agent for each test period and a last one that trains on every bar.
 
     Of the bars before its test period, an agent trains on 80% and the rest choose its checkpoint.
     """
     device = pick_device(args.device, auto="cpu")  # a network this small is fastest there
+    seed_all(args.seed)
     market, saved_candles = open_market(args)
     bars = len(market.candles)
     edges = np.linspace(bars // 2, bars, args.folds + 1).astype(int).tolist()  # of test periods
-    torch.manual_seed(args.seed)
     train_ends = [edge * 4 // 5 for edge in edges[:-1]] + [bars]
-    features = torch.tensor(market.features.to_numpy(np.float32), device=device)
+    features = torch.tensor(market.features.to_numpy(np.float32), device=device).contiguous()
     agents = [Agent(args, market, features, end) for end in train_ends]
-    state = argparse.Namespace(steps=0, updates=0, candles=saved_candles)
+    parts = {f"agent{fold}": agent for fold, agent in enumerate(agents)}
+    state = Namespace(steps=0, updates=0, candles=saved_candles)
     task = "SIMULATED" if market.source == SIMULATED else Path(market.source).stem.split()[0][:40]
-    run = Run(args, task, {f"agent{fold}": agent for fold, agent in enumerate(agents)}, state)
+    run = Run(args, task, parts, state, partial(describe_policy, agents[-1], market, args))
     epoch_steps = args.num_envs * EPISODE_BARS
 
     with run.training(len(agents) * args.epochs * epoch_steps, state.steps):
         for fold, (agent, test_start) in enumerate(zip(agents, edges, strict=True)):
-            while agent.epoch < args.epochs and not run.interrupted:
-                # Seeded by fold and epoch, so a resumed run draws what an unbroken one would.
+            while agent.epoch < args.epochs and run.goes_on():
+                # Act and remember. With this seed, a resumed run draws what an unbroken one would.
                 rng = np.random.default_rng([args.seed, fold, agent.epoch])
                 episodic_return = explore(agent, market, features, args.num_envs, rng)
+
+                # Learn.
                 for _ in range(args.updates):
                     batch = agent.replay.sample(args.batch_size, rng)
                     losses = update(batch, agent, args.gamma, args.tau)
-                state.steps += epoch_steps
-                state.updates += args.updates
-                agent.epoch += 1
-                row = {"episodic_return": episodic_return, "validation_return": None, **losses}
-                row |= {"fold": fold + 1, "epoch": agent.epoch, "epsilon": agent.epsilon}
-                agent.epsilon -= (agent.epsilon - args.end_e) / max(args.epochs - agent.epoch, 1)
 
                 # Check the greedy policy on the validation bars, and keep the best.
-                finished = agent.epoch == args.epochs
-                if test_start < bars and (finished or agent.epoch % CHECK_EVERY == 0):
+                epoch, score = agent.epoch + 1, None
+                if test_start < bars and (epoch == args.epochs or epoch % CHECK_EVERY == 0):
                     held = trade(agent.online, features, agent.train_end, test_start, position=0)
                     score = math.log(market.equity(agent.train_end, held)[-1] / CASH)
-                    row["validation_return"] = score
                     if agent.best_score is None or score >= agent.best_score:
                         agent.best_score = score
                         agent.best.load_state_dict(agent.online.state_dict())
+
+                agent.epoch = epoch
+                state.steps += epoch_steps
+                state.updates += args.updates
+                row = {"episodic_return": episodic_return, "validation_return": score, **losses}
+                row |= {"fold": fold + 1, "epoch": epoch, "epsilon": agent.epsilon}
                 run.log(state.steps, row)
-                if finished or run.save_due:
-                    run.save(describe_policy(agents[-1], market, args))
-        run.save(describe_policy(agents[-1], market, args))
+                agent.epsilon -= (agent.epsilon - args.end_e) / max(args.epochs - epoch, 1)
 
     positions: list[int] = []
     for agent, start, end in zip(agents, edges, edges[1:], strict=False):
         inherited = positions[-1] if positions else 0  # one account runs through all the folds
         positions += trade(agent.best, features, start, end, inherited).tolist()
-    results = judge(market, edges, np.array(positions), args.seed, run.folder)
+    with locked(run.folder):
+        results = judge(market, edges, np.array(positions), args.seed, run.folder)
     return run.folder, results | {"steps": state.steps, "updates": state.updates, **run.clock()}
 
 
@@ -518,6 +534,15 @@ def judge(
 
 # ==== Nothing below this line needs reading in order to change what is above it ===================
 
+SCRIPT = "dqn_btc"
+PACKAGES = ["torch", "numpy", "pandas"]  # their versions go into config.json
+SAVE_EVERY = 30  # seconds
+OLD_SETTINGS: dict[str, Any] = {}  # for a run that is older than a flag: the value that it had then
+SIMULATED = "SIMULATED market"
+MIN_BARS, MIN_TEST_BARS = 520, 20  # the first fold trains on 40% of the bars: one episode
+MAX_BARS, MAX_BYTES = 5_000_000, 2**30
+TIMEOUT = 5  # seconds of silence from Binance
+
 
 # ---- Candles from a file -------------------------------------------------------------------------
 
@@ -570,9 +595,9 @@ def read_bytes(path: Path) -> bytes:
         raise ValueError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from error
     if max(len(data), path.stat().st_size) > MAX_BYTES or data.count(b"\n") > MAX_BARS + 10:
         raise ValueError(f"is past the limit of {MAX_BARS:,} bars or 1 GiB: use longer bars")
-    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        data = data.decode("utf-16").encode()
-    return data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if (text := charset_normalizer.from_bytes(data).best()) is None:
+        raise ValueError("is not text: save it as CSV")
+    return text.output().replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
 def match_headings(row: list[str]) -> dict[str, list[int]]:
@@ -861,7 +886,7 @@ def simulate_candles(bars: int) -> pd.DataFrame:
     return pd.DataFrame(columns, pd.date_range("2010-01-01", periods=bars, tz="UTC", name="time"))
 
 
-def get_candles(args: argparse.Namespace, may_simulate: bool) -> tuple[pd.DataFrame, str]:
+def get_candles(args: Namespace, may_simulate: bool) -> tuple[pd.DataFrame, str]:
     """The candles, and a few words on where they came from."""
     if args.data:
         return load_candles(args.data), Path(args.data).name
@@ -878,7 +903,7 @@ def get_candles(args: argparse.Namespace, may_simulate: bool) -> tuple[pd.DataFr
         return simulate_candles(2400), SIMULATED
 
 
-def open_market(args: argparse.Namespace) -> tuple[Market, dict[str, Any]]:
+def open_market(args: Namespace) -> tuple[Market, dict[str, Any]]:
     """The market, and its candles for the checkpoint: a resumed run must see the same bars."""
     if args.resume and (path := Path(args.resume, "checkpoint.pt")).exists():
         checkpoint = load_file(path)
@@ -904,9 +929,7 @@ def open_market(args: argparse.Namespace) -> tuple[Market, dict[str, Any]]:
 # ---- Evaluation and prediction, with the last model ----------------------------------------------
 
 
-def describe_policy(
-    agent: Agent, market: Market, args: argparse.Namespace
-) -> dict[str, Any] | None:
+def describe_policy(agent: Agent, market: Market, args: Namespace) -> dict[str, Any] | None:
     """What policy.pt holds, once there is anything to hold."""
     if agent.epoch == 0:
         return None
@@ -924,7 +947,7 @@ def load_network(run_dir: str | Path) -> tuple[QNetwork, dict[str, Any]]:
     path = Path(run_dir, "policy.pt")
     saved = load_file(path)
     with restoring(path):
-        network = QNetwork(*saved["shape"])
+        network = Standardised(*saved["shape"]).eval()
         network.load_state_dict(saved["q"])
     return network, saved
 
@@ -942,7 +965,7 @@ def load_policy(run_dir: str | Path) -> Callable[[np.ndarray], int]:
     return policy
 
 
-def market_for(saved: dict[str, Any], args: argparse.Namespace) -> tuple[Market, Tensor]:
+def market_for(saved: dict[str, Any], args: Namespace) -> tuple[Market, Tensor]:
     """Today's candles for a saved model, and the features that it was trained on."""
     if saved["simulated"] and not args.data and not args.symbol:
         candles, source = simulate_candles(3000), SIMULATED
@@ -960,7 +983,7 @@ def market_for(saved: dict[str, Any], args: argparse.Namespace) -> tuple[Market,
     return market, torch.tensor(features.to_numpy(np.float32))
 
 
-def evaluate(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
+def evaluate(args: Namespace) -> tuple[Path, dict[str, Any]]:
     """Backtest a run's last model on the bars after its training ended."""
     network, saved = load_network(args.evaluate)
     market, features = market_for(saved, args)
@@ -982,7 +1005,7 @@ def evaluate(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
     return folder, results | {"simulated": saved["simulated"]}
 
 
-def predict(args: argparse.Namespace) -> None:
+def predict(args: Namespace) -> None:
     network, saved = load_network(args.predict)
     if saved["simulated"]:
         raise UsageError(f"{args.predict} learnt on a {SIMULATED}: train on real candles first")
@@ -1076,7 +1099,9 @@ def print_verdict(results: dict[str, Any]) -> None:
 
 FORMAT_VERSION = 1
 THIS_CALL = ["run_dir", "resume", "evaluate", "device", "render", "capture_video"]  # not saved
+TRAINED = ["checkpoint.pt", "policy.pt", "results.json"]
 CLOCKS = {"train_seconds": time.perf_counter, "cpu_seconds": time.process_time}
+PATIENCE = 1  # seconds that the loop has to notice a signal, before it is broken into
 
 
 class UsageError(ValueError):
@@ -1084,23 +1109,21 @@ class UsageError(ValueError):
 
 
 def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callable[[str], Any]:
-    """An argparse type: a finite int or float from low to high."""
+    """An argparse type: a finite int or float from low to high. An int may be typed as 1e6."""
 
-    def parse(text: str) -> Any:
-        value = kind(text)
-        if not low <= value <= high or abs(value) == math.inf:
-            raise argparse.ArgumentTypeError(f"{text} is not a number from {low} to {high}")
-        return value
+    def number(text: str) -> Any:  # argparse puts this name in its own messages
+        value = float(text)
+        if not (math.isfinite(value) and low <= value <= high and kind(value) == value):
+            noun = "whole number" if kind is int else "number"
+            raise argparse.ArgumentTypeError(f"{text} is not a {noun} from {low} to {high}")
+        return kind(value)
 
-    parse.__name__ = kind.__name__  # argparse puts this name in its own messages
-    return parse
+    return number
 
 
 class Parser(argparse.ArgumentParser):
     class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
-        def _get_help_string(self, action: argparse.Action) -> str | None:
-            unset = action.default in (None, [], {}) or action.default is False
-            return action.help if unset else super()._get_help_string(action)
+        """Shows the defaults, and the docstring as it is laid out."""
 
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, formatter_class=self.Help, allow_abbrev=False)
@@ -1119,43 +1142,67 @@ class Parser(argparse.ArgumentParser):
         flag("--tensorboard", action="store_true", help="also log to TensorBoard")
         return flag
 
-    def parse_run(self, argv: list[str] | None) -> argparse.Namespace:
-        """Typed flags win over the settings of a saved run or --smoke, and those over defaults."""
+    def parse_run(self, argv: list[str] | None, task_defaults: Callable | None = None) -> Namespace:
+        """Typed flags win over a saved run's or --smoke's, and those over the task's defaults."""
         args = self.parse_args(argv)
         if args.resume and (args.evaluate or args.run_dir):
             self.error("--resume goes on in its own folder: leave out --evaluate and --run-dir")
+        settings: dict[str, Any] = SMOKE if args.smoke else {}
         if args.evaluate:
-            self.set_defaults(**load_file(Path(args.evaluate, "policy.pt"))["settings"])
+            settings = OLD_SETTINGS | load_file(Path(args.evaluate, "policy.pt"))["settings"]
         elif args.resume:
-            self.set_defaults(**load_file(Path(args.resume, "config.json"))["settings"])
-        elif args.smoke:
-            self.set_defaults(**SMOKE)
+            settings = OLD_SETTINGS | load_file(Path(args.resume, "config.json"))["settings"]
+        self.set_defaults(**settings)
+        if task_defaults:
+            self.set_defaults(**task_defaults(self.parse_args(argv)) | settings)
         return self.parse_args(argv)
 
 
-def pick_device(name: str, auto: str) -> torch.device:
-    available = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.mps.is_available()}
-    if name == "auto":
-        name = auto if available[auto] else "cpu"
-    if not available[name]:
-        raise UsageError(f"torch finds no {name} device here: use --device cpu")
-    return torch.device(name)
+def pick_device(name: str, auto: str = "cpu") -> torch.device:
+    device = torch.device(auto if name == "auto" else name)
+    if not torch.get_device_module(device).is_available():
+        raise UsageError(f"torch finds no {device} device here: use --device cpu")
+    return device
+
+
+def seed_all(seed: int) -> None:
+    """The global generators too, since a user's environment may draw from them."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Whatever happens meanwhile, the path holds either all of the old file or all of the new."""
-    partial = path.with_name(path.name + ".partial")
+    draft = path.with_name(path.name + ".partial")
     try:
-        with partial.open("wb") as file:
+        with draft.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        draft.replace(path)
     except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
         raise OSError(f"cannot write {path}: is the disk full or read-only? ({error})") from error
     finally:
-        partial.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other processes out. The system lets go of the lock however this one ends."""
+    if folder.is_file():
+        raise UsageError(f"{folder} is a file: name a folder")
+    try:
+        held = filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise UsageError(f"another process is using {folder}: wait for it, or stop it") from None
+    with held:
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # on Windows, filelock removes the file itself
+                (folder / ".lock").unlink()
 
 
 def save_file(path: Path, content: dict[str, Any]) -> None:
@@ -1197,48 +1244,37 @@ def restoring(path: Path) -> Iterator[None]:
 def is_finite(value: Any) -> bool:
     if isinstance(value, dict):
         return all(map(is_finite, value.values()))
-    if isinstance(value, Tensor) and value.is_floating_point():
-        return bool(value.isfinite().all())
-    return not isinstance(value, float) or math.isfinite(value)
+    return not isinstance(value, Tensor) or bool(value.isfinite().all())
 
 
 class Run:
     """A run's folder, clock and progress bar.
 
     A checkpoint holds `parts`, each with a state_dict, and `state`, a namespace of plain values.
-    With --resume, both are restored in place.
+    With --resume, both are restored in place. `policy` gives what policy.pt holds, if anything yet.
     """
 
     def __init__(
-        self, args: argparse.Namespace, task: str, parts: dict[str, Any], state: argparse.Namespace
+        self, args: Namespace, task: str, parts: dict, state: Namespace, policy: Callable = dict
     ) -> None:
         stamp = datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]
         name = re.sub(r"[^\w-]", "-", f"{task}__{SCRIPT}__{args.seed}__{stamp}")
         self.folder = Path(args.resume or args.run_dir or f"runs/{name}")
         settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
         self.settings = json.loads(json.dumps(settings, default=str))  # as a resume will read them
-        self.parts, self.state, self.interrupted = parts, state, 0
+        self.args, self.parts, self.state, self.policy = args, parts, state, policy
         self.rows: list[dict[str, Any]] = []
+        self.columns: list[str] = []
         self.spent = dict.fromkeys(CLOCKS, 0.0)
-        if self.folder.is_file():
-            raise UsageError(f"{self.folder} is a file: name a folder")
-        held = {file.name for file in self.folder.glob("*")}
-        trained = held & {"checkpoint.pt", "policy.pt", "results.json"}
-        unused = "metrics.csv" in held and not (self.folder / "metrics.csv").stat().st_size
-        if not args.resume and (trained or (held & {"config.json", "metrics.csv"} and not unused)):
-            raise UsageError(f"{self.folder} holds a run: --resume it, or pick another --run-dir")
-        if args.resume and trained:  # a run that was killed before its first save starts afresh
+        self.started: dict[str, float] = {}  # empty while the clocks stand still
+        self.interrupted = 0  # by which signal
+        # A run that was killed before its first save starts afresh.
+        if args.resume and any((self.folder / name).exists() for name in TRAINED):
             self.restore(self.folder / "checkpoint.pt")
-        self.board: Any = self.open_board() if args.tensorboard else None
-        self.folder.mkdir(parents=True, exist_ok=True)
-        versions = {"python": sys.version.split()[0]} | {name: version(name) for name in PACKAGES}
-        save_file(self.folder / "config.json", {"settings": self.settings, "versions": versions})
-        with atomic(self.folder / "metrics.csv") as file:
-            file.write(self.csv_from(0))  # rows newer than the checkpoint will be played again
 
     def restore(self, path: Path) -> None:
         saved = load_file(path)
-        for key, value in saved["settings"].items():
+        for key, value in (OLD_SETTINGS | saved["settings"]).items():
             if key not in [*MAY_CHANGE, "tensorboard"] and self.settings.get(key, value) != value:
                 flag = "--" + key.replace("_", "-")
                 raise UsageError(f"{path} was trained with {flag} {value}: start anew to change it")
@@ -1248,6 +1284,84 @@ class Run:
             vars(self.state).update(saved["state"])
             self.rows, self.spent = saved["rows"], saved["clock"]
 
+    @contextmanager
+    def training(self, total: int, done: int) -> Iterator[None]:
+        """Holds the folder while the loop runs, and saves however that ends."""
+        with locked(self.folder), self.catching_signals():
+            self.begin(total, done)
+            try:
+                with self.bar, self.board or nullcontext():
+                    yield
+            except KeyboardInterrupt:
+                self.interrupted = self.interrupted or signal.SIGINT
+            except Exception as error:  # the task has gone wrong, but the learning so far has not
+                if self.rows and not isinstance(error, FloatingPointError):
+                    self.finish(early=True)
+                raise
+            self.finish(early=bool(self.interrupted))
+        if self.interrupted:
+            raise SystemExit(128 + self.interrupted)
+
+    def begin(self, total: int, done: int) -> None:
+        held = {file.name for file in self.folder.iterdir()}
+        if held & {*TRAINED, "metrics.csv"} and not self.args.resume:
+            raise UsageError(f"{self.folder} holds a run: --resume it, or pick another --run-dir")
+        if "config.json" in held:
+            load_file(self.folder / "config.json")  # which refuses somebody else's
+        self.board = self.open_board() if self.args.tensorboard else None
+        versions = {"python": sys.version.split()[0]} | {name: version(name) for name in PACKAGES}
+        save_file(self.folder / "config.json", {"settings": self.settings, "versions": versions})
+        self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
+        self.started = {name: now() for name, now in CLOCKS.items()}
+        self.saved_at = time.perf_counter()
+
+    def finish(self, early: bool) -> None:
+        self.spent, self.started = self.clock(), {}
+        self.save()
+        if early:
+            python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
+            words = [*python, Path(sys.argv[0]).as_posix(), "--resume", self.folder.as_posix()]
+            print(f"Saved. To go on: {shlex.join(words)}")
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Ctrl-C, SIGTERM and a closed terminal set `interrupted`, which ends the loop."""
+        stops, resend = [signal.SIGINT, signal.SIGTERM], signal.raise_signal
+        if sys.platform != "win32":
+            resend = partial(os.kill, os.getpid())  # which also wakes a loop that sleeps
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+                stops.append(signal.SIGHUP)
+        if threading.current_thread() is not threading.main_thread():
+            stops = []  # Python gives it no signals
+        self.alarm = threading.Timer(PATIENCE, resend, [signal.SIGINT])
+        before = {stop: signal.signal(stop, self.interrupt) for stop in stops}
+        try:
+            yield
+        finally:
+            self.alarm.cancel()
+            for stop, handler in before.items():
+                signal.signal(stop, handler)
+
+    def interrupt(self, signum: int, frame: object) -> None:
+        """A loop that is too busy to notice, as in a long check, is broken into by the alarm."""
+        if not self.interrupted:
+            self.interrupted, self.deadline = signum, time.perf_counter() + PATIENCE / 2
+            self.alarm.start()
+        elif self.started and time.perf_counter() > self.deadline:  # never in the last save
+            raise KeyboardInterrupt
+
+    def goes_on(self) -> bool:
+        """For each turn of the loop: shows progress, saves if that is due, and heeds a signal."""
+        self.bar.update(min(self.state.steps, self.bar.total) - self.bar.n)
+        if time.perf_counter() - self.saved_at > SAVE_EVERY and not self.interrupted:
+            self.save()
+        return not self.interrupted
+
+    def clock(self) -> dict[str, float]:
+        """Seconds of training so far, on the wall and on the CPU, over all resumes."""
+        running = {name: CLOCKS[name]() - then for name, then in self.started.items()}
+        return {name: spent + running.get(name, 0) for name, spent in self.spent.items()}
+
     def open_board(self) -> Any:
         try:
             from torch.utils.tensorboard import SummaryWriter
@@ -1255,99 +1369,56 @@ class Run:
             raise UsageError("--tensorboard needs its package: pip install tensorboard") from error
         return SummaryWriter(self.folder, purge_step=self.rows[-1]["step"] + 1 if self.rows else 0)
 
-    @contextmanager
-    def training(self, total: int, done: int) -> Iterator[None]:
-        """In here, Ctrl-C and SIGTERM only set `interrupted`, so that the loop can save first."""
-
-        def interrupt(signum: int, frame: object) -> None:
-            self.interrupted = signum
-
-        before = {stop: signal.signal(stop, interrupt) for stop in (signal.SIGINT, signal.SIGTERM)}
-        self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
-        self.started = {name: now() for name, now in CLOCKS.items()}
-        self.saved_at = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.spent, self.started = self.clock(), {}
-            self.bar.close()
-            if self.board:
-                self.board.close()
-            for stop, handler in before.items():
-                signal.signal(stop, handler)
-        self.draw_curves()
-        if self.interrupted:
-            self.say_how_to_resume()
-            raise SystemExit(128 + self.interrupted)
-
-    def say_how_to_resume(self) -> None:
-        python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
-        join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-        tqdm.write(f"Saved. To go on: {join([*python, sys.argv[0], '--resume', str(self.folder)])}")
-
-    def show_progress(self, step: int) -> None:
-        self.bar.update(min(step, self.bar.total) - self.bar.n)
-
-    def clock(self) -> dict[str, float]:
-        """Seconds of training so far, on the wall and on the CPU, over all resumes."""
-        running = {name: CLOCKS[name]() - then for name, then in self.started.items()}
-        return {name: spent + running.get(name, 0) for name, spent in self.spent.items()}
-
     def log(self, step: int, figures: dict[str, Any]) -> None:
-        """Add a row to metrics.csv. Every row has the same keys; None leaves a cell empty."""
-        row = {key: None if value is None else float(value) for key, value in figures.items()}
-        if not is_finite(row):
+        """Add a row to metrics.csv. An array counts as its mean, and None leaves a cell empty."""
+        array = partial(torch.as_tensor, dtype=torch.float64, device="cpu")
+        known = {key: array(x).mean().item() for key, x in figures.items() if x is not None}
+        if not all(math.isfinite(known[key]) for key in known if "loss" in key):
             raise FloatingPointError(f"the loss is not finite at step {step}")
-        clock = self.clock()
-        row["SPS"] = step / max(clock["train_seconds"], 1e-6)
-        self.rows.append({"step": step, **row, **clock})
-        with (self.folder / "metrics.csv").open("ab") as file:
-            file.write(self.csv_from(len(self.rows) - 1))
-        known = {key: value for key, value in row.items() if value is not None}
         self.bar.set_postfix(dict(list(known.items())[:1]), refresh=False)
-        self.show_progress(step)
+        clock = self.clock()
+        known["SPS"] = step / max(clock["train_seconds"], 1e-6)
+        self.rows.append({"step": step, **figures, **known, **clock})
+        self.write_metrics(whole=not self.rows[-1].keys() <= set(self.columns))
         if self.board:
             for key, value in known.items():
                 group = "losses" if "loss" in key or "q_values" in key else "charts"
                 self.board.add_scalar(f"{group}/{key}", value, step)
 
-    def csv_from(self, start: int) -> bytes:
-        header = [self.rows[0]] if self.rows and start == 0 else []
-        text = io.StringIO()
-        csv.writer(text).writerows([*header, *(row.values() for row in self.rows[start:])])
-        return text.getvalue().encode()
+    def write_metrics(self, whole: bool) -> None:
+        """Append the last row, or write all the rows under a header that has every key so far."""
+        path = self.folder / "metrics.csv"
+        with path.open("w" if whole else "a", encoding="utf-8", newline="") as file:
+            if whole:
+                keys = dict.fromkeys(key for row in self.rows for key in row)
+                self.columns = sorted(keys, key=lambda key: key in ("SPS", *CLOCKS))  # those last
+                csv.writer(file).writerow(self.columns)
+            csv.DictWriter(file, self.columns).writerows(self.rows if whole else self.rows[-1:])
 
-    @property
-    def save_due(self) -> bool:
-        return time.perf_counter() - self.saved_at > SAVE_EVERY
-
-    def save(self, policy: dict[str, Any] | None) -> None:
-        """Write checkpoint.pt, and policy.pt if there is a policy yet."""
+    def save(self) -> None:
         parts = {name: part.state_dict() for name, part in self.parts.items()}
         if not is_finite(parts):
             raise FloatingPointError("the weights are not finite")
         progress = {"state": vars(self.state), "rows": self.rows, "clock": self.clock()}
         settings = {"settings": self.settings}
         save_file(self.folder / "checkpoint.pt", settings | progress | {"parts": parts})
-        if policy is not None:
+        if policy := self.policy():
             save_file(self.folder / "policy.pt", settings | policy)
         (self.folder / "results.json").unlink(missing_ok=True)  # it scored an older policy
-        if self.save_due:
-            self.draw_curves()
+        self.write_metrics(whole=True)
+        self.draw_curves()
         self.saved_at = time.perf_counter()
 
     def draw_curves(self) -> None:
-        """Where rows have a `fold`, each fold is a new agent, so the lines break between them."""
+        from matplotlib.figure import Figure  # here, so that training starts sooner
+
         figure = Figure(figsize=(12, 3.6))
         figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15, wspace=0.25)
-        columns = self.rows[0] if self.rows else {}
         panels = {"return": "Return", "loss": "Loss", "q_values": "Q-values"}
         for axes, (word, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-            for key in (key for key in columns if word in key):
-                rows = [row for row in self.rows if row[key] is not None]
-                points = np.reshape([(row["step"], row[key]) for row in rows], (-1, 2))
-                gaps = np.flatnonzero(np.diff([row.get("fold", 0) for row in rows])) + 1
-                axes.plot(*np.insert(points, gaps, np.nan, axis=0).T, ".-", ms=3, lw=1, label=key)
+            for key in (key for key in self.columns if word in key):
+                points = [(row["step"], row[key]) for row in self.rows if row.get(key) is not None]
+                axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
                 axes.legend(fontsize=8)
             axes.set(title=title, xlabel="step")
             axes.ticklabel_format(axis="x", scilimits=(0, 4))
@@ -1356,17 +1427,34 @@ class Run:
             figure.savefig(file, format="png")
 
 
+class Console:
+    """An output stream that may go away, as a pipe or a terminal does, and take no run with it."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> None:
+        encoding = self.stream.encoding or "utf-8"  # any console can then print any path
+        try:
+            self.stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            self.stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Turn the failures that a user can mend into one line and an exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # any console can then print any path
-    atexit.register(gc.freeze)  # or Python spends a last second collecting torch's objects
+    stdout, stderr = Console(sys.stdout), Console(sys.stderr)
     try:
-        yield
+        with redirect_stdout(stdout), redirect_stderr(stderr):  # type: ignore[type-var]
+            yield
     except (UsageError, OSError, MemoryError) as error:
         full = "out of memory: lower --buffer-size or --batch-size"
-        print(f"error: {full if isinstance(error, MemoryError) else error}", file=sys.stderr)
+        print(f"error: {full if isinstance(error, MemoryError) else error}", file=stderr)
         raise SystemExit(2) from None
     except FloatingPointError as error:
         mend = "any earlier checkpoint is untouched; try a lower --learning-rate"
@@ -1382,10 +1470,12 @@ def main(argv: list[str] | None = None) -> None:
         if args.predict:
             return predict(args)
         folder, results = evaluate(args) if args.evaluate else train(args)
-        save_file(folder / "results.json", results)
+        with locked(folder):
+            save_file(folder / "results.json", results)
         print_verdict(results)
         print(f"Run folder: {folder}")
 
 
 if __name__ == "__main__":
     main()
+    gc.freeze()  # or Python spends a last second collecting torch's objects

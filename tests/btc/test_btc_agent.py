@@ -141,11 +141,12 @@ def test_the_checkpoint_that_trades_is_the_best_on_validation(tmp_path):
 def test_a_stopped_run_ends_as_an_unbroken_one(tmp_path, monkeypatch, crash):
     whole, whole_results = train(tmp_path / "whole")
     explore, calls = dqn_btc.explore, []
+    monkeypatch.setattr(dqn_btc, "SAVE_EVERY", 0 if crash else 30)
 
     def stop_in_the_second_fold(*args):
         calls.append(1)
         if len(calls) == 17 and crash:
-            raise SystemExit(1)
+            raise SystemExit(1)  # which, like a kill, saves nothing
         if len(calls) == 17:
             os.kill(os.getpid(), signal.SIGINT)
         return explore(*args)
@@ -153,10 +154,11 @@ def test_a_stopped_run_ends_as_an_unbroken_one(tmp_path, monkeypatch, crash):
     monkeypatch.setattr(dqn_btc, "explore", stop_in_the_second_fold)
     with pytest.raises(SystemExit):
         train(tmp_path / "broken")
+    monkeypatch.setattr(dqn_btc, "SAVE_EVERY", 30)
     (tmp_path / "broken.csv").unlink()  # the checkpoint has the candles
     dqn_btc.main(["--resume", str(tmp_path / "broken")])
     backtest, results = outputs(tmp_path / "broken")
-    assert len(calls) == (17 + 24 if crash else 36)
+    assert len(calls) == 36 + crash
     assert backtest.equals(whole)
     for key in ("strategies", "sharpe_difference", "steps", "updates"):
         assert results[key] == whole_results[key]
