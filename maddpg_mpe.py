@@ -8,6 +8,7 @@
 #     "mpe2>=1.2",
 #     "matplotlib>=3.11",
 #     "pillow>=13.0",
+#     "filelock>=3.20",
 #     "tqdm>=4.70",
 # ]
 # ///
@@ -27,49 +28,53 @@ widest agent. To change it, start at `Actors`, `Critics`, `td_target` or `actor_
 from __future__ import annotations
 
 import argparse
-import atexit
 import copy
 import csv
 import gc
-import io
 import json
 import math
 import os
 import pkgutil
+import random
 import re
 import shlex
 import signal
-import subprocess
 import sys
+import threading
 import time
 import traceback
+from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import (
+    closing,
+    contextmanager,
+    nullcontext,
+    redirect_stderr,
+    redirect_stdout,
+    suppress,
+)
 from dataclasses import dataclass, fields
 from datetime import datetime
+from functools import partial
 from importlib.metadata import version
 from itertools import compress
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, NamedTuple, NoReturn
 
+import filelock
 import numpy as np
 import torch
 import torch.nn.functional as F
 from gymnasium.spaces import Box, Discrete
-from matplotlib.figure import Figure
 from mpe2.all_modules import mpe_environments
 from pettingzoo import ParallelEnv
 from pettingzoo.utils.conversions import aec_to_parallel_wrapper
-from PIL import Image
 from torch import Tensor, nn
 from tqdm import tqdm
 
 __all__ = ["Actors", "Critics", "load_policy", "main"]
 
-SCRIPT = "maddpg_mpe"
-PACKAGES = ["torch", "numpy", "pettingzoo", "mpe2"]  # their versions go into config.json
 MAY_CHANGE = ["total_timesteps", "eval_episodes"]  # the settings that a resumed run may change
-SAVE_EVERY = 30  # seconds
 SMOKE = {"total_timesteps": 200, "learning_starts": 64, "num_envs": 4, "train_frequency": 4}
 SMOKE |= {"hidden_size": 16, "batch_size": 32, "check_every": 100, "eval_episodes": 4}
 
@@ -82,12 +87,20 @@ BATCHED_BUDGETS = {
 }
 
 
-def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+def task_defaults(args: Namespace) -> dict[str, Any]:
+    task = task_name(args)
+    pace = BATCHED_PACE | BATCHED_BUDGETS[task] if simulator(args) == "batched" else PACE
+    # Predators share their reward. If they act on what they learn at once, the first to succeed
+    # earns nearly all of it, and another can settle for keeping out of the way.
+    return pace | {"random_fraction": 0.25 if task in PREDATOR_TASKS else 0.0}
+
+
+def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = Parser(description=__doc__)
     count, share, rate = number(int, 1), number(float, 0, 1), number(float, 1e-12)
 
     flag = parser.add_argument_group("task").add_argument
-    flag("--env-id", default="simple_tag", help="an mpe2 name, or module:name")
+    flag("--env-id", type=full_name, default="simple_tag", help="an mpe2 name, or module:name")
     flag("--env-kwargs", action=Keywords, nargs="+", default={}, help="KEY=VALUE ..., or JSON")
     flag("--opponent", default="random", help="random, learning, or an earlier run's folder")
     flag("--team", nargs="+", metavar="PREFIX", help="the agents that face the opponent")
@@ -116,16 +129,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     flag("--render", action="store_true", help="show each new best policy, and the result")
     flag("--capture-video", action="store_true", help="write policy.gif")
 
-    args = parser.parse_run(argv)
-    args.env_id = full_name(args.env_id)
-    task = task_name(args)
-    pace = BATCHED_PACE | BATCHED_BUDGETS[task] if simulator(args) == "batched" else PACE
-    # Predators share their reward. If they act on what they learn at once, the first to succeed
-    # earns nearly all of it, and another can settle for keeping out of the way.
-    start = {"random_fraction": 0.25 if task in PREDATOR_TASKS else 0.0}
-    for name, default in (pace | start).items():
-        if getattr(args, name) is None:
-            setattr(args, name, default)
+    args = parser.parse_run(argv, task_defaults)
     if args.total_timesteps < args.learning_starts + args.train_frequency:
         parser.error("the budget ends before learning starts: raise --total-timesteps")
     if args.buffer_size < max(args.batch_size, args.num_envs):
@@ -286,6 +290,7 @@ def update(
     tau: float,
 ) -> dict[str, Tensor]:
     """One gradient step for every critic and every actor; then the target networks follow."""
+    online.train()  # only here: BatchNorm and Dropout rest while it acts and gives targets
     q = online.critics(batch.obs, batch.action)
     td_loss = (q - td_target(batch, target, opponents)).square().mean()
     optimizer.zero_grad()
@@ -293,9 +298,12 @@ def update(
     td_loss.backward()
     actor_loss(batch, online).mean().backward(inputs=list(online.actors.parameters()))
     optimizer.step()
+    online.eval()
     with torch.no_grad():
         for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
             follower.lerp_(leader, tau)
+        for follower, leader in zip(target.buffers(), online.buffers(), strict=True):
+            follower.copy_(leader)
     return {"td_loss": td_loss.detach(), "q_values": q.detach().mean()}
 
 
@@ -345,54 +353,49 @@ class ReplayBuffer:
 # ---- Training ------------------------------------------------------------------------------------
 
 
-def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
+def train(args: Namespace) -> tuple[Path, dict[str, Any]]:
     agents = inspect_env(args)
     seats, opponents = pick_sides(args, agents)
     device = pick_device(args.device, auto="cpu")  # networks this small are fastest there
-    torch.manual_seed(args.seed)
+    seed_all(args.seed)
     actors, novices = Actors(agents, seats, args.hidden_size), Team(agents, seats)
     critics = Critics(actors, args.hidden_size, args.critic == "central")
     online = Networks(actors, critics)
     for module in (online, novices, opponents):
-        module.to(device)
-    target, best = copy.deepcopy(online).eval(), copy.deepcopy(actors)
+        module.to(device).eval()
+    target, best = copy.deepcopy(online), copy.deepcopy(actors)
     rates = {critics: args.learning_rate, actors: args.actor_learning_rate}
     groups = [{"params": module.parameters(), "lr": rate} for module, rate in rates.items()]
     optimizer = torch.optim.Adam(groups, fused=True)
     replay = ReplayBuffer(args.buffer_size, actors)
     parts = {"online": online, "target": target, "best": best, "adam": optimizer, "replay": replay}
-    state = argparse.Namespace(steps=0, updates=0, progress=0.0, best_return=None)
-    run = Run(args, task_name(args), parts, state)
+    state = Namespace(steps=0, updates=0, progress=0.0, best_return=None)
+    run = Run(args, task_name(args), parts, state, partial(describe_policy, best, opponents))
 
     print(f"Training {len(seats)} of {len(agents)} agents in {args.env_id} ({simulator(args)})")
-    check_episodes = min(args.eval_episodes, 512 if simulator(args) == "batched" else 64)
-    envs, check_envs = (make_envs(args, agents, n) for n in (args.num_envs, check_episodes))
+    envs, check_envs = (make_envs(args, agents, n) for n in (args.num_envs, check_episodes(args)))
     rng = np.random.default_rng([args.seed, state.steps])
-    torch.manual_seed(rng.integers(2**31))
+    seed_all(int(rng.integers(2**31)))
     obs = envs.reset(args.num_envs, seed=int(rng.integers(2**31)))
-    returns, episodic_return = 0.0, None
-    losses: dict[str, Any] = {"td_loss": None, "q_values": None}
-    # Where learners may be each other's opponents, their mean return says nothing of skill.
-    keep_latest = args.opponent == "learning" or not (args.env_id in MPE or opponents.members)
-
-    def save() -> None:
-        run.save({"actors": export(best), "opponents": export(opponents)})
+    returns, checked_at = 0.0, run.rows[-1]["step"] if run.rows else 0
+    latest: dict[str, Any] = {"episodic_return": None, "td_loss": None, "q_values": None}
 
     with run.training(args.total_timesteps, state.steps):
-        while state.steps < args.total_timesteps and not run.interrupted:
-            # Act and remember.
+        while checked_at < args.total_timesteps and run.goes_on():
+            # Act.
             warming_up = state.steps < args.learning_starts or state.progress < args.random_fraction
-            team = novices if warming_up else actors
-            seen = torch.as_tensor(obs, device=device)
+            team, seen = novices if warming_up else actors, torch.as_tensor(obs, device=device)
             action = joint_action(seen, team, opponents, args.exploration_noise)
             next_obs, reward, terminated, done = envs.step(action.cpu().numpy())
+
+            # Remember.
             reward, discount = reward[:, seats], args.gamma * (1 - terminated[:, seats])
             replay.add(Batch(*map(torch.as_tensor, (seen, action, reward, next_obs, discount))))
             state.steps += len(obs)
             returns += reward.mean(axis=1).sum() / args.num_envs
             obs = next_obs[~done]
             if done.all():
-                episodic_return, returns = returns, 0.0  # the round is over: start the next
+                latest["episodic_return"], returns = returns, 0.0  # start the next round
                 obs = envs.reset(args.num_envs, seed=int(rng.integers(2**31)))
 
             # Learn. With max, a resume with a larger budget cannot raise the rates again.
@@ -401,29 +404,17 @@ def train(args: argparse.Namespace) -> tuple[Path, dict[str, Any]]:
                 group["lr"] = rate * max(1 - state.progress, LAST_RATE)
             while state.updates < (state.steps - args.learning_starts) // args.train_frequency:
                 batch = replay.sample(args.batch_size)
-                losses = update(batch, online, target, opponents, optimizer, args.tau)
+                latest |= update(batch, online, target, opponents, optimizer, args.tau)
                 state.updates += 1
 
-            # Check the greedy policy, always on the same episodes, and keep the best.
+            # Check the greedy policy, and keep the best.
             if state.steps % args.check_every < len(done) or state.steps >= args.total_timesteps:
-                each = play(check_envs, actors, opponents, check_episodes, args.seed)
-                greedy_return = float(each[seats].mean())
-                if state.best_return is None or greedy_return > state.best_return or keep_latest:
-                    state.best_return = greedy_return
-                    best.load_state_dict(actors.state_dict())
-                    if args.render:
-                        watch(args, best, opponents, "human", episodes=1)
-                row = {"greedy_return": greedy_return, "episodic_return": episodic_return, **losses}
-                row |= {f"return_{agent.name}": each[agent.seat] for agent in agents}
-                run.log(state.steps, row)
-            run.show_progress(state.steps)
-            if run.save_due:
-                save()
-        save()
+                score, each = check(args, check_envs, actors, opponents, best, state)
+                run.log(state.steps, {"greedy_return": score} | latest | each)
+                checked_at = state.steps
 
-    totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
-    totals["simulator"] = simulator(args)
-    return run.folder, {"best_check_return": state.best_return, **totals}
+    totals = {"steps": state.steps, "updates": state.updates, "simulator": simulator(args)}
+    return run.folder, {"best_check_return": state.best_return, **totals, **run.clock()}
 
 
 # ---- Environment ---------------------------------------------------------------------------------
@@ -447,15 +438,15 @@ def full_name(env_id: str) -> str:
         if env_id in (name, name.rpartition("_v")[0]):
             return name
     if ":" not in env_id:
-        raise UsageError(f"no --env-id {env_id}: use module:name, or one of\n{', '.join(MPE)}")
+        raise argparse.ArgumentTypeError(f"{env_id} is not module:name, nor in\n{', '.join(MPE)}")
     return env_id
 
 
-def task_name(args: argparse.Namespace) -> str:
+def task_name(args: Namespace) -> str:
     return args.env_id.rpartition("_v")[0] if args.env_id in MPE else args.env_id
 
 
-def make_env(args: argparse.Namespace, **extra: Any) -> ParallelEnv:
+def make_env(args: Namespace, **extra: Any) -> ParallelEnv:
     kwargs = args.env_kwargs | extra
     try:
         if args.env_id in MPE:
@@ -521,7 +512,7 @@ def describe_agent(env: ParallelEnv, seat: int, is_mpe: bool) -> Agent:
     return Agent(*common, does.low.size, "box", *bounds, str(does.dtype))
 
 
-def inspect_env(args: argparse.Namespace) -> list[Agent]:
+def inspect_env(args: Namespace) -> list[Agent]:
     """Refuse what MADDPG cannot play or show, and describe the agents."""
     env = make_env(args)
     agents = [describe_agent(env, seat, args.env_id in MPE) for seat in range(env.max_num_agents)]
@@ -605,8 +596,34 @@ def play(
     return total / episodes
 
 
-def score(args: argparse.Namespace, team: Team, opponents: Team, episodes: int) -> dict[str, Any]:
+def check_episodes(args: Namespace) -> int:
+    return min(args.eval_episodes, 512 if simulator(args) == "batched" else 64)
+
+
+def check(
+    args: Namespace,
+    envs: Copies | Particles,
+    actors: Actors,
+    opponents: Team,
+    best: Actors,
+    state: Namespace,
+) -> tuple[float, dict[str, float]]:
+    """The learners' return and each agent's, always on the same episodes. Keeps up `best`."""
+    each = play(envs, actors, opponents, check_episodes(args), args.seed)
+    greedy_return = float(each[actors.seats.tolist()].mean())
+    # Where learners may be each other's opponents, their mean return says nothing of skill.
+    keep_latest = args.opponent == "learning" or not (args.env_id in MPE or opponents.members)
+    if state.best_return is None or greedy_return > state.best_return or keep_latest:
+        state.best_return = greedy_return
+        best.load_state_dict(actors.state_dict())
+        if args.render:
+            watch(args, best, opponents, "human", episodes=1)
+    return greedy_return, {f"return_{agent.name}": each[agent.seat] for agent in actors.agents}
+
+
+def score(args: Namespace, team: Team, opponents: Team, episodes: int) -> dict[str, Any]:
     """Returns and measures on the environment itself, never on the batched physics."""
+    seed_all(args.seed)
     envs = Copies([make_env(args) for _ in range(min(episodes, 50))], team.agents)
     total, measured = np.zeros(len(team.agents)), []
     for start in range(0, episodes, len(envs.envs)):
@@ -621,7 +638,7 @@ def score(args: argparse.Namespace, team: Team, opponents: Team, episodes: int) 
     return results | {"agent_returns": {agent.name: each[agent.seat] for agent in team.agents}}
 
 
-def evaluate(args: argparse.Namespace, actors: Actors, opponents: Team) -> dict[str, Any]:
+def evaluate(args: Namespace, actors: Team, opponents: Team) -> dict[str, Any]:
     names = ", ".join(str(agent.name) for agent in actors.members)
     print(f"Scoring {names} on {args.eval_episodes:,} episodes")
     results = score(args, actors, opponents, args.eval_episodes)
@@ -631,6 +648,11 @@ def evaluate(args: argparse.Namespace, actors: Actors, opponents: Team) -> dict[
 
 
 # ==== Nothing below this line needs reading in order to change what is above it ===================
+
+SCRIPT = "maddpg_mpe"
+PACKAGES = ["torch", "numpy", "pettingzoo", "mpe2"]  # their versions go into config.json
+SAVE_EVERY = 30  # seconds
+OLD_SETTINGS: dict[str, Any] = {}  # for a run that is older than a flag: the value that it had then
 
 
 class Keywords(argparse.Action):
@@ -663,6 +685,12 @@ class Outcome(NamedTuple):
     done: np.ndarray  # (playing,): terminated, or cut by the time limit
 
 
+def finite(values: Any) -> Any:
+    if not np.isfinite(values).all():
+        raise UsageError("the environment gave an observation or reward that is not finite")
+    return values
+
+
 class Copies:
     """PettingZoo environments side by side. Each plays one episode and drops out until `reset`."""
 
@@ -670,18 +698,18 @@ class Copies:
         self.envs, self.agents = envs, agents
 
     def reset(self, count: int, seed: int) -> np.ndarray:
+        random.seed(seed)  # an environment may draw from these two, and ignore its seed
+        np.random.seed(seed)
         self.playing = list(range(count))
         self.infos: list[list[dict]] = [[] for _ in self.playing]  # of each episode, by step
         firsts = (self.envs[i].reset(seed=seed + i)[0] for i in range(count))
-        return np.array([pad(obs, self.agents) for obs in firsts])
+        return finite(np.array([pad(obs, self.agents) for obs in firsts]))
 
     def step(self, action: np.ndarray) -> Outcome:
         if not np.isfinite(action).all():
             raise FloatingPointError("the actions are not finite")
         steps = [self.step_one(i, row) for i, row in zip(self.playing, action, strict=True)]
         outcome = Outcome(*map(np.array, zip(*steps, strict=True)))
-        if not (np.isfinite(outcome.obs).all() and np.isfinite(outcome.reward).all()):
-            raise UsageError("the environment gave an observation or reward that is not finite")
         self.playing = list(compress(self.playing, ~outcome.done))
         return outcome
 
@@ -694,7 +722,7 @@ class Copies:
             raise UsageError("an agent left in mid-episode: MADDPG needs a fixed set of agents")
         done = ended.pop() or len(self.infos[i]) == LONGEST_EPISODE
         reward, terminated = ([each[name] for name in actions] for each in (reward, terminated))
-        return pad(obs, self.agents), reward, terminated, done
+        return finite(pad(obs, self.agents)), finite(reward), terminated, done
 
 
 # ---- Batched physics: simple_tag and simple_spread, in many worlds at once -----------------------
@@ -810,7 +838,7 @@ class Spread(Particles):
 BATCHED: dict[str, type[Particles]] = {"simple_tag": Tag, "simple_spread": Spread}
 
 
-def simulator(args: argparse.Namespace) -> str:
+def simulator(args: Namespace) -> str:
     """What training runs on."""
     task = BATCHED.get(task_name(args))
     if task and args.env_kwargs.keys() <= {field.name for field in fields(task)}:
@@ -818,13 +846,28 @@ def simulator(args: argparse.Namespace) -> str:
     return "mpe2" if args.env_id in MPE else "pettingzoo"
 
 
-def make_envs(args: argparse.Namespace, agents: list[Agent], count: int) -> Copies | Particles:
+def make_envs(args: Namespace, agents: list[Agent], count: int) -> Copies | Particles:
     if simulator(args) == "batched":
         return BATCHED[task_name(args)](**args.env_kwargs)
     return Copies([make_env(args) for _ in range(count)], agents)
 
 
 # ---- Teams from saved runs -----------------------------------------------------------------------
+
+
+class Part(Team):
+    """Some members of a trained team. All of it runs, so its networks may be of any kind."""
+
+    def __init__(self, whole: Actors, agents: list[Agent], seats: list[int]) -> None:
+        super().__init__(agents, seats)
+        self.whole, self.rows = whole, [whole.seats.tolist().index(seat) for seat in seats]
+
+    def logits(self, obs: Tensor) -> Tensor:
+        return self.whole.logits(obs)[:, self.rows]
+
+
+def describe_policy(actors: Actors, opponents: Team) -> dict[str, Any]:
+    return {"actors": export(actors), "opponents": export(getattr(opponents, "whole", opponents))}
 
 
 def export(team: Team) -> dict[str, Any] | None:
@@ -846,22 +889,19 @@ def load_actors(run_dir: str | Path, side: str = "actors") -> Actors:
         agents = [Agent(**agent) for agent in team["agents"]]
         actors = Actors(agents, team["seats"], team["hidden_size"])
         actors.load_state_dict(team["weights"])
-    return actors
+    return actors.eval()
 
 
-def select(actors: Actors, agents: list[Agent], seats: list[int], source: str | Path) -> Actors:
+def select(actors: Actors, agents: list[Agent], seats: list[int], source: str | Path) -> Team:
     """Of the actors that were loaded from `source`, those for these seats of this environment."""
     if actors.agents != agents:
         raise UsageError(f"{source} has other agents: use its --env-id and --env-kwargs")
-    held = actors.seats.tolist()
-    if missing := [agents[seat].name for seat in seats if seat not in held]:
+    if missing := [agents[seat].name for seat in seats if seat not in actors.seats]:
         raise UsageError(f"{source} did not train {missing[0]}: pick another run or --team")
-    chosen, rows = Actors(agents, seats, actors.hidden_size), [held.index(seat) for seat in seats]
-    chosen.load_state_dict({name: value[rows] for name, value in actors.state_dict().items()})
-    return chosen
+    return Part(actors, agents, seats)
 
 
-def load_opponents(args: argparse.Namespace) -> Actors:
+def load_opponents(args: Namespace) -> Actors:
     """A run keeps a copy of its frozen opponents, because their own run may move or train on."""
     if own := args.resume or args.evaluate:
         policy = Path(own, "policy.pt")
@@ -874,7 +914,7 @@ def load_opponents(args: argparse.Namespace) -> Actors:
 
 
 def pick_sides(
-    args: argparse.Namespace, agents: list[Agent], trained: Actors | None = None
+    args: Namespace, agents: list[Agent], trained: Actors | None = None
 ) -> tuple[list[int], Team]:
     """The seats of the learners, and the team that fills all the other seats."""
     names, everyone = [str(agent.name) for agent in agents], list(range(len(agents)))
@@ -898,7 +938,7 @@ def pick_sides(
     return seats, select(frozen, agents, rest, args.opponent) if frozen else Team(agents, rest)
 
 
-def load_sides(args: argparse.Namespace, folder: Path) -> tuple[Actors, Team]:
+def load_sides(args: Namespace, folder: Path) -> tuple[Team, Team]:
     agents, trained = inspect_env(args), load_actors(folder)
     seats, opponents = pick_sides(args, agents, trained)
     return select(trained, agents, seats, folder), opponents
@@ -923,9 +963,7 @@ def load_policy(run_dir: str | Path) -> Callable[[dict[str, Any]], dict[str, Any
 # ---- Pictures ------------------------------------------------------------------------------------
 
 
-def watch(
-    args: argparse.Namespace, team: Team, opponents: Team, mode: str, episodes: int = 4
-) -> list[Any]:
+def watch(args: Namespace, team: Team, opponents: Team, mode: str, episodes: int = 4) -> list[Any]:
     """Play a few episodes, in a window ("human") or into a list of frames ("rgb_array")."""
     frames: list[Any] = []
     with closing(make_env(args, render_mode=mode)) as env:
@@ -938,11 +976,9 @@ def watch(
 
 
 def save_gif(path: Path, frames: list[np.ndarray], fps: float) -> None:
-    """With one palette for the whole film, each frame stores only what has moved."""
-    palette = Image.fromarray(np.concatenate(frames[:: len(frames) // 30 + 1])).convert("RGB")
-    palette = palette.quantize(128, Image.Quantize.MAXCOVERAGE)
-    pictures = (Image.fromarray(frame).convert("RGB") for frame in frames)
-    first, *rest = (each.quantize(palette=palette, dither=Image.Dither.NONE) for each in pictures)
+    from PIL import Image
+
+    first, *rest = map(Image.fromarray, frames)
     with atomic(path) as file:
         first.save(file, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
 
@@ -951,7 +987,9 @@ def save_gif(path: Path, frames: list[np.ndarray], fps: float) -> None:
 
 FORMAT_VERSION = 1
 THIS_CALL = ["run_dir", "resume", "evaluate", "device", "render", "capture_video"]  # not saved
+TRAINED = ["checkpoint.pt", "policy.pt", "results.json"]
 CLOCKS = {"train_seconds": time.perf_counter, "cpu_seconds": time.process_time}
+PATIENCE = 1  # seconds that the loop has to notice a signal, before it is broken into
 
 
 class UsageError(ValueError):
@@ -959,23 +997,21 @@ class UsageError(ValueError):
 
 
 def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callable[[str], Any]:
-    """An argparse type: a finite int or float from low to high."""
+    """An argparse type: a finite int or float from low to high. An int may be typed as 1e6."""
 
-    def parse(text: str) -> Any:
-        value = kind(text)
-        if not low <= value <= high or abs(value) == math.inf:
-            raise argparse.ArgumentTypeError(f"{text} is not a number from {low} to {high}")
-        return value
+    def number(text: str) -> Any:  # argparse puts this name in its own messages
+        value = float(text)
+        if not (math.isfinite(value) and low <= value <= high and kind(value) == value):
+            noun = "whole number" if kind is int else "number"
+            raise argparse.ArgumentTypeError(f"{text} is not a {noun} from {low} to {high}")
+        return kind(value)
 
-    parse.__name__ = kind.__name__  # argparse puts this name in its own messages
-    return parse
+    return number
 
 
 class Parser(argparse.ArgumentParser):
     class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
-        def _get_help_string(self, action: argparse.Action) -> str | None:
-            unset = action.default in (None, [], {}) or action.default is False
-            return action.help if unset else super()._get_help_string(action)
+        """Shows the defaults, and the docstring as it is laid out."""
 
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, formatter_class=self.Help, allow_abbrev=False)
@@ -994,43 +1030,67 @@ class Parser(argparse.ArgumentParser):
         flag("--tensorboard", action="store_true", help="also log to TensorBoard")
         return flag
 
-    def parse_run(self, argv: list[str] | None) -> argparse.Namespace:
-        """Typed flags win over the settings of a saved run or --smoke, and those over defaults."""
+    def parse_run(self, argv: list[str] | None, task_defaults: Callable | None = None) -> Namespace:
+        """Typed flags win over a saved run's or --smoke's, and those over the task's defaults."""
         args = self.parse_args(argv)
         if args.resume and (args.evaluate or args.run_dir):
             self.error("--resume goes on in its own folder: leave out --evaluate and --run-dir")
+        settings: dict[str, Any] = SMOKE if args.smoke else {}
         if args.evaluate:
-            self.set_defaults(**load_file(Path(args.evaluate, "policy.pt"))["settings"])
+            settings = OLD_SETTINGS | load_file(Path(args.evaluate, "policy.pt"))["settings"]
         elif args.resume:
-            self.set_defaults(**load_file(Path(args.resume, "config.json"))["settings"])
-        elif args.smoke:
-            self.set_defaults(**SMOKE)
+            settings = OLD_SETTINGS | load_file(Path(args.resume, "config.json"))["settings"]
+        self.set_defaults(**settings)
+        if task_defaults:
+            self.set_defaults(**task_defaults(self.parse_args(argv)) | settings)
         return self.parse_args(argv)
 
 
-def pick_device(name: str, auto: str) -> torch.device:
-    available = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.mps.is_available()}
-    if name == "auto":
-        name = auto if available[auto] else "cpu"
-    if not available[name]:
-        raise UsageError(f"torch finds no {name} device here: use --device cpu")
-    return torch.device(name)
+def pick_device(name: str, auto: str = "cpu") -> torch.device:
+    device = torch.device(auto if name == "auto" else name)
+    if not torch.get_device_module(device).is_available():
+        raise UsageError(f"torch finds no {device} device here: use --device cpu")
+    return device
+
+
+def seed_all(seed: int) -> None:
+    """The global generators too, since a user's environment may draw from them."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Whatever happens meanwhile, the path holds either all of the old file or all of the new."""
-    partial = path.with_name(path.name + ".partial")
+    draft = path.with_name(path.name + ".partial")
     try:
-        with partial.open("wb") as file:
+        with draft.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        draft.replace(path)
     except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
         raise OSError(f"cannot write {path}: is the disk full or read-only? ({error})") from error
     finally:
-        partial.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other processes out. The system lets go of the lock however this one ends."""
+    if folder.is_file():
+        raise UsageError(f"{folder} is a file: name a folder")
+    try:
+        held = filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise UsageError(f"another process is using {folder}: wait for it, or stop it") from None
+    with held:
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # on Windows, filelock removes the file itself
+                (folder / ".lock").unlink()
 
 
 def save_file(path: Path, content: dict[str, Any]) -> None:
@@ -1072,48 +1132,37 @@ def restoring(path: Path) -> Iterator[None]:
 def is_finite(value: Any) -> bool:
     if isinstance(value, dict):
         return all(map(is_finite, value.values()))
-    if isinstance(value, Tensor) and value.is_floating_point():
-        return bool(value.isfinite().all())
-    return not isinstance(value, float) or math.isfinite(value)
+    return not isinstance(value, Tensor) or bool(value.isfinite().all())
 
 
 class Run:
     """A run's folder, clock and progress bar.
 
     A checkpoint holds `parts`, each with a state_dict, and `state`, a namespace of plain values.
-    With --resume, both are restored in place.
+    With --resume, both are restored in place. `policy` gives what policy.pt holds, if anything yet.
     """
 
     def __init__(
-        self, args: argparse.Namespace, task: str, parts: dict[str, Any], state: argparse.Namespace
+        self, args: Namespace, task: str, parts: dict, state: Namespace, policy: Callable = dict
     ) -> None:
         stamp = datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]
         name = re.sub(r"[^\w-]", "-", f"{task}__{SCRIPT}__{args.seed}__{stamp}")
         self.folder = Path(args.resume or args.run_dir or f"runs/{name}")
         settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
         self.settings = json.loads(json.dumps(settings, default=str))  # as a resume will read them
-        self.parts, self.state, self.interrupted = parts, state, 0
+        self.args, self.parts, self.state, self.policy = args, parts, state, policy
         self.rows: list[dict[str, Any]] = []
+        self.columns: list[str] = []
         self.spent = dict.fromkeys(CLOCKS, 0.0)
-        if self.folder.is_file():
-            raise UsageError(f"{self.folder} is a file: name a folder")
-        held = {file.name for file in self.folder.glob("*")}
-        trained = held & {"checkpoint.pt", "policy.pt", "results.json"}
-        unused = "metrics.csv" in held and not (self.folder / "metrics.csv").stat().st_size
-        if not args.resume and (trained or (held & {"config.json", "metrics.csv"} and not unused)):
-            raise UsageError(f"{self.folder} holds a run: --resume it, or pick another --run-dir")
-        if args.resume and trained:  # a run that was killed before its first save starts afresh
+        self.started: dict[str, float] = {}  # empty while the clocks stand still
+        self.interrupted = 0  # by which signal
+        # A run that was killed before its first save starts afresh.
+        if args.resume and any((self.folder / name).exists() for name in TRAINED):
             self.restore(self.folder / "checkpoint.pt")
-        self.board: Any = self.open_board() if args.tensorboard else None
-        self.folder.mkdir(parents=True, exist_ok=True)
-        versions = {"python": sys.version.split()[0]} | {name: version(name) for name in PACKAGES}
-        save_file(self.folder / "config.json", {"settings": self.settings, "versions": versions})
-        with atomic(self.folder / "metrics.csv") as file:
-            file.write(self.csv_from(0))  # rows newer than the checkpoint will be played again
 
     def restore(self, path: Path) -> None:
         saved = load_file(path)
-        for key, value in saved["settings"].items():
+        for key, value in (OLD_SETTINGS | saved["settings"]).items():
             if key not in [*MAY_CHANGE, "tensorboard"] and self.settings.get(key, value) != value:
                 flag = "--" + key.replace("_", "-")
                 raise UsageError(f"{path} was trained with {flag} {value}: start anew to change it")
@@ -1123,6 +1172,84 @@ class Run:
             vars(self.state).update(saved["state"])
             self.rows, self.spent = saved["rows"], saved["clock"]
 
+    @contextmanager
+    def training(self, total: int, done: int) -> Iterator[None]:
+        """Holds the folder while the loop runs, and saves however that ends."""
+        with locked(self.folder), self.catching_signals():
+            self.begin(total, done)
+            try:
+                with self.bar, self.board or nullcontext():
+                    yield
+            except KeyboardInterrupt:
+                self.interrupted = self.interrupted or signal.SIGINT
+            except Exception as error:  # the task has gone wrong, but the learning so far has not
+                if self.rows and not isinstance(error, FloatingPointError):
+                    self.finish(early=True)
+                raise
+            self.finish(early=bool(self.interrupted))
+        if self.interrupted:
+            raise SystemExit(128 + self.interrupted)
+
+    def begin(self, total: int, done: int) -> None:
+        held = {file.name for file in self.folder.iterdir()}
+        if held & {*TRAINED, "metrics.csv"} and not self.args.resume:
+            raise UsageError(f"{self.folder} holds a run: --resume it, or pick another --run-dir")
+        if "config.json" in held:
+            load_file(self.folder / "config.json")  # which refuses somebody else's
+        self.board = self.open_board() if self.args.tensorboard else None
+        versions = {"python": sys.version.split()[0]} | {name: version(name) for name in PACKAGES}
+        save_file(self.folder / "config.json", {"settings": self.settings, "versions": versions})
+        self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
+        self.started = {name: now() for name, now in CLOCKS.items()}
+        self.saved_at = time.perf_counter()
+
+    def finish(self, early: bool) -> None:
+        self.spent, self.started = self.clock(), {}
+        self.save()
+        if early:
+            python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
+            words = [*python, Path(sys.argv[0]).as_posix(), "--resume", self.folder.as_posix()]
+            print(f"Saved. To go on: {shlex.join(words)}")
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Ctrl-C, SIGTERM and a closed terminal set `interrupted`, which ends the loop."""
+        stops, resend = [signal.SIGINT, signal.SIGTERM], signal.raise_signal
+        if sys.platform != "win32":
+            resend = partial(os.kill, os.getpid())  # which also wakes a loop that sleeps
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+                stops.append(signal.SIGHUP)
+        if threading.current_thread() is not threading.main_thread():
+            stops = []  # Python gives it no signals
+        self.alarm = threading.Timer(PATIENCE, resend, [signal.SIGINT])
+        before = {stop: signal.signal(stop, self.interrupt) for stop in stops}
+        try:
+            yield
+        finally:
+            self.alarm.cancel()
+            for stop, handler in before.items():
+                signal.signal(stop, handler)
+
+    def interrupt(self, signum: int, frame: object) -> None:
+        """A loop that is too busy to notice, as in a long check, is broken into by the alarm."""
+        if not self.interrupted:
+            self.interrupted, self.deadline = signum, time.perf_counter() + PATIENCE / 2
+            self.alarm.start()
+        elif self.started and time.perf_counter() > self.deadline:  # never in the last save
+            raise KeyboardInterrupt
+
+    def goes_on(self) -> bool:
+        """For each turn of the loop: shows progress, saves if that is due, and heeds a signal."""
+        self.bar.update(min(self.state.steps, self.bar.total) - self.bar.n)
+        if time.perf_counter() - self.saved_at > SAVE_EVERY and not self.interrupted:
+            self.save()
+        return not self.interrupted
+
+    def clock(self) -> dict[str, float]:
+        """Seconds of training so far, on the wall and on the CPU, over all resumes."""
+        running = {name: CLOCKS[name]() - then for name, then in self.started.items()}
+        return {name: spent + running.get(name, 0) for name, spent in self.spent.items()}
+
     def open_board(self) -> Any:
         try:
             from torch.utils.tensorboard import SummaryWriter
@@ -1130,99 +1257,56 @@ class Run:
             raise UsageError("--tensorboard needs its package: pip install tensorboard") from error
         return SummaryWriter(self.folder, purge_step=self.rows[-1]["step"] + 1 if self.rows else 0)
 
-    @contextmanager
-    def training(self, total: int, done: int) -> Iterator[None]:
-        """In here, Ctrl-C and SIGTERM only set `interrupted`, so that the loop can save first."""
-
-        def interrupt(signum: int, frame: object) -> None:
-            self.interrupted = signum
-
-        before = {stop: signal.signal(stop, interrupt) for stop in (signal.SIGINT, signal.SIGTERM)}
-        self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
-        self.started = {name: now() for name, now in CLOCKS.items()}
-        self.saved_at = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.spent, self.started = self.clock(), {}
-            self.bar.close()
-            if self.board:
-                self.board.close()
-            for stop, handler in before.items():
-                signal.signal(stop, handler)
-        self.draw_curves()
-        if self.interrupted:
-            self.say_how_to_resume()
-            raise SystemExit(128 + self.interrupted)
-
-    def say_how_to_resume(self) -> None:
-        python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
-        join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-        tqdm.write(f"Saved. To go on: {join([*python, sys.argv[0], '--resume', str(self.folder)])}")
-
-    def show_progress(self, step: int) -> None:
-        self.bar.update(min(step, self.bar.total) - self.bar.n)
-
-    def clock(self) -> dict[str, float]:
-        """Seconds of training so far, on the wall and on the CPU, over all resumes."""
-        running = {name: CLOCKS[name]() - then for name, then in self.started.items()}
-        return {name: spent + running.get(name, 0) for name, spent in self.spent.items()}
-
     def log(self, step: int, figures: dict[str, Any]) -> None:
-        """Add a row to metrics.csv. Every row has the same keys; None leaves a cell empty."""
-        row = {key: None if value is None else float(value) for key, value in figures.items()}
-        if not is_finite(row):
+        """Add a row to metrics.csv. An array counts as its mean, and None leaves a cell empty."""
+        array = partial(torch.as_tensor, dtype=torch.float64, device="cpu")
+        known = {key: array(x).mean().item() for key, x in figures.items() if x is not None}
+        if not all(math.isfinite(known[key]) for key in known if "loss" in key):
             raise FloatingPointError(f"the loss is not finite at step {step}")
-        clock = self.clock()
-        row["SPS"] = step / max(clock["train_seconds"], 1e-6)
-        self.rows.append({"step": step, **row, **clock})
-        with (self.folder / "metrics.csv").open("ab") as file:
-            file.write(self.csv_from(len(self.rows) - 1))
-        known = {key: value for key, value in row.items() if value is not None}
         self.bar.set_postfix(dict(list(known.items())[:1]), refresh=False)
-        self.show_progress(step)
+        clock = self.clock()
+        known["SPS"] = step / max(clock["train_seconds"], 1e-6)
+        self.rows.append({"step": step, **figures, **known, **clock})
+        self.write_metrics(whole=not self.rows[-1].keys() <= set(self.columns))
         if self.board:
             for key, value in known.items():
                 group = "losses" if "loss" in key or "q_values" in key else "charts"
                 self.board.add_scalar(f"{group}/{key}", value, step)
 
-    def csv_from(self, start: int) -> bytes:
-        header = [self.rows[0]] if self.rows and start == 0 else []
-        text = io.StringIO()
-        csv.writer(text).writerows([*header, *(row.values() for row in self.rows[start:])])
-        return text.getvalue().encode()
+    def write_metrics(self, whole: bool) -> None:
+        """Append the last row, or write all the rows under a header that has every key so far."""
+        path = self.folder / "metrics.csv"
+        with path.open("w" if whole else "a", encoding="utf-8", newline="") as file:
+            if whole:
+                keys = dict.fromkeys(key for row in self.rows for key in row)
+                self.columns = sorted(keys, key=lambda key: key in ("SPS", *CLOCKS))  # those last
+                csv.writer(file).writerow(self.columns)
+            csv.DictWriter(file, self.columns).writerows(self.rows if whole else self.rows[-1:])
 
-    @property
-    def save_due(self) -> bool:
-        return time.perf_counter() - self.saved_at > SAVE_EVERY
-
-    def save(self, policy: dict[str, Any] | None) -> None:
-        """Write checkpoint.pt, and policy.pt if there is a policy yet."""
+    def save(self) -> None:
         parts = {name: part.state_dict() for name, part in self.parts.items()}
         if not is_finite(parts):
             raise FloatingPointError("the weights are not finite")
         progress = {"state": vars(self.state), "rows": self.rows, "clock": self.clock()}
         settings = {"settings": self.settings}
         save_file(self.folder / "checkpoint.pt", settings | progress | {"parts": parts})
-        if policy is not None:
+        if policy := self.policy():
             save_file(self.folder / "policy.pt", settings | policy)
         (self.folder / "results.json").unlink(missing_ok=True)  # it scored an older policy
-        if self.save_due:
-            self.draw_curves()
+        self.write_metrics(whole=True)
+        self.draw_curves()
         self.saved_at = time.perf_counter()
 
     def draw_curves(self) -> None:
-        """Where rows have a `fold`, each fold is a new agent, so the lines break between them."""
+        from matplotlib.figure import Figure  # here, so that training starts sooner
+
         figure = Figure(figsize=(12, 3.6))
         figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15, wspace=0.25)
-        columns = self.rows[0] if self.rows else {}
         panels = {"return": "Return", "loss": "Loss", "q_values": "Q-values"}
         for axes, (word, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-            for key in (key for key in columns if word in key):
-                rows = [row for row in self.rows if row[key] is not None]
-                points = np.reshape([(row["step"], row[key]) for row in rows], (-1, 2))
-                gaps = np.flatnonzero(np.diff([row.get("fold", 0) for row in rows])) + 1
-                axes.plot(*np.insert(points, gaps, np.nan, axis=0).T, ".-", ms=3, lw=1, label=key)
+            for key in (key for key in self.columns if word in key):
+                points = [(row["step"], row[key]) for row in self.rows if row.get(key) is not None]
+                axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
                 axes.legend(fontsize=8)
             axes.set(title=title, xlabel="step")
             axes.ticklabel_format(axis="x", scilimits=(0, 4))
@@ -1231,17 +1315,34 @@ class Run:
             figure.savefig(file, format="png")
 
 
+class Console:
+    """An output stream that may go away, as a pipe or a terminal does, and take no run with it."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> None:
+        encoding = self.stream.encoding or "utf-8"  # any console can then print any path
+        try:
+            self.stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            self.stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Turn the failures that a user can mend into one line and an exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # any console can then print any path
-    atexit.register(gc.freeze)  # or Python spends a last second collecting torch's objects
+    stdout, stderr = Console(sys.stdout), Console(sys.stderr)
     try:
-        yield
+        with redirect_stdout(stdout), redirect_stderr(stderr):  # type: ignore[type-var]
+            yield
     except (UsageError, OSError, MemoryError) as error:
         full = "out of memory: lower --buffer-size or --batch-size"
-        print(f"error: {full if isinstance(error, MemoryError) else error}", file=sys.stderr)
+        print(f"error: {full if isinstance(error, MemoryError) else error}", file=stderr)
         raise SystemExit(2) from None
     except FloatingPointError as error:
         mend = "any earlier checkpoint is untouched; try a lower --learning-rate"
@@ -1255,10 +1356,11 @@ def main(argv: list[str] | None = None) -> None:
         args = parse_args(argv)
         torch.set_num_threads(1)  # more threads only slow down matrices of this size
         folder, totals = (Path(args.evaluate), {}) if args.evaluate else train(args)
-        sides = load_sides(args, folder)
-        results = evaluate(args, *sides) | totals
-        if not args.evaluate:
-            save_file(folder / "results.json", results)
+        with nullcontext() if args.evaluate else locked(folder):
+            sides = load_sides(args, folder)
+            results = evaluate(args, *sides) | totals
+            if not args.evaluate:
+                save_file(folder / "results.json", results)
         each = {f"  {name}": value for name, value in results.pop("agent_returns").items()}
         for name, value in ({"eval_return": results["eval_return"]} | each | results).items():
             shown = value if isinstance(value, str) else f"{round(value, 2):,}"
@@ -1272,3 +1374,4 @@ def main(argv: list[str] | None = None) -> None:
 
 if __name__ == "__main__":
     main()
+    gc.freeze()  # or Python spends a last second collecting torch's objects

@@ -2,6 +2,9 @@
 
 import csv
 import json
+import random
+import signal
+import time
 from typing import ClassVar
 
 import numpy as np
@@ -52,6 +55,41 @@ class Echo(ParallelEnv):
         never = dict.fromkeys(self.agents, False)
         ends = (over, never) if self.terminate else (never, over)
         return self.observe(), rewards, *ends, {name: {} for name in self.agents}
+
+
+class Careless(Echo):
+    """It ignores its seed, and draws from the global generators, even when it is made."""
+
+    def __init__(self):
+        super().__init__()
+        self.tilt = random.random() + np.random.rand()
+
+    def observe(self):
+        self.sign = random.choice([-1, 1]) * np.random.choice([-1, 1])
+        return {"picker": np.float32([self.sign]), "slider": np.float32([0, self.tilt, self.sign])}
+
+
+class Spoilt(Echo):
+    """One observation is NaN: the first of an episode, or the second."""
+
+    def __init__(self, at):
+        super().__init__(steps=3)
+        self.at = at
+
+    def observe(self):
+        obs = super().observe()
+        return obs | {"picker": np.float32([np.nan])} if self.left == 3 - self.at else obs
+
+
+class Endless(Echo):
+    """In a greedy check, which plays seed 1, it sends this process SIGTERM and takes 20 s."""
+
+    def reset(self, seed=None, options=None):
+        if seed == 1:
+            Endless.signalled = time.monotonic()
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(20)
+        return super().reset(seed, options)
 
 
 def setup(*flags):
