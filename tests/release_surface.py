@@ -21,17 +21,20 @@ import numpy as np
 from trainers import ROOT, SCRIPTS, TRAINERS, read_json
 
 
-def flags(module):
-    """Each flag, with the number of its values and its choices."""
+def parser_of(module):
     with (
         mock.patch.object(argparse.ArgumentParser, "print_help", autospec=True) as print_help,
         contextlib.suppress(SystemExit),
     ):
         module.main(["--help"])
-    (parser,) = print_help.call_args.args
+    return print_help.call_args.args[0]
+
+
+def flags(module):
+    """Each flag, with the number of its values and its choices."""
     return {
         name: [action.nargs, list(action.choices or [])]
-        for action in parser._actions
+        for action in parser_of(module)._actions
         for name in action.option_strings or ["positional"]
     }
 

@@ -52,6 +52,18 @@ def test_a_script_imports_only_what_it_declares(script):
                 assert declared & set(map(canonicalize_name, providers.get(module, [module])))
 
 
+@pytest.mark.parametrize("script", TRAINERS)
+def test_the_algorithm_comes_first(script):
+    nodes = {getattr(node, "name", None): node for node in ast.parse(source(script)).body}
+    above, _ = source(script).split("\n# ==== Nothing below this line needs reading")
+    train = nodes["train"]
+    assert nodes["td_target"].lineno <= 300
+    assert train.end_lineno <= min(450, above.count("\n"))
+    assert train.end_lineno - train.lineno + 1 <= 65
+    inner = [node for node in ast.walk(train) if isinstance(node, ast.FunctionDef | ast.Lambda)]
+    assert inner == [train]
+
+
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_help_and_public_names(script, capsys):
     module = importlib.import_module(script)

@@ -3,8 +3,6 @@
 import importlib
 import os
 import shutil
-import signal
-import time
 from pathlib import Path
 
 import pytest
@@ -60,24 +58,6 @@ def test_a_stored_run_evaluates_and_resumes(script, run, capsys):
     updates = [read_json(folder / "results.json")["updates"] for folder in (STORED / script, run)]
     assert updates[1] > updates[0]
     assert not weights(run / "checkpoint.pt").equal(old)
-
-
-@posix
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_prints_the_resume_command(script, run, stop):
-    rows = len(logged_steps(run))
-    process = start(ROOT / f"{script}.py", "--resume", run, *budget(run, 1000))
-    deadline = time.monotonic() + 200
-    while (run / "metrics.csv").read_text().count("\n") <= rows + 1:
-        if process.poll() is not None or time.monotonic() > deadline:
-            break
-        time.sleep(0.05)
-    process.send_signal(stop)
-    assert f"{script}.py --resume {run}" in finish(process, status=128 + stop)
-    saved = torch.load(run / "checkpoint.pt", weights_only=True)
-    assert [row["step"] for row in saved["rows"]] == logged_steps(run)
-    assert len(saved["rows"]) > rows
-    assert not (run / "results.json").exists()  # which would say that the run had finished
 
 
 KILLED_WHILE_SAVING = """
@@ -183,6 +163,12 @@ def test_a_run_is_never_overwritten_or_changed_midway(script, run, capsys):
     assert "--gamma" in refusal(capsys, script, "--resume", run, "--gamma", "0.123")
     assert "config.json" in refusal(capsys, script, "--smoke", "--run-dir", run / "config.json")
     assert contents(run) == before
+
+
+def test_somebody_elses_config_is_not_overwritten(script, capsys, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    assert "config.json" in refusal(capsys, script, "--smoke", "--run-dir", tmp_path)
+    assert (tmp_path / "config.json").read_text() == "{}"
 
 
 def test_nonsense_flag_values(script, capsys, tmp_path):

@@ -1,6 +1,7 @@
 """What the suites that cover every trainer need to know about each."""
 
 import csv
+import importlib.util
 import json
 import os
 import subprocess
@@ -44,6 +45,19 @@ def weights(path):
                 yield from walk(item)
 
     return torch.cat(list(walk(torch.load(path, weights_only=True))))
+
+
+def edited(script, folder, edits):
+    """A copy of the script as a module, with each old text of `edits` replaced by the new."""
+    text = (ROOT / f"{script}.py").read_text("utf-8")
+    for old, new in edits.items():
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    (folder / "mine.py").write_text(text, "utf-8")
+    spec = importlib.util.spec_from_file_location("mine", folder / "mine.py")
+    module = sys.modules["mine"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def start(*words, cwd=None, **variables):
