@@ -2,6 +2,7 @@
 # requires-python = ">=3.11"
 # dependencies = [
 #     "astropy>=8.0",
+#     "charset-normalizer>=3.4",
 #     "matplotlib>=3.11",
 #     "numpy>=2.4",
 #     "pillow>=13.0",
@@ -13,7 +14,7 @@
 
     python spectra_plot.py                                    # draw a few synthetic spectra
     python spectra_plot.py night1/ --measure --out night1.pdf
-    python spectra_plot.py --table results.csv --review       # grade them, one key each
+    python spectra_plot.py field.fits --index all --review    # grade and correct each fibre
 
 Wavelength axes follow Greisen et al. (2006, A&A 446, 747) and IRAF's multispec format, air and
 vacuum Morton (2000, ApJS 130, 403), and velocities Tonry and Davis (1979, AJ 84, 1511).
@@ -31,24 +32,30 @@ import functools
 import gzip
 import io
 import itertools
+import json
 import lzma
 import math
+import multiprocessing
 import os
 import re
 import shutil
 import signal
+import string
 import sys
+import threading
 import warnings
-from collections import ChainMap
+import zlib
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from glob import glob
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO, NamedTuple, NoReturn, cast
 from unicodedata import normalize
 
+import charset_normalizer
 import numpy as np
 from astropy import units
 from astropy.io import fits
@@ -58,6 +65,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.polynomial import Chebyshev, Legendre
@@ -69,6 +77,7 @@ __all__ = ["main", "measure_velocity", "plot_spectrum", "read_spectrum", "read_t
 
 Array = np.ndarray
 Row = dict[str, Any]  # one object of the results table, keyed by COLUMNS
+Cards = Mapping[str, Any]  # header cards that the user sets
 
 C = 299_792.458  # km/s
 MAX_BYTES = 200_000_000  # of one file, once unpacked
@@ -84,7 +93,25 @@ LINES = (
     *[("Paβ", 12818.1), ("Paα", 18751.0), ("Brγ", 21655.3)],  # noqa: RUF001
 )
 ZOOMS = ((5800, 6700), (8400, 8750), (4800, 5300), (3680, 4400), (1170, 1600))  # best first
-GRADES = {"1": "bad", "2": "doubtful", "3": "good", "4": "certain"}  # any keys but n, b and q
+GRADES = {"1": "bad", "2": "doubtful", "3": "good", "4": "certain"}  # any keys not in KEYS
+
+# What a column, an HDU or a row of an image holds, by the words in its name. The first match wins.
+ROLES = {
+    "mask": r"\w*mask",
+    "other": r"(sky|back|bkg)(?!\w* ?sub)\w*|bad\w*|dq|qual\w*|model|cont|continuum"
+    r"|resolution|waven\w*|(wav|lam)\w* ?(err|sig|unc)\w*",
+    "relative": r"^relative$|(rel|frac)\w* ?(err|sig|unc)\w*",  # an error, as a share of the flux
+    "ivar": r"ivar\w*|inv\w* ?var\w*|weight",
+    "variance": r"\w*var|variance\w*|stat",
+    "error": r"\w*err|err\w*|\w*error|sig|sigma|noise|unc\w*|std\w*|e (flux|flam)|[de]flux",
+    "step": r"delta ?(w|lam)\w*|d(w|wave|lam|lambda)|cdelt|step",
+    "loglam": r"loglam\w*|logwave\w*|log (lam|wave)\w*",
+    "wave": r"wav\w*|awav|lam|lambda\w*|wl|wvl|λ|spectral ?axis",
+    "flux": r"flux\w*|flam\w*|fnu|f (lam|lambda|nu)|spec|spectrum|intensity|counts|sci|(sci)?data"
+    r"|surf\w* ?bright\w*",
+}
+# The columns of a table of fibres that may name its objects, best first.
+FIBRE_NAMES = ("NAME", "OBJECT", "OBJNAME", "TARGNAME", "TARGET", "TARGETID", "OBJID", "ID")
 
 
 @dataclass(frozen=True)
@@ -98,6 +125,7 @@ class Options:
     index: int | None = None
     medium: str | None = None
     measure: bool = False
+    cards: Cards = field(default_factory=dict)
 
 
 def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
@@ -112,10 +140,20 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
             problem = f"{text} is not [NAME=]ANGSTROM; name any files before --lines"
             raise argparse.ArgumentTypeError(problem) from None
 
+    def index(text: str) -> int | str:
+        return text if text == "all" else number(int, 0)(text)
+
+    def setting(text: str) -> tuple[str, ...]:
+        if found := re.fullmatch(r"((?:\d+:)?[\w-]+)=(.*)", text):
+            return found.groups()
+        raise argparse.ArgumentTypeError(f"{text} is not KEY=VALUE; name any files before --set")
+
     flag = parser.add_argument_group("input").add_argument
     flag("paths", nargs="*", type=Path, metavar="FILES_OR_FOLDERS", help="FITS or text spectra")
     flag("--table", type=Path, metavar="CSV", help="a results table that names the files")
-    flag("--index", type=number(int, 0), help="which spectrum of a file, in place of the best")
+    flag("--index", type=index, metavar="N|all", help="which spectrum of a file; else the best")
+    cards: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "[HDU:]KEY=VALUE"}
+    flag("--set", type=setting, **cards, default=[], help="header cards, over the file's own")
     flag("--medium", choices=["air", "vacuum"], help="for files that do not say; else a guess")
     flag("--measure", action="store_true", help="measure even the velocities that are given")
 
@@ -136,7 +174,6 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     flag("--grades", type=Path, default="grades.csv", help="their file")
 
     args = parser.parse_args(argv)
-    args.correct, args.lines = not args.no_correct, LINES if args.lines is None else args.lines
     if bool(args.paths) + bool(args.table) + args.smoke > 1:
         parser.error("give only one of FILES_OR_FOLDERS, --table and --smoke")
     if len(args.zooms) > 2 or any(low >= high for low, high in args.zooms):
@@ -150,181 +187,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     return args
 
 
-# ---- Wavelength axes -----------------------------------------------------------------------------
-
-# In a CTYPE, a unit or a column's name.
-NOT_WAVELENGTH = re.compile(
-    r"(?i)\b(vrad|vopt|[vf]elo?|freq|ener|wavn|waven|zopt|beta|time|[mbh]?jd|phase|chan|deg)"
-    r"|(hz|ev|/s|m-1)\b"
-)
-
-
-class Axis(NamedTuple):
-    angstrom: Array
-    medium: str | None  # None where the file does not say
-    assumed_unit: str | None  # None where the file does say
-
-
-def refractive_index(vacuum: Any) -> Any:
-    """Vacuum wavelength / air wavelength. Below 2000 Angstrom nobody quotes air."""
-    s2 = (1e4 / np.maximum(vacuum, 2000)) ** 2
-    n = 1 + 8.34254e-5 + 2.406147e-2 / (130 - s2) + 1.5998e-4 / (38.9 - s2)
-    return np.where(vacuum > 2000, n, 1.0)
-
-
-def to_vacuum(air: Any) -> Any:
-    return air * refractive_index(air * refractive_index(air))
-
-
-def as_float(value: Any) -> float:
-    """A header card as a float, or NaN if it is missing, text or a placeholder."""
-    with suppress(TypeError, ValueError):
-        if not isinstance(value, bool) and float(value) not in (-999, -9999):
-            return float(value)
-    return math.nan
-
-
-def card(header: Any, *keys: str, default: float = math.nan) -> float:
-    """The first of these cards that holds a number."""
-    values = (as_float(header.get(key)) for key in keys)
-    return next(filter(math.isfinite, values), default)
-
-
-def make_axis(values: Array, unit: str, label: str) -> Axis:
-    """Convert to Angstrom. The label (a CTYPE, a column's name) may give the unit and medium."""
-    words = set(re.findall(r"[^\W\d_]+", f"{unit or label} ".lower()))
-    scales = {
-        1.0: {"a", "aa", "å", "ang", "angs", "angstrom", "angstroms", "angstroem", "ångström"},
-        10.0: {"nm", "nanometer", "nanometers", "nanometre", "nanometres"},
-        1e4: {"um", "µm", "μm", "mu", "micron", "microns", "micrometer", "micrometers"},
-    }
-    scale = next((scale for scale, names in scales.items() if words & names), None)
-    if unit and (scale is None or re.search(r"\d", unit)):  # m, 0.1 nm, km/s and the like
-        try:
-            scale = units.Unit(unit.lower() if unit.isupper() else unit).to("Angstrom")
-        except ValueError as error:  # a unit that nobody knows counts as a missing one
-            foreign = NOT_WAVELENGTH.search(unit) or "pix" in unit.lower()
-            if foreign or isinstance(error, units.UnitConversionError):
-                raise UsageError(f"its axis is in {unit}, which is not a wavelength") from None
-
-    known = values[np.isfinite(values) & (values > 0)]
-    if known.size < MIN_PIXELS or np.ptp(known) == 0:
-        raise UsageError("its wavelengths are missing, not positive or all the same")
-    if known.min() == 1 and np.all(np.diff(known) == 1):
-        raise UsageError("its axis is 1, 2, 3...: pixel numbers, with no wavelength calibration")
-
-    assumed = None
-    if scale is None and known.min() > 3.3 and known.max() < 4.2:  # far commoner than the L band
-        values, scale, assumed = 10**values, 1.0, "log10 Angstrom"
-    elif scale is None:
-        ranges = [(912, 3e5, "Angstrom"), (200, 912, "nm"), (0.2, 30, "um"), (1e-8, 3e-5, "m")]
-        assumed = next((name for low, high, name in ranges if low <= np.median(known) < high), None)
-        if assumed is None:
-            raise UsageError(f"its axis has no unit, and {np.median(known):.4g} suggests none")
-        scale = units.Unit(assumed).to("Angstrom")
-
-    medium = None
-    if re.search(r"(?<![a-z])(air|awav)|obs\.atmos", label.lower()):
-        medium = "air"
-    elif "vac" in label.lower():
-        medium = "vacuum"
-    return Axis(values * scale, medium, assumed)
-
-
-def iraf_text(header: fits.Header, axis: int) -> str:
-    """IRAF cuts a long string into cards of 68 characters, whose trailing blanks matter."""
-    cards = header[f"WAT{axis}_*"]
-    return "".join(str(cards[key]).ljust(68) for key in sorted(cards))
-
-
-def iraf_unit(header: fits.Header) -> str:
-    found = re.search(r"units\s*=\s*(\S+)", iraf_text(header, 1))
-    return found[1] if found else ""
-
-
-def header_axis(header: fits.Header, k: int, size: int) -> Axis:
-    """The wavelengths along FITS axis k, from the standard's cards or IRAF's."""
-    ctype = str(header.get(f"CTYPE{k}") or "").upper()
-    unit = str(header.get(f"CUNIT{k}") or iraf_unit(header)).strip()
-    if re.match(r"RA\b|DEC\b|[GE]L(ON|AT)", ctype):
-        raise UsageError("it is an image of the sky, not a spectrum")
-    if NOT_WAVELENGTH.search(ctype):
-        raise UsageError(f"its axis is {ctype} in {unit or 'no unit'}, which is not a wavelength")
-    if re.match(r"(WAVE|AWAV)-(TAB|GR.|.2.)", ctype):
-        raise UsageError(f"its {ctype} axis is not supported; resample it to a linear one")
-
-    start = card(header, f"CRVAL{k}", "COEFF0")
-    step = card(header, f"CDELT{k}", "COEFF1") * card(header, f"PC{k}_{k}", default=1)
-    step = card(header, f"CD{k}_{k}", default=0) or step
-    flat = card(header, "NAXIS2") > 1
-    counts_pixels = step in (1, 2, 4) and (0 <= start <= step or (ctype + unit == "PIXEL" and flat))
-    square_pixels = abs(step) < 0.01 and abs(step) == abs(card(header, "CD2_2", "CDELT2"))
-    if not math.isfinite(start + step) or counts_pixels or (square_pixels and not ctype + unit):
-        raise UsageError("it is a plain image: no wavelength axis (CRVAL1 with CD1_1 or CDELT1)")
-    # The standard's default for CRPIX is 0, but the programs that leave it out mean 1.
-    offset = step * (np.arange(1, size + 1) - card(header, f"CRPIX{k}", default=1))
-
-    # A -LOG axis starts at a wavelength by the standard, but at a logarithm in many programs.
-    says_log = "LOG" in ctype and not re.match("(?i)um|mic", unit)
-    if 2 < start < 5 and (says_log or card(header, "DC-FLAG") == 1 or "COEFF0" in header):
-        values, unit = 10 ** (start + offset), unit or "Angstrom"
-    elif 5 < start < 12 and says_log:
-        values = np.exp(start + offset)
-    elif ctype.endswith("-LOG"):
-        values = start * np.exp(offset / start)
-    else:
-        values = start + offset
-
-    standard = {"WAVE": "vacuum", "AWAV": "air"}.get(ctype.split("-")[0], "")
-    if standard and not unit and abs(start) < 1e-3:  # a larger value is not the standard's metres
-        unit = "m"
-    return make_axis(values, unit, f"{ctype} {standard}")
-
-
-def multispec_axes(header: fits.Header, size: int) -> Iterator[Axis]:
-    """One axis for each order: "ap beam dtype w1 dw nw z low high [weight offset function]..."."""
-    pixel = np.arange(1, size + 1) - card(header, "LTV1", default=0)
-    pixel = pixel / card(header, "LTM1_1", default=1)
-    for text in re.findall(r'spec\d+\s*=\s*"([^"]*)"', iraf_text(header, 2)):
-        _, _, dtype, start, step, _, z, _, _, *rest = map(float, text.replace("D", "E").split())
-        if dtype < 0:
-            raise UsageError("its orders have no wavelength calibration (dtype -1)")
-        values = np.zeros(size) if dtype == 2 else start + step * (pixel - 1)
-        if dtype == 1 and start < 20:
-            values = 10**values
-        while dtype == 2 and rest:
-            weight, offset, kind, order, low, high, *rest = rest
-            if kind not in (1, 2, 3, 4):
-                raise UsageError(f"IRAF's function type {kind:g} is not supported; run dispcor")
-            count = int(order) + {3: 3, 4: 1}.get(int(kind), 0)
-            terms, rest = rest[:count], rest[count:]
-            if kind <= 2:
-                curve = (Chebyshev if kind == 1 else Legendre)(terms, domain=(low, high))(pixel)
-            else:
-                from scipy.interpolate import BSpline  # slow to import and seldom needed
-
-                degree, norm = (3, 6) if kind == 3 else (1, 1)
-                spline = BSpline(np.arange(-degree, count + 1), terms, degree)
-                curve = norm * spline((pixel - low) / (high - low) * order)
-            values += weight * (offset + curve)
-        yield make_axis(values / (1 + z), iraf_unit(header), "")
-
-
-# ---- Reading spectra -----------------------------------------------------------------------------
-
-# What a column, an HDU or a row of an image holds, by the words in its name. The first match wins.
-ROLES = {
-    "other": r"(sky|back|bkg)(?!\w* ?sub)\w*|\w*mask|bad\w*|dq|qual\w*|model|cont|continuum"
-    r"|resolution|waven\w*|(wav|lam)\w* ?(err|sig|unc)\w*",
-    "ivar": r"ivar\w*|inv\w* ?var\w*|weight",
-    "variance": r"\w*var|variance\w*|stat",
-    "error": r"\w*err|err\w*|\w*error|sig|sigma|noise|unc\w*|std\w*|e (flux|flam)|[de]flux",
-    "loglam": r"loglam\w*|logwave\w*|log (lam|wave)\w*",
-    "wave": r"wav\w*|awav|lam|lambda\w*|wl|wvl|λ|spectral axis",
-    "flux": r"flux\w*|flam\w*|fnu|f (lam|lambda|nu)|spec|spectrum|intensity|counts|sci|(sci)?data",
-}
-NOISE_POWERS = {"error": 1.0, "variance": 0.5, "ivar": -0.5}  # sigma = array ** power
-TRUNCATED = "it is truncated; copy or download it again"
+# ---- A spectrum ----------------------------------------------------------------------------------
 
 
 @dataclass
@@ -343,6 +206,8 @@ class Spectrum:
     strip: Array | None = None
     slit_heights: dict[int, int] = field(default_factory=dict)  # END_n - START_n, by detection
     thumbnail: Array | None = None
+    masked: Array | None = None  # true where the file says that a pixel is bad
+    guesses: list[str] = field(default_factory=list)  # what the reader had to assume
 
     @property
     def good(self) -> Array:
@@ -353,371 +218,28 @@ class Spectrum:
             good &= abs(flux) < 1e15 * np.percentile(abs(flux[good & (flux != 0)]), 10)
         if self.noise is not None:
             good &= np.isfinite(self.noise) & (self.noise > 0)
-        return good
+        return good if self.masked is None else good & ~self.masked
 
 
-class Candidate(NamedTuple):
-    """A spectrum as it lies in a file, before one is chosen and tidied."""
-
-    axis: Axis
-    flux: Array
-    noise: Array | None
-    flux_unit: str
-    header: Any
+def refractive_index(vacuum: Any) -> Any:
+    """Vacuum wavelength / air wavelength. Below 2000 Angstrom nobody quotes air."""
+    s2 = (1e4 / np.maximum(vacuum, 2000)) ** 2
+    n = 1 + 8.34254e-5 + 2.406147e-2 / (130 - s2) + 1.5998e-4 / (38.9 - s2)
+    return np.where(vacuum > 2000, n, 1.0)
 
 
-def role(name: str) -> str | None:
-    # Leave out a unit in brackets, and the remarks in "spectrum - background fit, weights none".
-    words = " ".join(re.findall(r"[^\W\d_]+", re.split(r"[:(\[]| - ", name.lower())[0]))
-    matches = (kind for kind, names in ROLES.items() if re.search(rf"\b({names})\b", words))
-    return next(matches, None)
+def to_vacuum(air: Any) -> Any:
+    return air * refractive_index(air * refractive_index(air))
 
 
-def as_sigma(kind: Any, values: Array) -> Array:
-    return np.asarray(values, float) ** NOISE_POWERS[kind]
+def roughness(flux: Array) -> Array:
+    """Each pixel's departure from its neighbours, bar the next, which resampling correlates."""
+    return ndimage.convolve1d(flux, [-1, 0, 2, 0, -1], mode="mirror")
 
 
 def pixel_scatter(flux: Array) -> Array:
-    """Each pixel's departure from its neighbours, scaled so that the median is the noise.
-
-    This is DER_SNR (Stoehr et al. 2008). It skips the next pixel, which resampling correlates.
-    """
-    return 0.6052 * abs(ndimage.convolve1d(flux, [-1, 0, 2, 0, -1], mode="mirror"))
-
-
-def guess_noise(flux: Array, second: Array) -> str | None:
-    """Whether an unlabelled second row is error, variance or ivar: whichever fits the scatter."""
-    known = np.isfinite(flux) & np.isfinite(second) & (second > 0)
-    if known.sum() < max(100, known.size / 2):
-        return None
-    scatter, level = (
-        np.log([np.median(part) for part in np.array_split(values, 16)])
-        for values in (pixel_scatter(flux[known].astype(float)), second[known])
-    )
-    misses = {kind: scatter - power * level for kind, power in NOISE_POWERS.items()}
-    # Resampling and real lines bias the level of the scatter, so its shape counts for more.
-    costs = {kind: miss.std() + abs(miss.mean()) / 3 for kind, miss in misses.items()}
-    best = min(costs, key=lambda kind: costs[kind])
-    return best if costs[best] < 1 else None
-
-
-def table_spectra(data: Any, columns: dict[str, str], header: Any) -> Iterator[Candidate]:
-    """A table has a pixel in each row or a spectrum in each row. `columns` maps name to unit."""
-    names = list(columns)
-
-    def find(*roles: str, after: int = 0) -> str | None:
-        matches = [name for name in names[after:] + names[:after] if role(name) in roles]
-        return min(matches, key=lambda name: name.lower() != "flux", default=None)
-
-    wave, flux = find("wave", "loglam"), find("flux")
-    if not wave or not flux:
-        raise UsageError(f"no columns of wavelength and flux among {', '.join(names)[:80]}")
-    error = find(*NOISE_POWERS, after=names.index(flux))
-    label = f"{wave}: {header.get(f'TUCD{names.index(wave) + 1}', '')}"
-
-    def rows(name: str) -> Any:
-        column = data[name]
-        return column if column.dtype == object else np.atleast_2d(column.squeeze())
-
-    for i, (values, fluxes) in enumerate(zip(rows(wave), rows(flux), strict=True)):
-        axis = array_axis(values, columns[wave], label)
-        noise = as_sigma(role(error), rows(error)[i]) if error else None
-        yield Candidate(axis, fluxes, noise, columns[flux], header)
-
-
-def array_axis(values: Array, unit: str, label: str) -> Axis:
-    values = np.asarray(values, float)
-    if role(label) == "loglam":
-        return make_axis(10**values, "Angstrom", label)
-    return make_axis(values, unit, label)
-
-
-def companion(hdu: Any, others: list[Any], *roles: str) -> Any:
-    """The next image that has one of these roles; B_FLUX goes with B_IVAR, not with R_IVAR."""
-    shapes, words = (hdu.shape, hdu.shape[-1:]), set(hdu.name.split("_"))
-    matches = [other for other in others if role(other.name) in roles and other.shape in shapes]
-    return max(matches, key=lambda other: len(words & set(other.name.split("_"))), default=None)
-
-
-def split_bands(data: Array, header: fits.Header) -> tuple[Array, Array | None]:
-    """Flux and noise, where the slowest axis runs over flux, error, sky... and not over objects."""
-    if data.ndim == 1 or len(data) == 1:
-        return data, None
-    labels = [
-        str(header.get(f"BANDID{n}") or header.get(f"ARRAY{n}") or header.get(f"ROW{n}") or "")
-        for n in range(1, len(data) + 1)
-    ]
-    apertures = "APNUM2" in header or "multispec" in iraf_text(header, 2)
-    if data.ndim == 3 or (labels[1] and not apertures):
-        bands = [(role(label), band) for label, band in zip(labels, data, strict=True)]
-        flux = next((band for kind, band in bands if kind == "flux"), data[0])
-        return flux, next((as_sigma(kind, b) for kind, b in bands if kind in NOISE_POWERS), None)
-    if len(data) <= 6 and not apertures and (kind := guess_noise(data[0], data[1])):
-        return data[0], as_sigma(kind, data[1])
-    return data, None
-
-
-def image_spectra(hdu: Any, others: list[Any], primary: fits.Header) -> Iterator[Candidate]:
-    """A spectrum for each row of flux. Axis and noise are in the same HDU or in `others`."""
-    header = hdu.header
-    ctypes = {k: str(header.get(f"CTYPE{k}")) for k in range(1, len(hdu.shape) + 1)}
-    k = next((k for k in ctypes if re.match("WAVE|AWAV|LAMBDA", ctypes[k])), 1)
-    if k == 3 and min(hdu.shape[-2:]) > 1:
-        raise UsageError("it is a data cube; extract a spectrum from it first")
-    data = np.moveaxis(hdu.data, -k, -1)
-    size = data.shape[-1]
-
-    if wave := companion(hdu, others, "wave", "loglam"):
-        unit = str(wave.header.get("BUNIT", ""))
-        label = f"{wave.name}: {wave.header.get('AIRORVAC', '')}"
-        axes = [array_axis(values, unit, label) for values in wave.data.reshape(-1, size)]
-    elif "multispec" in iraf_text(header, 2):
-        axes = list(multispec_axes(header, size))
-    elif "CRVAL1" not in header and 2 <= len(data) <= 6 and np.all(np.diff(data[0]) > 0):
-        axes, data = [make_axis(data[0], str(header.get("XUNITS", "")), "")], data[1:]
-    else:
-        inherits = data.ndim == 1 and "CRVAL1" not in header and not primary["NAXIS"]
-        axes = [header_axis(primary if inherits else header, k, size)]
-
-    noise: Array | None
-    if error := companion(hdu, others, *NOISE_POWERS):
-        kind = role(str(error.header.get("UTYPE"))) or role(error.name)  # UTYPE is astropy's
-        flux, noise = data, np.moveaxis(as_sigma(kind, error.data), -k, -1)
-    else:
-        flux, noise = (data, None) if wave and len(axes) > 1 else split_bands(data, header)
-    sigmas = itertools.cycle([None] if noise is None else noise.reshape(-1, size))
-    for axis, row, sigma in zip(itertools.cycle(axes), flux.reshape(-1, size), sigmas):
-        yield Candidate(axis, row, sigma, str(header.get("BUNIT", "")), header)
-
-
-def fits_spectra(hdus: fits.HDUList) -> list[Candidate]:
-    images = [hdu for hdu in hdus if hdu.is_image and hdu.shape]
-    found: list[Candidate] = []
-    causes = []
-    for i, hdu in enumerate(hdus):
-        # In the original layout HDU 1 is the flux, whatever it is called.
-        original = i == 1 and bool(hdus[0].header["START_*"])
-        try:
-            if isinstance(hdu, fits.BinTableHDU | fits.TableHDU):
-                columns = {column.name: column.unit or "" for column in hdu.columns}
-                found += table_spectra(hdu.data, columns, hdu.header)
-            elif hdu in images and (original or holds_flux(hdu, first=not found)):
-                at = images.index(hdu)
-                found += image_spectra(hdu, images[at + 1 :] + images[:at][::-1], hdus[0].header)
-        except UsageError as error:
-            causes.append(error)
-    if not found:
-        raise causes[0] if causes else UsageError("it holds no spectrum")
-    return found
-
-
-def holds_flux(hdu: Any, first: bool) -> bool:
-    """Whether an image could be spectra. An unknown 2D one after a spectrum is a picture."""
-    if kind := role(hdu.name):
-        return kind == "flux"
-    return hdu.name not in ("2D", "THUMBNAIL") and (first or len(hdu.shape) == 1)
-
-
-def text_spectra(text: str) -> list[Candidate]:
-    """Columns of numbers. Unless a line above names them, they are wavelength, flux and error."""
-    if text.startswith("# %ECSV"):
-        table = Table.read(text, format="ascii.ecsv").filled(np.nan)
-        columns = {name: str(table[name].unit or "") for name in table.colnames}
-        return list(table_spectra(table, columns, {}))
-
-    lines = [line.strip() for line in text.replace("\u2212", "-").splitlines() if line.strip()]
-    body = [line for line in lines if line[0] not in "#%!"]
-    sample = body[len(body) // 2] if body else ""
-    spaced = re.fullmatch(r"\S+,\d+\s+[^,\s].*", sample)  # 4000,5 1,25 has decimal commas
-    marks = (mark for mark in (";", r"\t+", r"\|", ",") if re.search(mark, sample) and not spaced)
-    separator = next(marks, r"\s+")
-
-    def cells(line: str) -> list[str]:
-        return [cell.strip(" \"'") for cell in re.split(separator, line.lstrip("#%! "))]
-
-    def numbers(line: str) -> list[float]:
-        return [as_float(cell.replace(",", ".").replace("D", "E")) for cell in cells(line)]
-
-    width = len(cells(sample))
-    parsed = {i: numbers(line) for i, line in enumerate(lines) if line[0] not in "#%!"}
-    rows = {i: row for i, row in parsed.items() if len(row) == width and np.isfinite(row).any()}
-    if width < 2 or len(rows) < max(MIN_PIXELS, len(body) / 2):
-        if find_header(lines):
-            raise UsageError("it is a results table: give it with --table")
-        raise UsageError("it is neither FITS nor a text table of wavelength and flux")
-    data = np.array(list(rows.values())).T
-
-    below = [""] * width
-    for line in reversed(lines[: min(rows)]):
-        names = cells(line)
-        if len(names) != width:  # names apart by blanks, each perhaps with a unit in brackets
-            names = re.findall(r"[^\s#]+(?:\s*[(\[].*?[)\]])?", line)
-        if len(names) != width:
-            continue
-        if {"wave", "loglam"} & set(map(role, names)):
-            names = [
-                f"{name} ({unit})" if unit else name
-                for name, unit in zip(names, below, strict=True)
-            ]
-            if "flux" not in map(role, names) and role(names[1]) is None:
-                names[1] = f"flux {names[1]}"
-            break
-        remark = line[0] in "#%!" and role(names[1]) != "flux"
-        if NOT_WAVELENGTH.search(names[0].replace("_", " ")) and not remark:
-            raise UsageError(f"its first column is {names[0]}, which is not a wavelength")
-        if re.fullmatch(r"(?i)\W*(nm|um|µm|microns?|aa?|angstroms?)\W*", names[0]):
-            below = [unit.strip("()[]") for unit in names]
-    else:
-        steps = np.diff(data[0])
-        if max(np.mean(steps > 0), np.mean(steps < 0)) < 0.9:
-            raise UsageError("its first column is no wavelength; name the columns in a header line")
-        kind = guess_noise(data[1], data[2]) if width > 2 else None
-        names = [f"wavelength ({below[0]})", "flux", kind or "unknown"][:width]
-    columns = {name: "".join(re.findall(r"[(\[](.*)[)\]]", name)) for name in names}
-    return list(table_spectra(dict(zip(names, data, strict=False)), columns, {}))
-
-
-def read_bytes(path: Path) -> bytes:
-    """The unpacked contents of a file, once a pass that keeps nothing has shown that they fit."""
-    with path.open("rb") as file:
-        magic = file.read(3)
-    openers: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\xfd7z": lzma.open}
-    try:
-        with openers.get(magic, open)(path, "rb") as file:
-            while file.read(1 << 20):
-                check_size(file.tell())
-            file.seek(0)
-            return file.read()
-    except EOFError:
-        raise UsageError(TRUNCATED) from None
-
-
-def check_size(size: float) -> None:
-    if size > MAX_BYTES:
-        raise UsageError(f"unpacked, it is over the size limit of {MAX_BYTES / 1e6:g} MB")
-
-
-def decode(raw: bytes) -> str:
-    """Text as any editor or spreadsheet saves it."""
-    if raw.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return raw.decode("utf-16", errors="replace")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
-
-
-def open_fits(raw: bytes) -> fits.HDUList:
-    try:
-        hdus = fits.open(io.BytesIO(raw), lazy_load_hdus=False, ignore_missing_simple=True)
-    except OSError:
-        raise UsageError(TRUNCATED) from None
-    # Astropy only warns of a short file, and drops an HDU whose header is cut.
-    last = hdus[-1].fileinfo()
-    end = last["datLoc"] + last["datSpan"]
-    padding = -hdus[-1].size % 2880
-    if len(raw) < end - padding or raw[end : end + 1] == b"X":
-        raise UsageError(TRUNCATED)
-    check_size(sum(hdu.size for hdu in hdus))  # a tile-compressed image counts as unpacked
-    return hdus
-
-
-def graded_bad(header: Any) -> bool:
-    """Redshift surveys grade from 1, a failure, to 4; 3 is the lowest that they use."""
-    return 0 < card(header, "QUALITY", "NQ", "QOP") < 3
-
-
-def header_row(hdus: Any, header: Any) -> Row:
-    """The file's own redshift and statistics: in a header, or in a table of one row."""
-    tables = [hdu.data for hdu in hdus if getattr(hdu, "columns", None) and len(hdu.data) == 1]
-    catalogues = [
-        {name.upper(): table[name][0] for name in table.names if name[0] in "zZ"}
-        for table in tables
-    ]
-    row = {name: card(header, name) for name in ("SN1", "SN2", "SG")}
-    for cards in (header, *catalogues):
-        velocity = card(cards, "VREL", default=C * card(cards, "Z", "REDSHIFT"))
-        if velocity > -C / 2 and velocity != 0:  # -1, -9 and an exact 0 are placeholders
-            error = card(cards, "VERR", default=C * card(cards, "Z_ERR", "ZERR"))
-            warned = int(card(cards, "ZWARNING", "ZWARN", default=0)) & ~16  # 16 is harmless
-            row |= {"VREL": velocity, "VERR": error if error > 0 else math.nan}
-            return row | {"TDR": card(cards, "TDR"), "RELIABLE": not (warned or graded_bad(cards))}
-    return row
-
-
-def read_spectrum(path: Any, index: int | None = None, medium: str | None = None) -> Spectrum:
-    """Read a FITS or text spectrum, or raise a ValueError that gives the cause.
-
-    `index` picks one of several spectra, from 0. `medium` applies where the file states none.
-    """
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of untidy cards, and of 1 / 0 for ivar
-            raw = read_bytes(Path(path))
-            hdus = open_fits(raw) if raw.startswith(b"SIMPLE") else []
-            candidates = fits_spectra(hdus) if hdus else text_spectra(decode(raw))
-            index = best_index(candidates) if index is None else index
-            return assemble(candidates, index, hdus, medium)
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror or error}") from None
-    except Exception as error:  # astropy and the unpackers fail in many ways on a damaged file
-        raise UsageError(f"{path}: it is damaged ({type(error).__name__}: {error})") from error
-
-
-def best_index(candidates: list[Candidate]) -> int:
-    """The first, but not a blank, a failed observation or one arm of a spliced spectrum."""
-    longest = max(each.flux.size for each in candidates)
-    faults = [
-        (not np.nanstd(each.flux) > 0, graded_bad(each.header), each.flux.size < 0.7 * longest)
-        for each in candidates
-    ]
-    return faults.index(min(faults))
-
-
-def assemble(candidates: list[Candidate], index: int, hdus: Any, medium: str | None) -> Spectrum:
-    """Put one candidate in ascending order, with what the rest of its file says about it."""
-    count = len(candidates)
-    if not 0 <= index < count:
-        raise UsageError(f"it has no spectrum {index}; --index goes from 0 to {count - 1}")
-    axis, flux, noise, flux_unit, own_header = candidates[index]
-    header = ChainMap(own_header, hdus[0].header if hdus else {})
-
-    order = np.argsort(axis.angstrom, kind="stable")
-    order = order[np.isfinite(axis.angstrom[order]) & (axis.angstrom[order] > 0)]
-    wavelength = axis.angstrom[order]
-    has_noise = noise is not None and np.any(np.isfinite(noise) & (noise > 0))
-
-    card_text = str(header.get("VACUUM", header.get("AIRORVAC"))).lower()
-    stated = {"true": "vacuum", "false": "air", "vac": "vacuum", "air": "air"}.get(card_text)
-    stated = stated or axis.medium
-    # Optical spectra from the ground are by custom in air, all others in vacuum.
-    usual = "air" if 2900 < wavelength[0] < 9500 and wavelength[-1] < 26000 else "vacuum"
-
-    spectrum = Spectrum(
-        wavelength,
-        np.asarray(flux, float)[order],
-        noise[order] if noise is not None and has_noise else None,
-        flux_unit=flux_unit or str(header.get("BUNIT", "")),
-        medium=stated or medium or usual,
-        medium_stated=bool(stated),
-        assumed_unit=axis.assumed_unit,
-        choice=f"--index {index} (0 to {count - 1})" if count > 1 else "",
-        header_row=header_row(hdus, header),
-    )
-    if spectrum.good.sum() < MIN_PIXELS:
-        raise UsageError("its flux is all zero, NaN or without a valid error")
-
-    for hdu in reversed([hdu for hdu in hdus if hdu.is_image and len(hdu.shape) == 2]):
-        rows, columns = hdu.shape
-        if hdu.name == "2D" and columns == flux.size:
-            spectrum.strip = np.array(hdu.data[:, order], float)
-        elif hdu.name == "THUMBNAIL" or (rows == columns and 1 < columns != flux.size):
-            spectrum.thumbnail = np.array(hdu.data, float)
-    for n in (int(key[6:]) for key in header if re.fullmatch(r"START_\d+", key)):
-        if (height := card(header, f"END_{n}") - card(header, f"START_{n}")) >= 0:
-            spectrum.slit_heights[n] = int(height)
-    return spectrum
+    """Its median is the noise: this is DER_SNR (Stoehr et al. 2008)."""
+    return 0.6052 * abs(roughness(flux))
 
 
 # ---- Velocities ----------------------------------------------------------------------------------
@@ -963,11 +485,11 @@ def centre_peak(signal: Signal, peak: Peak, width: float) -> tuple[float, float,
     return max(significance, 0), shifts[i] + nudge, error
 
 
-def measure_velocity(spectrum: Spectrum) -> Velocity:
-    """Cross-correlate with every template, blind, and judge whether the best peak is real."""
+def rank_velocities(spectrum: Spectrum) -> Iterator[Velocity]:
+    """The peaks of a blind cross-correlation with every template, best first."""
     usable = np.flatnonzero(spectrum.good & ~inside(spectrum.wavelength, AIRGLOW))[3:-3]
     if usable.size < 100:
-        return Velocity()
+        return
     wavelength, flux = spectrum.wavelength[usable], spectrum.flux[usable]
     noise = np.ones_like(flux) if spectrum.noise is None else spectrum.noise[usable]
     x = np.log(wavelength if spectrum.medium == "vacuum" else to_vacuum(wavelength))
@@ -980,7 +502,7 @@ def measure_velocity(spectrum: Spectrum) -> Velocity:
         for width in template.widths:
             peaks += find_peaks(signal, name, width, origin)
     if not peaks:
-        return Velocity()
+        return
     best = max(peaks)
     rival = max((peak.score for peak in peaks if abs(peak.shift - best.shift) > 20), default=0)
 
@@ -989,196 +511,23 @@ def measure_velocity(spectrum: Spectrum) -> Velocity:
         still = (peak for peak in peaks if abs(origin * C + peak.shift * CELL) < 600)
         best = max((peak for peak in still if peak.score > 0.8 * best.score), default=best)
 
-    signal = on_grid(x, residual, weight, TEMPLATES[best.name].emission, limit=300)
-    heights, shifts, errors = np.array([centre_peak(signal, best, w) for w in CORE_WIDTHS]).T
-    # Average the widths that fit well. The one that fits best is too broad: it follows the wings.
-    weights = (heights >= 0.7 * heights.max()) / errors**2
-    stretch = math.exp(origin + np.average(shifts, weights=weights) * CELL / C)  # 1 + z
-    error = CELL * float(np.average(errors, weights=weights))  # km/s at rest
+    while peaks:
+        signal = on_grid(x, residual, weight, TEMPLATES[best.name].emission, limit=300)
+        heights, shifts, errors = np.array([centre_peak(signal, best, w) for w in CORE_WIDTHS]).T
+        # Average the widths that fit well. The best of them is too broad: it follows the wings.
+        weights = (heights >= 0.7 * heights.max()) / errors**2
+        stretch = math.exp(origin + np.average(shifts, weights=weights) * CELL / C)  # 1 + z
+        error = CELL * float(np.average(errors, weights=weights))  # km/s at rest
+        reliable = stands_out and best.support > 3 and error < 50
+        yield Velocity(C * (stretch - 1), error * stretch, float(best.tdr), bool(reliable))
 
-    reliable = stands_out and best.support > 3 and error < 50
-    return Velocity(C * (stretch - 1), error * stretch, float(best.tdr), bool(reliable))
-
-
-# ---- The results table ---------------------------------------------------------------------------
-
-NUMBERS = ("VREL", "VERR", "TDR", "SN1", "SN2", "SG")
-COLUMNS = ("ID", "DETECT", "ORIGINALFILE", *NUMBERS, "SOURCE", "RELIABLE")
-BLANKS = {"", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "indef", "-", "--"}
-VERDICTS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True)
-VERDICTS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), False)
-SUFFIX = re.compile(r"\.(fits?|fts|csv|ecsv|tsv|txt|dat|ascii|asc)(\.(gz|bz2|xz|fz))?$", re.I)
+        peaks = [peak for peak in peaks if abs(peak.shift - best.shift) > 20]
+        best, stands_out = max(peaks, default=best), False
 
 
-def column_name(text: str) -> str:
-    """ORIGINALFILE for "Original file", VREL for "v_rel (km/s)"; other names stay as they are."""
-    name = re.sub(r"[(\[].*|[\W_]", "", text).upper()
-    return name if name in (*COLUMNS, "GRADE") else text
-
-
-def tidy_row(cells: Mapping[str, Any], decimal: str = ".") -> Row:
-    """Give each column its type, with NaN or None where a cell is blank."""
-    row: Row = {column_name(name): str(value).strip() for name, value in cells.items()}
-    # Undo the ways of keeping a spreadsheet off a cell: '=text, and in an ID '0210 or ="0210".
-    for name, text in row.items():
-        row[name] = re.sub(r"^'|^=\"(.*)\"$" if name == "ID" else r"^'(?=[-=+@'])()", r"\1", text)
-    for name in ("DETECT", *NUMBERS):
-        text = row.get(name, "")
-        digits = re.sub(r"[\s'\u2019]|km/s", "", text).replace("\u2212", "-")
-        digits = re.sub(rf"[{',.'.replace(decimal, '')}](?=\d{{3}}(\D|$))", "", digits)
-        try:
-            row[name] = math.nan if text.lower() in BLANKS else float(digits.replace(decimal, "."))
-        except ValueError:
-            raise UsageError(f"{name} is {text!r}; give a number or leave it empty") from None
-        row[name] = as_float(row[name])  # -9999 is a blank too
-    if row["VREL"] <= -C or math.isinf(row["VREL"]):
-        raise UsageError(f"VREL is {row['VREL']:g}; give cz in km/s or leave it empty")
-    if not (math.isnan(row["DETECT"]) or row["DETECT"].is_integer()):
-        raise UsageError(f"DETECT is {row['DETECT']:g}; give a whole number")
-    if row.get("ORIGINALFILE", "").lower() in BLANKS:
-        raise UsageError("ORIGINALFILE is empty; give the path of the spectrum")
-
-    stem = SUFFIX.sub("", PureWindowsPath(row["ORIGINALFILE"]).name)
-    numbered = re.fullmatch(r"(\d+)_([1-9]\d?)", stem)  # ID_DETECT
-    name, detect = numbered.groups() if numbered else (stem, 1)
-    row["ID"] = row.get("ID") or name
-    row["DETECT"] = int(detect if math.isnan(row["DETECT"]) else row["DETECT"])
-    verdict = row.get("RELIABLE", "").lower()
-    if verdict not in {*VERDICTS, *BLANKS}:
-        raise UsageError(f"RELIABLE is {verdict!r}; give True or False, or leave it empty")
-    row["RELIABLE"] = VERDICTS.get(verdict)
-    return row
-
-
-def decimal_mark(cells: list[str], separator: str) -> str:
-    """Any number but one like 1,234 shows whether a table writes decimal points or commas."""
-    unclear = [cell for cell in cells if re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", cell)]
-    clear = [re.search(r"([.,])\d+([eE].*)?$", cell) for cell in cells if cell not in unclear]
-    if marks := [found[1] for found in clear if found]:
-        return max(".,", key=marks.count)
-    if separator != "," and (commas := [cell for cell in unclear if "," in cell]):
-        raise UsageError(f"{commas[0]} may be a decimal or a thousand; save it with decimal points")
-    return "."
-
-
-def locate(name: str, folder: Path) -> str:
-    """Find a file that a table in `folder` names, even by its path on somebody else's disk."""
-    parts = [part for part in PureWindowsPath(name).parts if part[-1] not in "\\:"]
-    tails = [folder.joinpath(*parts[i:]) for i in range(len(parts))]
-    places = [folder / name, Path(os.path.expanduser(name)), *tails]
-    # macOS and the others spell an accent differently.
-    spellings = (normalize(form, str(place)) for place in places for form in ("NFC", "NFD"))
-    return next(filter(os.path.isfile, spellings), name)
-
-
-def find_header(lines: list[str]) -> tuple[int, str, list[str]] | None:
-    """The line that names the columns, under any titles; its separator; and the names."""
-    for start, separator in itertools.product(range(min(len(lines), 50)), ",;\t| "):
-        with suppress(csv.Error):
-            line = lines[start].lstrip("# ")
-            (cells,) = csv.reader([line], delimiter=separator, skipinitialspace=True)
-            names = [column_name(cell.strip()) for cell in cells]
-            # A title may mention the column too, so a header split by blanks must name a second.
-            if "ORIGINALFILE" in names and (separator != " " or len({*names} & {*COLUMNS}) > 1):
-                return start + 1, separator, names
-    return None
-
-
-def read_table(path: Any) -> list[Row]:
-    """Read a results table, a summary or a file of grades, as any spreadsheet saves it."""
-    path = Path(path)
-    lines = io.StringIO(decode(read_bytes(path)), newline=None).readlines()
-    if not (header := find_header(lines)):
-        raise UsageError(f"{path} has no ORIGINALFILE column; a table needs one, to name the files")
-    start, separator, names = header
-    if twice := [name for name in COLUMNS if names.count(name) > 1]:
-        raise UsageError(f"{path} has two {twice[0]} columns; remove one")
-
-    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
-    rows, where, column = [], str(path), names.index("ORIGINALFILE")
-    try:
-        records = [(start + reader.line_num, list(map(str.strip, cells))) for cells in reader]
-        pairs = (pair for _, cells in records for pair in zip(names, cells, strict=False))
-        decimal = decimal_mark([cell for name, cell in pairs if name in NUMBERS], separator)
-        for line, cells in records:
-            where = f"{path}, line {line}"
-            comment = any(cells) and cells[0].startswith("#") and len(cells) != len(names)
-            named = "".join(cells[column : column + 1]).strip("-=")
-            # A blank row, a rule or a row of units has neither a file nor a digit.
-            has_data = named or any(re.search(r"\d", cell) for cell in cells)
-            if comment or not has_data or list(map(column_name, cells)) == names:
-                continue
-            if any(cells[len(names) :]):
-                raise UsageError(f"more cells than columns; quote any {separator!r} within a cell")
-            row = tidy_row({n: c for n, c in zip(names, cells, strict=False) if n}, decimal)
-            rows.append(row | {"ORIGINALFILE": locate(row["ORIGINALFILE"], path.parent)})
-    except (UsageError, csv.Error) as error:
-        raise UsageError(f"{where}: {error}") from None
-    return rows
-
-
-def format_table(rows: list[Row], columns: Sequence[str] = COLUMNS) -> bytes:
-    def cell(value: Any) -> Any:
-        if isinstance(value, float):
-            return "" if math.isnan(value) else f"{value:.10g}"
-        # A spreadsheet would run an ID such as =1+1.
-        return f"'{value}" if re.match(r"[=@']|[-+](?![\d.:]*$)", str(value)) else value
-
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(columns)
-    writer.writerows([cell(row.get(name, "")) for name in columns] for row in rows)
-    return text.getvalue().encode(errors="replace")
-
-
-def write_table(path: Path, rows: list[Row], columns: Sequence[str] = COLUMNS) -> None:
-    with atomic(path) as file:
-        file.write(format_table(rows, columns))
-
-
-def find_files(paths: Iterable[Path]) -> list[Path]:
-    """The files named, and the spectra in and below the folders named, each of them once."""
-
-    def is_spectrum(file: Path) -> bool:
-        if not SUFFIX.search(file.name) or file.name.lower().startswith((".", "readme")):
-            return False
-        with suppress(OSError), file.open("rb") as start:  # our own tables may lie among them
-            return b"ORIGINALFILE" not in start.read(200).upper()
-        return not file.is_dir()
-
-    found: list[Path] = []
-    for path in paths:
-        if path.is_dir():
-            found += filter(is_spectrum, sorted(path.rglob("*")))
-        else:  # on Windows, the shell leaves wildcards to us
-            found += [path] if path.exists() else map(Path, sorted(glob(str(path))) or [str(path)])
-    return list({os.path.realpath(file): file for file in found}.values())
-
-
-def complete(row: Row, options: Options) -> tuple[Row, Spectrum]:
-    """Read an object's spectrum and complete its row: from the table, the file or a measurement."""
-    named = re.search(r"-index(\d+)$", row["ID"])  # as an earlier run with --index wrote it
-    index = int(named[1]) if named and options.index is None else options.index
-    spectrum = read_spectrum(row["ORIGINALFILE"], index, options.medium)
-    own = spectrum.header_row
-    row = row | {name: own[name] for name in ("SN1", "SN2", "SG") if math.isnan(row[name])}
-    row |= {"ORIGINALFILE": os.path.abspath(row["ORIGINALFILE"]), "choice": spectrum.choice}
-
-    if math.isfinite(row["VREL"]) and not options.measure:
-        # With no verdict in the table, keep the customary limit on r.
-        reliable = not row["TDR"] < 3 if row["RELIABLE"] is None else row["RELIABLE"]
-        rejected = row["RELIABLE"] is False
-        return row | {"SOURCE": "table", "RELIABLE": reliable, "rejected": rejected}, spectrum
-    if "VREL" in own and not options.measure:
-        source, velocity = "file", Velocity(own["VREL"], own["VERR"], own["TDR"], own["RELIABLE"])
-    else:
-        source, velocity = "measured", measure_velocity(spectrum)
-    figures = zip(("VREL", "VERR", "TDR"), velocity, strict=False)
-    row |= {name: round(float(value), 2) for name, value in figures}
-    row |= {"SOURCE": source, "RELIABLE": velocity.reliable, "rejected": not velocity.reliable}
-    row["assumes air"] = source == "measured" and not spectrum.medium_stated and not options.medium
-    row["assumes air"] &= spectrum.medium == "air" and velocity.reliable
-    return row, spectrum
+def measure_velocity(spectrum: Spectrum) -> Velocity:
+    """The best peak, and whether it is real."""
+    return next(rank_velocities(spectrum), Velocity())
 
 
 # ---- The sheet -----------------------------------------------------------------------------------
@@ -1304,14 +653,18 @@ class Sheet:
             ax.spines[["top", "right"]].set_visible(False)
             ax.xaxis.set_major_locator(MaxNLocator(6 if ax in self.zooms else 9, steps=[1, 2, 5]))
             ax.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5]))
+            # Left to place its labels, even empty ones, an axes measures every tick again.
+            ax.set_title("", y=1)
+            ax.xaxis.set_label_coords(0.5, -0.08)
+            ax.yaxis.set_label_coords(-0.052, 0.5)
         self.observed.xaxis.tick_top()
         self.observed.yaxis.set_visible(False)
         self.strip.set_axis_off()
         self.thumbnail.set_axis_off()
 
-    def write(self, x: float, y: float, text: str, size: float = 10, **style: Any) -> None:
+    def write(self, x: float, y: float, text: str, size: float = 10, **style: Any) -> Text:
         style.setdefault("color", GREY)
-        self.figure.text(x, y, text, size=size, va="center", parse_math=False, **style)
+        return self.figure.text(x, y, text, size=size, va="center", parse_math=False, **style)
 
     def place(self, ax: Axes, left: float, bottom: float, right: float, top: float) -> None:
         ax.set_position((left, bottom, right - left, top - bottom))
@@ -1328,7 +681,7 @@ class Sheet:
         shift = 1 + row["VREL"] / C if known else 1.0
         # A rejected velocity moves the line marks only: it may be wrong by any amount.
         at_rest = known and options.correct and not row["rejected"]
-        stretch = shift if at_rest else 1.0
+        self.stretch = stretch = shift if at_rest else 1.0  # observed / shown wavelength
         curve, power = smoothed(spectrum, options.smooth, stretch)
 
         lines = []
@@ -1365,7 +718,7 @@ class Sheet:
         unit = f"; file's unit assumed: {spectrum.assumed_unit}" if spectrum.assumed_unit else ""
         self.main.set_xlabel(f"{frame} wavelength in Å  ({medium}{unit})", color=INK)
         self.main.set_ylabel(flux_label(spectrum.flux_unit, power), color=INK, parse_math=False)
-        self.draw_heading(row, spectrum, options.smooth)
+        self.draw_heading(row, spectrum, options.smooth, options.cards)
         self.draw_facts(row, spectrum)
         return self.figure
 
@@ -1424,16 +777,19 @@ class Sheet:
         ax.imshow(image, vmin=low, vmax=high, extent=extent, aspect=aspect, **style)
         ax.set(xlim=extent[:2], ylim=extent[2:])
 
-    def draw_heading(self, row: Row, spectrum: Spectrum, smooth: float) -> None:
+    def draw_heading(self, row: Row, spectrum: Spectrum, smooth: float, cards: Cards) -> None:
         title = f"{row['ID'][:100]}_{row['DETECT']}"
-        self.write(LEFT, 0.957, title, min(18, 1050 / len(title)), color=INK, weight="bold")
+        self.write(LEFT, 0.965, title, min(18, 1050 / len(title)), color=INK, weight="bold")
         notes = (
             Path(row["ORIGINALFILE"]).name[:80],
             spectrum.choice and f"one of several spectra: {spectrum.choice}",
             f"smoothed by {smooth:g} px" if smooth else "",
             "no error array" if spectrum.noise is None else "noise in amber",
         )
-        self.write(LEFT, 0.917, "  ·  ".join(filter(None, notes)), 9.5)
+        self.write(LEFT, 0.929, "  ·  ".join(filter(None, notes)), 9.5)
+        doubts = [f"guessed: {guess}" for guess in spectrum.guesses]
+        doubts += [f"set: {key}={value}" for key, value in cards.items()]
+        self.write(LEFT, 0.903, "  ·  ".join(doubts), 9.5, color=WARNING)
         if math.isfinite(row["VREL"]) and not row["RELIABLE"]:
             badge = {"boxstyle": "round,pad=0.45", "color": WARNING}
             self.write(0.83, 0.95, "UNTRUSTED VELOCITY", 11, color="w", weight="bold", bbox=badge)
@@ -1452,10 +808,10 @@ class Sheet:
 
         digits = 1 if row["VERR"] < 10 else 0
         velocity = figure(row["VREL"], digits, " km/s")
-        origin = {"table": "from the table", "file": "from the file", "measured": "measured"}
+        origin = "measured" if row["SOURCE"] == "measured" else f"from the {row['SOURCE']}"
         colour = INK if row["RELIABLE"] else WARNING
         self.write(left, y - 0.015, velocity or "no velocity", 17, color=colour, weight="bold")
-        caption = f"cz, {origin[row['SOURCE']]}" if velocity else "none measurable"
+        caption = f"cz, {origin}" if velocity else "none measurable"
         self.write(left, y - 0.055, caption)
 
         facts = {
@@ -1493,30 +849,1020 @@ def plot_spectrum(
     return figure
 
 
+# ==== Nothing below this line needs reading in order to change what is above it ==================
+
+# ---- Wavelength axes -----------------------------------------------------------------------------
+
+# In a CTYPE, a unit or a column's name.
+NOT_WAVELENGTH = re.compile(
+    r"(?i)\b(vrad|vopt|[vf]elo?|freq|ener|wavn|waven|zopt|beta|time|[mbh]?jd|phase|chan|deg)"
+    r"|(hz|ev|/s|m-1)\b"
+)
+SET_AXIS = "--set CRVAL1=FIRST CDELT1=STEP CRPIX1=1 CUNIT1=Angstrom"
+
+
+class Axis(NamedTuple):
+    angstrom: Array
+    medium: str | None  # None where the file does not say
+    assumed_unit: str | None  # None where the file does say
+
+
+class Header(ChainMap[str, Any]):
+    """The cards of HDU `number`, under those that the user set for it or for all."""
+
+    def __init__(self, own: Any, cards: Cards, number: int = 0) -> None:
+        prefix = f"{number}:"
+        self.told = {key.upper().removeprefix(prefix): cards[key] for key in cards}
+        super().__init__(self.told, own)
+
+    def __getitem__(self, key: str) -> Any:
+        with suppress(fits.VerifyError):  # a card that cannot be parsed counts as missing
+            return super().__getitem__(key)
+
+
+def as_float(value: Any) -> float:
+    """A header card as a float, or NaN if it is missing, text or a placeholder."""
+    with suppress(TypeError, ValueError):
+        if not isinstance(value, bool) and float(value) not in (-999, -9999):
+            return float(value)
+    return math.nan
+
+
+def card(header: Any, *keys: str, default: float = math.nan) -> float:
+    """The first of these cards that holds a number."""
+    values = (as_float(header.get(key)) for key in keys)
+    return next(filter(math.isfinite, values), default)
+
+
+def text_card(header: Any, *keys: str) -> str:
+    """The first of these cards that holds anything."""
+    values = (header.get(key) for key in keys)
+    return next((str(value).strip() for value in values if value not in (None, "")), "")
+
+
+def make_axis(values: Array, unit: str, label: str, k: int = 1) -> Axis:
+    """Convert to Angstrom. The label (a CTYPE, a column's name) may give the unit and medium."""
+    values, mend = np.asarray(values, float), f"--set CUNIT{k}=UNIT gives the right one"
+    if role(label) == "loglam":
+        values, unit = 10**values, "Angstrom"
+    words = set(re.findall(r"[^\W\d_]+", f"{unit or label} ".lower()))
+    scales = {
+        1.0: {"a", "aa", "å", "ang", "angs", "angstrom", "angstroms", "angstroem", "ångström"},
+        10.0: {"nm", "nanometer", "nanometers", "nanometre", "nanometres"},
+        1e4: {"um", "µm", "μm", "mu", "micron", "microns", "micrometer", "micrometers"},
+    }
+    scale = next((scale for scale, names in scales.items() if words & names), None)
+    if unit and (scale is None or re.search(r"\d", unit)):  # m, 0.1 nm, km/s and the like
+        try:
+            scale = units.Unit(unit.lower() if unit.isupper() else unit).to("Angstrom")
+        except ValueError as error:  # a unit that nobody knows counts as a missing one
+            foreign = NOT_WAVELENGTH.search(unit) or "pix" in unit.lower()
+            if foreign or isinstance(error, units.UnitConversionError):
+                raise UsageError(f"its unit, {unit}, is not a wavelength; {mend}") from None
+
+    known = values[np.isfinite(values) & (values > 0)]
+    if known.size < MIN_PIXELS or np.ptp(known) == 0:
+        raise UsageError(f"its wavelengths are missing or all the same; {SET_AXIS} gives some")
+    if known.min() == 1 and np.all(np.diff(known) == 1):
+        raise UsageError(f"its axis is pixel numbers, 1, 2, 3...; {SET_AXIS} calibrates it")
+
+    assumed = None
+    if scale is None and known.min() > 3.3 and known.max() < 4.2:  # far commoner than the L band
+        values, scale, assumed = 10**values, 1.0, "log10 Angstrom"
+    elif scale is None:
+        ranges = [(912, 3e5, "Angstrom"), (200, 912, "nm"), (0.2, 30, "um"), (1e-8, 3e-5, "m")]
+        middle = np.median(known)
+        assumed = next((name for low, high, name in ranges if low <= middle < high), None)
+        if assumed is None:
+            raise UsageError(f"its axis has no unit, and {middle:.4g} suggests none; {mend}")
+        scale = units.Unit(assumed).to("Angstrom")
+
+    medium = None
+    if re.search(r"(?<![a-z])(air|awav)|obs\.atmos", label.lower()):
+        medium = "air"
+    elif "vac" in label.lower():
+        medium = "vacuum"
+    return Axis(values * scale, medium, assumed)
+
+
+def iraf_text(header: Header, axis: int) -> str:
+    """IRAF cuts a long string into cards of 68 characters, whose trailing blanks matter."""
+    keys = (f"WAT{axis}_{n:03}" for n in itertools.count(1))
+    return "".join(str(header[key]).ljust(68) for key in itertools.takewhile(header.get, keys))
+
+
+def iraf_unit(header: Header, axis: int = 1) -> str:
+    found = re.search(r"units\s*=\s*(\S+)", iraf_text(header, axis))
+    return found[1] if found else ""
+
+
+def says_wavelength(header: Header, k: int) -> bool:
+    labels = f"{text_card(header, f'CTYPE{k}')} {iraf_text(header, k)}"
+    return bool(re.search(r"(?i)(^|label\s*=\s*)(wave(?!n)|awav|lambda)", labels))
+
+
+def spectral_axis(header: Header, dimensions: int) -> int:
+    """The FITS axis that says it is wavelength, or else DISPAXIS, or else the first."""
+
+    def evidence(k: int) -> tuple[bool, bool]:
+        # A spectrum that was extracted along its rows may keep its frame's DISPAXIS.
+        calibrated = card(header, f"CRVAL{k}", default=0) not in (0, 1)
+        return says_wavelength(header, k), calibrated and card(header, "DISPAXIS") == k
+
+    return max(range(1, dimensions + 1), key=evidence)
+
+
+def header_axis(header: Header, k: int, size: int) -> Axis:
+    """The wavelengths along FITS axis k, from the standard's cards or IRAF's."""
+    ctype = text_card(header, f"CTYPE{k}", "CTYPE").upper()
+    unit = text_card(header, f"CUNIT{k}", "CUNIT")
+    stale = re.match("(?i)pix|deg|arcsec", unit) and says_wavelength(header, k)
+    if stale or not unit:  # a calibration often leaves the unit of the raw frame behind
+        unit = iraf_unit(header, k)
+    mend = f"if that is wrong, --set CTYPE{k}=LINEAR"
+    if re.match(r"RA\b|DEC\b|[GE]L(ON|AT)", ctype):
+        raise UsageError(f"it is an image of the sky, not a spectrum; {mend}")
+    if NOT_WAVELENGTH.search(ctype):
+        raise UsageError(f"its axis is {ctype} in {unit or 'no unit'}, not a wavelength; {mend}")
+    if re.match(r"(WAVE|AWAV)-(TAB|GR.|.2.)", ctype):
+        raise UsageError(f"its {ctype} axis is not supported: resample it; {mend}")
+
+    start = card(header, f"CRVAL{k}", "CRVAL", "COEFF0")
+    step = card(header, f"CDELT{k}", "CDELT", "COEFF1") * card(header, f"PC{k}_{k}", default=1)
+    step = card(header.told, f"CDELT{k}", default=card(header, f"CD{k}_{k}", default=0)) or step
+    flat = card(header, "NAXIS2") > 1
+    counts_pixels = step in (1, 2, 4) and (0 <= start <= step or (ctype + unit == "PIXEL" and flat))
+    square_pixels = abs(step) < 0.01 and abs(step) == abs(card(header, "CD2_2", "CDELT2"))
+    if not math.isfinite(start + step) or counts_pixels or (square_pixels and not ctype + unit):
+        raise UsageError(f"it is a plain image, with no wavelength axis; {SET_AXIS} gives one")
+    # The standard's default for CRPIX is 0, but the programs that leave it out mean 1.
+    offset = step * (np.arange(1, size + 1) - card(header, f"CRPIX{k}", "CRPIX", default=1))
+
+    # A -LOG axis starts at a wavelength by the standard, but at a logarithm in many programs.
+    says_log = "LOG" in ctype and not re.match("(?i)um|mic", unit)
+    if 2 < start < 5 and (says_log or card(header, "DC-FLAG") == 1 or "COEFF0" in header):
+        values, unit = 10 ** (start + offset), unit or "Angstrom"
+    elif 5 < start < 12 and says_log:
+        values = np.exp(start + offset)
+    elif ctype.endswith("-LOG"):
+        values = start * np.exp(offset / start)
+    else:
+        values = start + offset
+
+    # Only the standard's own types carry its meanings: WAVE-WAV and WAVELENGTH do not.
+    standard = {"WAVE": "vacuum", "AWAV": "air"}.get(ctype.removesuffix("-LOG"), "")
+    if standard and not unit and abs(start) < 1e-3:  # a larger value is not the standard's metres
+        unit = "m"
+    return make_axis(values, unit, f"CTYPE: {ctype} {standard}", k)
+
+
+def multispec_orders(header: Header, shape: tuple[int, ...]) -> list[str]:
+    """The specN of each line of an image. N counts the lines before any slicing."""
+    specs = dict(re.findall(r'spec(\d+)\s*=\s*"([^"]*)"', iraf_text(header, 2)))
+    lines = np.arange(1, shape[-2] + 1 if len(shape) > 1 else 2)
+    # An image that is one line of another: "1 0 0 2" is axis 1, then no axis but line 2 from 0.
+    if (mapping := text_card(header, "WAXMAP01").split())[2:3] == ["0"]:
+        lines = np.array([int(mapping[3]) + 1])
+    lines = (lines - card(header, "LTV2", default=0)) / (card(header, "LTM2_2", default=0) or 1)
+    numbers = [f"{line:.0f}" for line in lines]
+    if set(numbers) <= set(specs):
+        return [specs[n] for n in numbers]
+    if len(specs) == len(lines):  # LTV2 is left over from trimming the raw frame
+        return list(specs.values())
+    raise UsageError(f"WAT2 has no spec{max({*numbers} - {*specs})}; --set LTV2=-LINES_CUT_OFF")
+
+
+def multispec_axis(header: Header, order: str, size: int) -> Axis:
+    """An order is "ap beam dtype w1 dw nw z low high [weight offset function]..."."""
+    pixel = np.arange(1, size + 1) - card(header, "LTV1", default=0)
+    pixel = pixel / card(header, "LTM1_1", default=1)
+    _, _, dtype, start, step, _, z, _, _, *rest = map(float, order.replace("D", "E").split())
+    if dtype < 0:
+        raise UsageError(f"its orders have no calibration (dtype -1); {SET_AXIS} gives one")
+    values = np.zeros(size) if dtype == 2 else start + step * (pixel - 1)
+    if dtype == 1 and start < 20:
+        values = 10**values
+    while dtype == 2 and rest:
+        weight, offset, kind, pieces, low, high, *rest = rest
+        if kind not in (1, 2, 3, 4):
+            raise UsageError(f"IRAF's function type {kind:g} is not supported; run dispcor")
+        count = int(pieces) + {3: 3, 4: 1}.get(int(kind), 0)
+        terms, rest = rest[:count], rest[count:]
+        if kind <= 2:
+            curve = (Chebyshev if kind == 1 else Legendre)(terms, domain=(low, high))(pixel)
+        else:
+            from scipy.interpolate import BSpline  # slow to import and seldom needed
+
+            degree, norm = (3, 6) if kind == 3 else (1, 1)
+            spline = BSpline(np.arange(-degree, count + 1), terms, degree)
+            curve = norm * spline((pixel - low) / (high - low) * pieces)
+        values += weight * (offset + curve)
+    return make_axis(values / (1 + z), header.told.get("CUNIT1") or iraf_unit(header), "")
+
+
+# ---- Which array is which ------------------------------------------------------------------------
+
+NOISE_POWERS = {"error": 1.0, "variance": 0.5, "ivar": -0.5, "relative": 1.0}
+NAMELESS = re.compile(r"(col|column|row|HDU) ?\d+")
+
+
+@dataclass(eq=False)
+class Part:
+    """One array of a file, as it lies there: a column, an image or a band of an image."""
+
+    name: str
+    values: Array
+    unit: str
+    header: Header
+    kind: str | None  # a key of ROLES
+    axis: int = 1  # the FITS axis along which its pixels run
+    guess: str = ""  # what was assumed of it, for the sheet
+
+    @functools.cached_property
+    def rows(self) -> Array:
+        if self.values.dtype == object:  # each of its own length
+            return self.values
+        values = np.moveaxis(np.atleast_1d(self.values), -self.axis, -1)
+        return values.reshape(-1, values.shape[-1])
+
+    def row(self, i: int) -> Array:
+        return self.rows[i % len(self.rows)]  # one row may serve many spectra
+
+    @property
+    def first_filled(self) -> int | None:
+        return next((i for i, row in enumerate(self.rows) if not is_blank(row)), None)
+
+
+class Candidate(NamedTuple):
+    """Where a spectrum lies in a file. Nothing is worked out until it is chosen."""
+
+    axis: Callable[[], Axis]
+    flux: Part
+    noise: Part | None
+    mask: Part | None
+    row: int
+
+
+def name_words(name: str) -> list[str]:
+    # Leave out a unit in brackets, and the remarks in "spectrum - background fit, weights none".
+    return re.findall(r"[^\W\d_]+", re.split(r"[:(\[]| - ", name.lower())[0])
+
+
+def role(name: str) -> str | None:
+    words = " ".join(name_words(name))
+    matches = (kind for kind, names in ROLES.items() if re.search(rf"\b({names})\b", words))
+    return next(matches, None)
+
+
+def is_blank(flux: Array) -> bool:
+    return not (flux.size and np.nanmax(flux) > np.nanmin(flux))
+
+
+def as_sigma(kind: Any, values: Array, flux: Any = 1) -> Array:
+    sigma = np.asarray(values, float) ** NOISE_POWERS[kind]
+    return sigma * abs(flux) if kind == "relative" else sigma
+
+
+def guess_noise(flux: Array, second: Array, named: str | None = None) -> str | None:
+    """The kind of noise for which `second` best fits the scatter of the flux, if any does."""
+    known = np.isfinite(flux) & np.isfinite(second) & (second > 0)
+    if known.sum() < max(100, known.size / 2):
+        return named
+    flux, second = flux[known].astype(float), second[known].astype(float)
+
+    # A second spectrum is about as rough as the first, but not at the same pixels.
+    ours, theirs = roughness(flux), roughness(second)
+    as_rough = 0.5 < np.median(abs(theirs)) / np.median(abs(ours)) < 5
+    if as_rough and abs(np.mean(np.sign(ours) * np.sign(theirs))) < 0.15:
+        return named
+
+    def levels(values: Array) -> Array:
+        return np.log([np.median(part) for part in np.array_split(values, 16)])
+
+    scatter, costs = levels(pixel_scatter(flux)), {}
+    for kind in (named, "relative") if named else NOISE_POWERS:
+        miss = scatter - levels(as_sigma(kind, second, flux))
+        # Resampling and real lines bias the level of the scatter, so its shape counts for more.
+        cost = miss.std() + abs(miss.mean()) / 3
+        if kind == named or (cost < 1 and abs(miss.mean()) < 1.6):
+            # Fractions are rare, so they must fit several times better: ten, against a name.
+            costs[kind] = cost + (kind == "relative") * (0.75 if named else 0.4)
+    return min(costs, key=lambda kind: costs[kind], default=None)
+
+
+def companion(flux: Part, parts: list[Part], *roles: str) -> Part | None:
+    """The next part that has one of these roles; but R_IVAR is R_FLUX's, not B_FLUX's."""
+    at, shapes = parts.index(flux), (flux.values.shape, flux.row(0).shape)
+    nearest = parts[at + 1 :] + parts[:at][::-1]
+    matches = [part for part in nearest if part.kind in roles and part.values.shape in shapes]
+    theirs = {word for part in parts if part.kind == "flux" for word in name_words(part.name)}
+    theirs -= {*name_words(flux.name)}
+    return min(matches, key=lambda part: len(theirs & {*name_words(part.name)}), default=None)
+
+
+def find_noise(flux: Part, parts: list[Part]) -> Part | None:
+    """The part named as noise, or a nameless one after the flux that fits its scatter."""
+    after = parts[parts.index(flux) + 1 :][:1]
+    nameless = (part for part in after if NAMELESS.fullmatch(part.name))
+    noise = companion(flux, parts, *NOISE_POWERS) or next(nameless, None)
+    if not noise or noise.values.shape not in (flux.values.shape, flux.row(0).shape):
+        return None
+    stated = text_card(noise.header, "ERRTYPE", "UTYPE").lower()  # UTYPE is astropy's
+    if stated == "none":
+        return None
+    if role(stated) in NOISE_POWERS:
+        noise.kind = role(stated)
+    elif noise.kind in (None, "error"):  # some surveys call a fraction of the flux an error
+        i = flux.first_filled or 0
+        if (kind := guess_noise(flux.row(i), noise.row(i), noise.kind)) != noise.kind:
+            noise.kind, noise.guess = kind, f"{noise.name} is the noise (ERRTYPE={kind})"
+    return noise if noise.kind else None
+
+
+def pair_up(axes: list[Any], flux: Part, noise: Part | None, mask: Any) -> list[Candidate]:
+    """A candidate for each row of flux, provided that one of them has wavelengths."""
+    if flux.header.told.get(f"CRVAL{flux.axis}"):
+        axes = [functools.partial(header_axis, flux.header, flux.axis, flux.row(0).size)]
+    if not axes:
+        raise UsageError(f"its flux has no wavelengths; {SET_AXIS} gives some")
+    axes[(flux.first_filled or 0) % len(axes)]()
+    return [Candidate(axes[i % len(axes)], flux, noise, mask, i) for i in range(len(flux.rows))]
+
+
+def listed_axes(wave: Part, label: str) -> list[Any]:
+    unit = wave.header.told.get("CUNIT1") or wave.unit
+    return [functools.partial(make_axis, row, unit, f"{wave.name}: {label}") for row in wave.rows]
+
+
+def table_spectra(data: Any, columns: dict[str, str], header: Header) -> list[Candidate]:
+    """A table has a pixel in each row or a spectrum in each row. `columns` maps name to unit."""
+    parts, ucds = [], {}
+    for n, (key, unit) in enumerate(columns.items(), 1):
+        name, unit = header.told.get(f"TTYPE{n}", key), header.told.get(f"TUNIT{n}", unit)
+        if role(name) or NAMELESS.fullmatch(name):
+            values, ucds[name] = np.asarray(data[key]), text_card(header, f"TUCD{n}")
+            if values.size and values.dtype.kind not in "SU":
+                values = values if values.dtype == object else values.squeeze()
+                parts.append(Part(name, values, unit, header, role(name)))
+
+    fluxes = [part for part in parts if part.kind == "flux"]
+    waves = [part for part in parts if part.kind in ("wave", "loglam")]
+    if not fluxes or not (waves or "CRVAL1" in header.told):
+        problem = f"no columns of wavelength and flux among {', '.join(columns)[:80]}"
+        raise UsageError(f"{problem}; name them by number, as in --set TTYPE1=wave TTYPE2=flux")
+    fluxes.sort(key=lambda part: part.name.lower() != "flux")
+    flux = min(fluxes, key=lambda part: part.first_filled is None)
+    if flux is not fluxes[0]:
+        flux.guess = f"{flux.name} is the flux, since {fluxes[0].name} is blank"
+
+    step = next((part for part in parts if part.kind == "step"), None)
+    axes: list[Any] = []
+    for wave in waves:
+        if step and wave.values.shape == step.values.shape == flux.values.shape[:-1]:
+            pixels = np.arange(flux.values.shape[-1])
+            wave.values = wave.values[..., None] + step.values[..., None] * pixels
+        if not axes and wave.values.shape == flux.values.shape:
+            axes = listed_axes(wave, ucds[wave.name])
+    return pair_up(axes, flux, find_noise(flux, parts), companion(flux, parts, "mask"))
+
+
+def split_bands(image: Part) -> tuple[Part, Part | None]:
+    """Flux and noise, where the slowest axis runs over flux, error, sky... and not over objects."""
+    data, header = np.moveaxis(image.values, -image.axis, -1), image.header
+    apertures = "APNUM2" in header or "multispec" in iraf_text(header, 2)
+    if data.ndim == 1 or len(data) == 1 or (data.ndim == 2 and apertures):
+        return image, None
+    labelled = data.ndim > 2 or bool(text_card(header, "BANDID2", "ARRAY2", "ROW2"))
+    if not labelled and len(data) > 6:
+        return image, None
+    bands = []
+    for n, band in enumerate(data, 1):
+        name = text_card(header, f"BANDID{n}", f"ARRAY{n}", f"ROW{n}") if labelled else f"row {n}"
+        bands.append(Part(name, band, image.unit, header, role(name)))
+    flux = next((band for band in bands if band.kind == "flux"), bands[0])
+    noise = find_noise(flux, bands)
+    return (flux, noise) if labelled or noise else (image, None)
+
+
+def image_spectra(flux: Part, parts: list[Part], primary: Header) -> list[Candidate]:
+    """A spectrum for each row of flux. Axis and noise are in the same HDU or in `parts`."""
+    header, shape = flux.header, flux.values.shape
+    k = spectral_axis(header, len(shape))
+    if k == 3 and min(shape[-2:]) > 1:
+        raise UsageError("it is a data cube; extract a spectrum from it first")
+    for part in parts:
+        if part.values.shape == shape:
+            part.axis = k
+    noise, mask = find_noise(flux, parts), companion(flux, parts, "mask")
+
+    bare = not any(key in header.maps[1] for key in ("CRVAL1", "CRVAL"))  # in the file itself
+    if wave := companion(flux, parts, "wave", "loglam"):
+        axes = listed_axes(wave, text_card(wave.header, "AIRORVAC"))
+    elif "multispec" in iraf_text(header, 2):
+        orders = multispec_orders(header, shape)
+        axes = [functools.partial(multispec_axis, header, each, shape[-1]) for each in orders]
+    elif bare and 2 <= shape[0] <= 6 and np.all(np.diff(flux.values[0]) > 0):
+        axes = listed_axes(Part("", flux.values[0], text_card(header, "XUNITS"), header, None), "")
+        flux = replace(flux, values=flux.values[1:])
+    else:
+        if bare and len(shape) == 1 and not primary["NAXIS"]:
+            header.maps.append(primary)
+        axes = [functools.partial(header_axis, header, k, shape[-k])]
+    if not noise and not (wave and len(axes) > 1):
+        flux, noise = split_bands(flux)
+    return pair_up(axes, flux, noise, mask)
+
+
+def image_part(hdu: Any, header: Header, number: int) -> Part:
+    """An extension with no name may tell what it holds in its band's label or its unit."""
+    labels = [text_card(header, key) for key in ("BANDID1", "BUNIT") if number]
+    told = (label for label in labels if role(label) not in (None, "flux"))
+    name = text_card(header, "EXTNAME").upper() or next(told, f"HDU {number}")
+    return Part(name, hdu.data, text_card(header, "BUNIT"), header, role(name))
+
+
+def fits_spectra(hdus: fits.HDUList, cards: Cards) -> list[Candidate]:
+    headers = [Header(hdu.header, cards, i) for i, hdu in enumerate(hdus)]
+    filled = [i for i, hdu in enumerate(hdus) if hdu.is_image and hdu.shape]
+    images = {i: image_part(hdus[i], headers[i], i) for i in filled}
+    if 1 in images and hdus[0].header["START_*"]:
+        images[1].kind = "flux"  # the original layout, whatever it calls this HDU
+    found: list[Candidate] = []
+    causes = []
+    for i, hdu in enumerate(hdus):
+        try:
+            if isinstance(hdu, fits.BinTableHDU | fits.TableHDU):
+                columns = {column.name: column.unit or "" for column in hdu.columns}
+                found += table_spectra(hdu.data, columns, headers[i])
+            elif i in images and holds_flux(images[i], first=not found):
+                found += image_spectra(images[i], list(images.values()), headers[0])
+        except UsageError as error:
+            causes.append(error)
+    if not found:
+        raise causes[0] if causes else UsageError("it holds no spectrum; try --set 1:EXTNAME=FLUX")
+    return found
+
+
+def holds_flux(image: Part, first: bool) -> bool:
+    """Whether an image could be spectra. An unknown 2D one after a spectrum is a picture."""
+    if image.kind:
+        return image.kind == "flux"
+    return image.name not in ("2D", "THUMBNAIL") and (first or image.values.ndim == 1)
+
+
+# ---- Reading spectra -----------------------------------------------------------------------------
+
+TRUNCATED = "it is truncated; copy or download it again"
+# Tables that astropy reads, by what they hold near the start.
+TEXT_FORMATS = {"ascii.ecsv": "# %ECSV", "ascii.cds": "Byte-by-byte Desc", "votable": "<VOTABLE"}
+COMMENTS = "#%!\\"
+# These work in vacuum, and their files need not say so.
+IN_VACUUM = re.compile(r"(?i)\b(pype?it|sdss|apogee|desi|lamost|hst|jwst)\b")
+
+
+def described_spectra(text: str, form: str, cards: Cards) -> list[Candidate]:
+    """A table in one of TEXT_FORMATS, with its own names and units."""
+    if form != "votable":
+        table = Table.read(text.splitlines(), format=form)
+    elif re.search(r"<STREAM[^>]*href", text):  # astropy would fetch it
+        raise UsageError("its data are at another address; save a VOTable that holds them")
+    else:
+        table = Table.read(io.BytesIO(text.encode()), format=form, table_id=0)
+    data, ucds = {}, {}
+    for n, (name, column) in enumerate(table.columns.items(), 1):
+        gaps = np.ma.is_masked(column) and column.dtype.kind in "fiu"
+        data[name] = column.astype(float).filled(np.nan) if gaps else column
+        ucds[f"TUCD{n}"] = column.meta.get("ucd")
+    columns = {name: str(table[name].unit or "") for name in data}
+    return table_spectra(data, columns, Header(ucds, cards))
+
+
+def text_spectra(text: str, cards: Cards) -> list[Candidate]:
+    """Columns of numbers. Unless a line above names them, they are wavelength, flux and error."""
+    for form, mark in TEXT_FORMATS.items():
+        if mark in text[:20_000]:
+            return described_spectra(text, form, cards)
+
+    lines = [line.strip() for line in text.replace("\u2212", "-").splitlines() if line.strip()]
+    body = [line for line in lines if line[0] not in COMMENTS]
+    sample = body[len(body) // 2] if body else ""
+    spaced = re.fullmatch(r"\S+,\d+\s+[^,\s].*", sample)  # 4000,5 1,25 has decimal commas
+    marks = (mark for mark in (";", r"\t+", r"\|", ",") if re.search(mark, sample) and not spaced)
+    separator = next(marks, r"\s+")
+
+    def cells(line: str) -> list[str]:
+        return [cell.strip(" \"'") for cell in re.split(separator, line.lstrip("#%! "))]
+
+    def numbers(line: str) -> list[float]:
+        return [as_float(cell.replace(",", ".").replace("D", "E")) for cell in cells(line)]
+
+    width = len(cells(sample))
+    parsed = {i: numbers(line) for i, line in enumerate(lines) if line[0] not in COMMENTS}
+    rows = {i: row for i, row in parsed.items() if len(row) == width and np.isfinite(row).any()}
+    if width < 2 or len(rows) < max(MIN_PIXELS, len(body) / 2):
+        if find_header(lines):
+            raise UsageError("it is a results table: give it with --table")
+        raise UsageError("it is neither FITS nor a text table of wavelength and flux")
+    data = list(np.array(list(rows.values())).T)
+    for n, cell in enumerate(cells(sample)):
+        if cell.lower() in ("true", "false"):
+            data[n] = np.array([cells(lines[i])[n].lower() == "true" for i in rows])
+
+    header, names = Header({}, cards), [f"column {n}" for n in range(1, width + 1)]
+    if not any(key.startswith("TTYPE") for key in header):
+        names = text_names(lines[: min(rows)], cells, data[0], names)
+    columns = {name: "".join(re.findall(r"[(\[](.*)[)\]]", name)) for name in names}
+    return table_spectra(dict(zip(names, data, strict=True)), columns, header)
+
+
+def text_names(lines: list[str], cells: Any, first: Array, usual: list[str]) -> list[str]:
+    """Each column's "name (unit)", from the lines above the numbers."""
+    mend = "name the columns in a header line, or as in --set TTYPE2=wave TTYPE3=flux"
+    rows = {line: cells(line) for line in lines}
+    # An IPAC table has lines of names, types and units, with bars between their cells alone.
+    ipac = [line for line in lines if line[0] == "|" and line.count("|") == len(usual) + 1]
+    rows |= {line: [cell.strip("- \t") for cell in line.split("|")[1:-1]] for line in ipac}
+    below = rows[ipac[2]] if len(ipac) > 2 else [""] * len(usual)
+    for line, names in reversed(rows.items()):
+        if len(names) != len(usual):  # names apart by blanks, each perhaps with a unit in brackets
+            names = re.findall(r"[^\s#]+(?:\s*[(\[].*?[)\]])?", line)
+        if len(names) != len(usual):
+            continue
+        if {"wave", "loglam"} & set(map(role, names)):
+            if "flux" not in map(role, names) and role(names[1]) is None:
+                names[1] = f"flux {names[1]}"
+            pairs = zip(names, below, strict=True)
+            return [f"{name} ({unit})" if unit else name for name, unit in pairs]
+        remark = line[0] in COMMENTS and role(names[1]) != "flux"
+        if NOT_WAVELENGTH.search(names[0].replace("_", " ")) and not remark:
+            raise UsageError(f"its first column is {names[0]}, which is not a wavelength; {mend}")
+        if re.fullmatch(r"(?i)\W*(nm|um|µm|microns?|aa?|angstroms?)\W*", names[0]):
+            below = [unit.strip("()[]") for unit in names]
+    steps = np.diff(first)
+    if max(np.mean(steps > 0), np.mean(steps < 0)) < 0.9:
+        raise UsageError(f"its first column is no wavelength; {mend}")
+    return [f"wavelength ({below[0]})", "flux", *usual[2:]]
+
+
+def read_bytes(path: Path) -> bytes:
+    """The unpacked contents of a file, once a pass that keeps nothing has shown that they fit."""
+    with path.open("rb") as file:
+        magic = file.read(3)
+    openers: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\xfd7z": lzma.open}
+    try:
+        with openers.get(magic, open)(path, "rb") as file:
+            while file.read(1 << 20):
+                check_size(file.tell())
+            file.seek(0)
+            return file.read()
+    except EOFError:
+        raise UsageError(TRUNCATED) from None
+
+
+def check_size(size: float) -> None:
+    if size > MAX_BYTES:
+        raise UsageError(f"unpacked, it is over the size limit of {MAX_BYTES / 1e6:g} MB")
+
+
+def decode(raw: bytes) -> str:
+    """Text as any editor or spreadsheet saves it."""
+    encodings = ["utf_8", "utf_16", "cp1252", "latin_1"]
+    readings = charset_normalizer.from_bytes(raw, cp_isolation=encodings, threshold=math.inf)
+    # UTF-8 also reads as Windows-1252, but with each Greek letter as two.
+    return min(map(str, readings), key=len, default="")
+
+
+def open_fits(raw: bytes) -> fits.HDUList:
+    try:
+        hdus = fits.open(io.BytesIO(raw), lazy_load_hdus=False, ignore_missing_simple=True)
+    except OSError:
+        raise UsageError(TRUNCATED) from None
+    # Astropy only warns of a short file, and drops an HDU whose header is cut.
+    last = hdus[-1].fileinfo()
+    end = last["datLoc"] + last["datSpan"]
+    padding = -hdus[-1].size % 2880
+    if len(raw) < end - padding or raw[end : end + 1] == b"X":
+        raise UsageError(TRUNCATED)
+    check_size(sum(hdu.size for hdu in hdus))  # a tile-compressed image counts as unpacked
+    return fits.HDUList.fromstring(raw[:end], ignore_missing_simple=True)  # copies no array
+
+
+def graded_bad(cards: Any) -> bool:
+    """Whether a survey disowns its redshift, by the first card that it has of each kind."""
+    return (
+        # Grades go from 1 to 4, and 3 is the lowest that is used. QUALITY has other uses too.
+        card(cards, "NQ", "QOP", "ZQUALITY", default=card(cards, "QUALITY") or math.nan) < 3
+        or int(card(cards, "ZWARNING", "ZWARN", default=0)) & ~0x10 != 0  # many outliers
+        or int(card(cards, "Z_WARNIN", default=0)) & ~0xF0 != 0  # an unexpected class
+        or card(cards, "Z_STATUS") in (0, 1, 2, 5, 8, 10)  # failed, or of low confidence
+        or card(cards, "Z_CONF") < 0.35
+    )
+
+
+def header_row(hdus: Any, header: Any) -> Row:
+    """The file's own redshift and statistics: in a header, or in a table of one row."""
+    catalogues = [
+        {name.upper(): table[name][0] for name in table.names if name[0] in "zZ"}
+        for table in tables_of(hdus, 1)
+    ]
+    row = {name: card(header, name) for name in ("SN1", "SN2", "SG")}
+    for cards in (header, *catalogues):
+        velocity = card(cards, "VREL", default=C * card(cards, "Z", "REDSHIFT"))
+        if velocity > -C / 2 and velocity != 0:  # -1, -9 and an exact 0 are placeholders
+            error = card(cards, "VERR", default=C * card(cards, "Z_ERR", "ZERR"))
+            row |= {"VREL": velocity, "VERR": error if error > 0 else math.nan}
+            return row | {"TDR": card(cards, "TDR"), "RELIABLE": not graded_bad(cards)}
+    return row
+
+
+def tables_of(hdus: Any, rows: int) -> list[Any]:
+    return [hdu.data for hdu in hdus if hasattr(hdu, "columns") and len(hdu.data) == rows]
+
+
+@contextmanager
+def reading(path: Any) -> Iterator[None]:
+    """Turn whatever goes wrong into a UsageError that names the file."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of untidy cards, and of 1 / 0 for ivar
+            yield
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror or error}") from None
+    except Exception as error:  # astropy and the unpackers fail in many ways on a damaged file
+        raise UsageError(f"{path}: it is damaged ({type(error).__name__}: {error})") from error
+
+
+def read_candidates(path: Any, cards: Cards) -> tuple[list[Candidate], Any]:
+    """Every spectrum of a file, and its HDUs if it has any."""
+    raw = read_bytes(Path(path))
+    hdus = open_fits(raw) if raw.startswith(b"SIMPLE") else []
+    return (fits_spectra(hdus, cards) if hdus else text_spectra(decode(raw), cards)), hdus
+
+
+@functools.lru_cache(maxsize=1)
+def read_field(path: str, stamp: Any, *cards: tuple[str, Any]) -> tuple[list[Candidate], Any]:
+    """The same, kept for the file's next fibre unless its `stamp` has changed."""
+    return read_candidates(path, dict(cards))
+
+
+def read_spectrum(
+    path: Any, index: int | None = None, medium: str | None = None, cards: Cards | None = None
+) -> Spectrum:
+    """Read a FITS or text spectrum, or raise a ValueError that gives the cause.
+
+    `index` picks one of several spectra, from 0. `medium` applies where the file states none.
+    `cards` overrides its header, as --set does: {"CUNIT1": "nm"}.
+    """
+    with reading(path):
+        candidates, hdus = read_candidates(path, cards or {})
+        return assemble(candidates, index, hdus, medium)
+
+
+def best_index(candidates: list[Candidate]) -> int:
+    """The first, but not a blank, a failed observation or one arm of a spliced spectrum."""
+    fluxes = [(each.flux.row(each.row), each.flux.header) for each in candidates]
+    longest = max(flux.size for flux, _ in fluxes)
+    faults = [(is_blank(f), graded_bad(header), f.size < 0.7 * longest) for f, header in fluxes]
+    return faults.index(min(faults))
+
+
+def assemble(candidates: list[Candidate], index: Any, hdus: Any, medium: str | None) -> Spectrum:
+    """Put one candidate in ascending order, with what the rest of its file says about it."""
+    count, index = len(candidates), best_index(candidates) if index is None else index
+    if index not in range(count):
+        raise UsageError(f"it has no spectrum {index}; --index goes from 0 to {count - 1}")
+    make, flux, noise, mask, i = candidates[index]
+    axis = make()
+    header = ChainMap(flux.header, Header(hdus[0].header if hdus else {}, flux.header.told))
+    order = np.argsort(axis.angstrom, kind="stable")
+    order = order[np.isfinite(axis.angstrom[order]) & (axis.angstrom[order] > 0)]
+    wavelength = axis.angstrom[order]
+
+    media = {"t": "vacuum", "true": "vacuum", "vac": "vacuum", "vacuum": "vacuum"}
+    media |= {"f": "air", "false": "air", "air": "air"}
+    stated = media.get(text_card(header, "VACUUM", "AIRORVAC").lower()) or axis.medium
+    # Optical spectra from the ground are by custom in air, all others in vacuum.
+    usual = "air" if 2900 < wavelength[0] < 9500 and wavelength[-1] < 26000 else "vacuum"
+    makers = (text_card(header, key) for key in ("TELESCOP", "INSTRUME", "ORIGIN", "PIPELINE"))
+    if "PYPELINE" in header or any(map(IN_VACUUM.search, makers)):
+        usual = "vacuum"
+
+    spectrum = Spectrum(
+        wavelength,
+        np.asarray(flux.row(i), float)[order],
+        flux_unit=flux.unit or text_card(header, "BUNIT"),
+        medium=stated or medium or usual,
+        medium_stated=bool(stated),
+        assumed_unit=axis.assumed_unit,
+        choice=f"--index {index} (0 to {count - 1})" if count > 1 else "",
+        header_row=header_row(hdus, header),
+        guesses=[part.guess for part in (flux, noise) if part and part.guess],
+    )
+    if noise:
+        sigma = as_sigma(noise.kind, noise.row(i)[order], spectrum.flux)
+        spectrum.noise = sigma if np.any(np.isfinite(sigma) & (sigma > 0)) else None
+    # Only a mask of yes and no: of a mask of bits, most bits do no harm.
+    if mask and mask.row(i).itemsize == 1 and mask.row(i).max() == 1:
+        marked = mask.row(i)[order] == 1
+        marks_good = marked[spectrum.good].mean() > 0.75  # as PypeIt's does, and astropy's not
+        spectrum.masked = marked != marks_good
+        if marks_good:
+            spectrum.guesses.append(f"{mask.name} marks the good pixels")
+    if spectrum.good.sum() < MIN_PIXELS:
+        raise UsageError("its flux is all zero, NaN or without a valid error (--set ERRTYPE=none)")
+
+    for hdu in reversed([hdu for hdu in hdus if hdu.is_image and len(hdu.shape) == 2]):
+        rows, columns = hdu.shape
+        if hdu.name == "2D" and columns == axis.angstrom.size:
+            spectrum.strip = np.array(hdu.data[:, order], float)
+        elif hdu.name == "THUMBNAIL" or (rows == columns and 1 < columns != axis.angstrom.size):
+            spectrum.thumbnail = np.array(hdu.data, float)
+    for n in (int(key[6:]) for key in header if re.fullmatch(r"START_\d+", key)):
+        if (height := card(header, f"END_{n}") - card(header, f"START_{n}")) >= 0:
+            spectrum.slit_heights[n] = int(height)
+    return spectrum
+
+
+def fibre_names(hdus: Any, count: int) -> list[str]:
+    """The names in a table that has a row for each of `count` spectra, if there is one."""
+    for wanted, table in itertools.product(FIBRE_NAMES, tables_of(hdus, count)):
+        for name in table.names:
+            if name.upper().replace("_", "") == wanted and table[name].ndim == 1 < count:
+                return [str(value).strip() for value in table[name]]
+    return [""] * count
+
+
+def every_spectrum(row: Row, cards: Cards) -> list[Row]:
+    """An object for each spectrum of a row's file that is not blank."""
+    candidates: list[Candidate] = []
+    rows = []
+    with suppress(UsageError), reading(path := row["ORIGINALFILE"]):
+        candidates, hdus = read_field(path, file_stamp(path), *cards.items())
+        names = functools.cache(functools.partial(fibre_names, hdus))
+        for index, (_, flux, _, _, i) in enumerate(candidates):
+            name = names(len(flux.rows))[i] or text_card(flux.header, f"APID{i + 1}")
+            # A table's figures hold for every order of one object, but not for other objects.
+            own = tidy_row({"ORIGINALFILE": path}) if name else row
+            if not is_blank(flux.row(i)):
+                rows.append(own | {"ID": name or f"{row['ID']}-index{index}", INDEX: index})
+    # A file that yields nothing stays in the list, so that its fault is reported in its turn.
+    return rows if rows and len(candidates) > 1 else [row]
+
+
+# ---- The results table ---------------------------------------------------------------------------
+
+NUMBERS = ("VREL", "VERR", "TDR", "SN1", "SN2", "SG")
+COLUMNS = ("ID", "DETECT", "ORIGINALFILE", *NUMBERS, "SOURCE", "RELIABLE")
+INDEX = "INDEXINFILE"  # one more column, where the objects are fibres of a field
+BLANKS = {"", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "indef", "-", "--"}
+VERDICTS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True)
+VERDICTS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), False)
+SUFFIX = re.compile(r"(?i)\.(fits?|fts|e?csv|tsv|txt|dat|asc|ascii|vot|xml)(\.(gz|bz2|xz|fz))?$")
+
+
+def column_name(text: str) -> str:
+    """ORIGINALFILE for "Original file", VREL for "v_rel (km/s)"; other names stay as they are."""
+    name = re.sub(r"[(\[].*|[\W_]", "", text).upper()
+    return name if name in (*COLUMNS, INDEX, "GRADE") else text
+
+
+def columns_of(rows: list[Row]) -> tuple[str, ...]:
+    return (*COLUMNS, INDEX) if any(INDEX in row for row in rows) else COLUMNS
+
+
+def tidy_row(cells: Mapping[str, Any], decimal: str = ".") -> Row:
+    """Give each column its type, with NaN or None where a cell is blank."""
+    row: Row = {column_name(name): str(value).strip() for name, value in cells.items()}
+    # Undo the ways of keeping a spreadsheet off a cell: '=text, and in an ID '0210 or ="0210".
+    for name, text in row.items():
+        row[name] = re.sub(r"^'|^=\"(.*)\"$" if name == "ID" else r"^'(?=[-=+@'])()", r"\1", text)
+    for name in ("DETECT", INDEX, *NUMBERS):
+        text = row.get(name, "")
+        digits = re.sub(r"[\s'\u2019]|km/s", "", text).replace("\u2212", "-")
+        digits = re.sub(rf"[{',.'.replace(decimal, '')}](?=\d{{3}}(\D|$))", "", digits)
+        try:
+            row[name] = math.nan if text.lower() in BLANKS else float(digits.replace(decimal, "."))
+        except ValueError:
+            raise UsageError(f"{name} is {text!r}; give a number or leave it empty") from None
+        row[name] = as_float(row[name])  # -9999 is a blank too
+    if row["VREL"] <= -C or math.isinf(row["VREL"]):
+        raise UsageError(f"VREL is {row['VREL']:g}; give cz in km/s or leave it empty")
+    for name in ("DETECT", INDEX):
+        if not (math.isnan(row[name]) or row[name].is_integer()):
+            raise UsageError(f"{name} is {row[name]:g}; give a whole number")
+    if row.get("ORIGINALFILE", "").lower() in BLANKS:
+        raise UsageError("ORIGINALFILE is empty; give the path of the spectrum")
+
+    stem = SUFFIX.sub("", PureWindowsPath(row["ORIGINALFILE"]).name)
+    numbered = re.fullmatch(r"(\d+)_([1-9]\d?)", stem)  # ID_DETECT
+    name, detect = numbered.groups() if numbered else (stem, 1)
+    if not math.isnan(index := row.pop(INDEX)):
+        row[INDEX], name = int(index), f"{name}-index{index:.0f}"
+    row["ID"] = row.get("ID") or name
+    row["DETECT"] = int(detect if math.isnan(row["DETECT"]) else row["DETECT"])
+    verdict = row.get("RELIABLE", "").lower()
+    if verdict not in {*VERDICTS, *BLANKS}:
+        raise UsageError(f"RELIABLE is {verdict!r}; give True or False, or leave it empty")
+    row["RELIABLE"] = VERDICTS.get(verdict)
+    return row
+
+
+def decimal_mark(cells: list[str], separator: str) -> str:
+    """Any number but one like 1,234 shows whether a table writes decimal points or commas."""
+    unclear = [cell for cell in cells if re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", cell)]
+    clear = [re.search(r"([.,])\d+([eE].*)?$", cell) for cell in cells if cell not in unclear]
+    if marks := [found[1] for found in clear if found]:
+        return max(".,", key=marks.count)
+    if separator != "," and (commas := [cell for cell in unclear if "," in cell]):
+        raise UsageError(f"{commas[0]} may be a decimal or a thousand; save it with decimal points")
+    return "."
+
+
+def locate(name: str, folder: Path) -> str:
+    """Find a file that a table in `folder` names, even by its path on somebody else's disk."""
+    parts = [part for part in PureWindowsPath(name).parts if part[-1] not in "\\:"]
+    tails = [folder.joinpath(*parts[i:]) for i in range(len(parts))]
+    places = [folder / name, Path(os.path.expanduser(name)), *tails]
+    # macOS and the others spell an accent differently.
+    spellings = (normalize(form, str(place)) for place in places for form in ("NFC", "NFD"))
+    return next(filter(os.path.isfile, spellings), name)
+
+
+def find_header(lines: list[str]) -> tuple[int, str, list[str]] | None:
+    """The line that names the columns, under any titles; its separator; and the names."""
+    for start, separator in itertools.product(range(min(len(lines), 50)), ",;\t| "):
+        with suppress(csv.Error):
+            line = lines[start].lstrip("# ")
+            (cells,) = csv.reader([line], delimiter=separator, skipinitialspace=True)
+            names = [column_name(cell.strip()) for cell in cells]
+            # A title may mention the column too, so a header split by blanks must name a second.
+            if "ORIGINALFILE" in names and (separator != " " or len({*names} & {*COLUMNS}) > 1):
+                return start + 1, separator, names
+    return None
+
+
+def read_table(path: Any) -> list[Row]:
+    """Read a results table, a summary or a file of grades, as any spreadsheet saves it."""
+    path = Path(path)
+    lines = io.StringIO(decode(read_bytes(path)), newline=None).readlines()
+    if not (header := find_header(lines)):
+        raise UsageError(f"{path} has no ORIGINALFILE column; a table needs one, to name the files")
+    start, separator, names = header
+    if twice := [name for name in (*COLUMNS, INDEX) if names.count(name) > 1]:
+        raise UsageError(f"{path} has two {twice[0]} columns; remove one")
+
+    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
+    rows, where, column = [], str(path), names.index("ORIGINALFILE")
+    try:
+        records = [(start + reader.line_num, list(map(str.strip, cells))) for cells in reader]
+        pairs = (pair for _, cells in records for pair in zip(names, cells, strict=False))
+        decimal = decimal_mark([cell for name, cell in pairs if name in NUMBERS], separator)
+        for line, cells in records:
+            where = f"{path}, line {line}"
+            comment = any(cells) and cells[0].startswith("#") and len(cells) != len(names)
+            named = "".join(cells[column : column + 1]).strip("-=")
+            # A blank row, a rule or a row of units has neither a file nor a digit.
+            has_data = named or any(re.search(r"\d", cell) for cell in cells)
+            if comment or not has_data or list(map(column_name, cells)) == names:
+                continue
+            if any(cells[len(names) :]):
+                raise UsageError(f"more cells than columns; quote any {separator!r} within a cell")
+            row = tidy_row({n: c for n, c in zip(names, cells, strict=False) if n}, decimal)
+            rows.append(row | {"ORIGINALFILE": locate(row["ORIGINALFILE"], path.parent)})
+    except (UsageError, csv.Error) as error:
+        raise UsageError(f"{where}: {error}") from None
+    return rows
+
+
+def format_table(rows: list[Row], columns: Sequence[str] = COLUMNS) -> bytes:
+    def cell(value: Any) -> Any:
+        if isinstance(value, float):
+            return "" if math.isnan(value) else f"{value:.10g}"
+        # A spreadsheet would run an ID such as =1+1.
+        return f"'{value}" if re.match(r"[=@']|[-+](?![\d.:]*$)", str(value)) else value
+
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows([cell(row.get(name, "")) for name in columns] for row in rows)
+    return text.getvalue().encode(errors="replace")
+
+
+def write_table(path: Path, rows: list[Row], columns: Sequence[str] = COLUMNS) -> None:
+    with atomic(path) as file:
+        file.write(format_table(rows, columns))
+
+
+def find_files(paths: Iterable[Path]) -> list[Path]:
+    """The files named, and the spectra in and below the folders named, each of them once."""
+
+    def is_spectrum(file: Path) -> bool:
+        name = file.name.lower()
+        if name.startswith((".", "readme")) or not (SUFFIX.search(name) or name.endswith(".tbl")):
+            return False
+        with suppress(OSError), file.open("rb") as stream:
+            start = stream.read(2000).upper()
+            if name.endswith(".xml"):
+                return b"<VOTABLE" in start
+            return b"ORIGINALFILE" not in start[:200]  # our own tables may lie among them
+        return not file.is_dir()
+
+    found: list[Path] = []
+    for path in paths:
+        if path.is_dir():
+            found += filter(is_spectrum, sorted(path.rglob("*")))
+        else:  # on Windows, the shell leaves wildcards to us
+            found += [path] if path.exists() else map(Path, sorted(glob(str(path))) or [str(path)])
+    return list({os.path.realpath(file): file for file in found}.values())
+
+
+def with_velocity(row: Row, velocity: Velocity, source: str) -> Row:
+    figures = zip(("VREL", "VERR", "TDR"), velocity, strict=False)
+    verdict = {"SOURCE": source, "RELIABLE": velocity.reliable, "rejected": not velocity.reliable}
+    return row | {name: round(float(value), 2) for name, value in figures} | verdict
+
+
+def complete(row: Row, options: Options) -> tuple[Row, Spectrum]:
+    """Read an object's spectrum and complete its row: from the table, the file or a measurement."""
+    path, index = row["ORIGINALFILE"], options.index
+    # --index N leaves its mark on the ID; but a file's own name may end like that too.
+    marked = re.search(r"-index(\d+)$", row["ID"])
+    if marked and index is None and row["ID"] != tidy_row({"ORIGINALFILE": path})["ID"]:
+        index = int(marked[1])
+    if INDEX in row:
+        with reading(path):
+            candidates, hdus = read_field(path, file_stamp(path), *options.cards.items())
+            spectrum = assemble(candidates, row[INDEX], hdus, options.medium)
+    else:
+        spectrum = read_spectrum(path, index, options.medium, options.cards)
+
+    own, caveats = spectrum.header_row, []
+    row = row | {name: own[name] for name in ("SN1", "SN2", "SG") if math.isnan(row[name])}
+    if math.isfinite(row["VREL"]) and not options.measure:
+        # With no verdict in the table, keep the customary limit on r.
+        reliable = not row["TDR"] < 3 if row["RELIABLE"] is None else row["RELIABLE"]
+        source = "reviewer" if row.get("SOURCE") == "reviewer" else "table"
+        row |= {"SOURCE": source, "RELIABLE": reliable, "rejected": row["RELIABLE"] is False}
+    elif "VREL" in own and not options.measure:
+        velocity = Velocity(own["VREL"], own["VERR"], own["TDR"], own["RELIABLE"])
+        row = with_velocity(row, velocity, "file")
+    else:
+        row = with_velocity(row, measure_velocity(spectrum), "measured")
+        assumed = not (spectrum.medium_stated or options.medium)
+        if row["RELIABLE"] and assumed and spectrum.medium == "air":
+            caveats.append("measured as if in air: 83 km/s too high if in vacuum (see --medium)")
+    if spectrum.choice and INDEX not in row:
+        caveats.append("held several spectra: the sheet says which; see --index N and --index all")
+    if spectrum.guesses:
+        caveats.append("needed a guess at which array is which: the sheet says it; see --set")
+    return row | {"ORIGINALFILE": os.path.abspath(path), "caveats": caveats}, spectrum
+
+
 # ---- Batches -------------------------------------------------------------------------------------
 
 
 def identity(row: Row) -> str:
-    return f"{row['ID']}_{row['DETECT']} {os.path.realpath(row['ORIGINALFILE'])!a}"
+    name, index = f"{row['ID']}_{row['DETECT']}", row.get(INDEX)
+    if index is not None and not row["ID"].endswith(f"-index{index}"):
+        name += f"[{index}]"  # two fibres may share a name
+    return f"{name} {os.path.realpath(row['ORIGINALFILE'])!a}"
+
+
+def file_stamp(path: Any) -> tuple[int, ...]:
+    """What changes whenever a file does."""
+    with suppress(OSError):
+        status = os.stat(path)
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return ()
+
+
+def png_notes(path: Path) -> dict[Any, Any]:
+    with suppress(OSError), Image.open(path) as image:
+        return image.info
+    return {}
 
 
 def sheet_paths(rows: list[Row], folder: Path) -> list[Path]:
     """ID_DETECT.png, or with -2, -3... where another object, of this run or an earlier, has it."""
+    stems = [re.sub(r"[^\w.+-]|^\.", "_", row["ID"])[:80] + f"_{row['DETECT']}" for row in rows]
+    taken, wanted, earlier = set(), set(stems), defaultdict(list)
+    for path in sorted(folder.glob("*.png")):
+        taken.add(path.name.lower())  # some disks do not tell the cases apart
+        if (stem := re.sub(r"(?<=\d)-\d+$", "", path.stem)) in wanted:
+            earlier[stem, png_notes(path).get("Source")].append(path)
+    uses: Counter[str] = Counter()
 
-    def is_free(path: Path, row: Row) -> bool:
-        try:
-            with Image.open(path) as image:
-                return image.info.get("Source") == identity(row)
-        except OSError:
-            return not path.exists()
+    def choose(stem: str, row: Row) -> Path:
+        if own := earlier[stem, identity(row)]:
+            return own.pop()
+        while True:
+            uses[stem.lower()] = n = uses[stem.lower()] + 1
+            name = f"{stem}-{n}.png" if n > 1 else f"{stem}.png"
+            if name.lower() not in taken:
+                return folder / name
 
-    taken: dict[str, Path] = {}  # by lower case, which is all that some disks tell apart
-    for row in rows:
-        stem = re.sub(r"[^\w.+-]|^\.", "_", row["ID"])[:80] + f"_{row['DETECT']}"
-        names = (f"{stem}-{n}.png" if n > 1 else f"{stem}.png" for n in itertools.count(1))
-        name = next(n for n in names if n.lower() not in taken and is_free(folder / n, row))
-        taken[name.lower()] = folder / name
-    return list(taken.values())
+    return list(map(choose, stems, rows))
 
 
 @functools.cache
@@ -1537,26 +1883,52 @@ def render(row: Row, save: Callable[[Row, Figure], None], options: Options) -> R
     return row
 
 
-def save_png(path: Path, row: Row, figure: Figure) -> None:
+def render_png(row: Row, path: Path, options: Options, script: int) -> Row | str:
+    """Draw a sheet, unless this script has drawn it from the same file, row and options."""
+    cells = [row.get(name) for name in COLUMNS]
+    inputs = ascii((script, file_stamp(row["ORIGINALFILE"]), cells, options))
+    if (notes := png_notes(path)).get("Inputs") == inputs:
+        return json.loads(notes["Result"])
+
+    def save(row: Row, figure: Figure) -> None:
+        result = {name: row[name] for name in columns_of([row])}
+        result["caveats"] = [*row["caveats"], "already drawn, by an earlier run"]
+        save_png(path, figure, Source=identity(row), Inputs=inputs, Result=json.dumps(result))
+
+    return render(row, save, options)
+
+
+def save_png(path: Path, figure: Figure, **notes: str) -> None:
     """As savefig would, but with no alpha channel and light compression, in a third of the time."""
     figure.canvas.draw()
     image = Image.fromarray(np.asarray(cast(FigureCanvasAgg, figure.canvas).buffer_rgba()))
     info = PngImagePlugin.PngInfo()
-    info.add_text("Source", identity(row))
+    for name, text in notes.items():
+        info.add_text(name, text)
     with atomic(path) as file:
         image.convert("RGB").save(file, "png", pnginfo=info, compress_level=1)
 
 
+def start_worker() -> None:
+    """Leave Ctrl-C to the main process, and end when that ends, even by SIGKILL."""
+
+    def follow() -> None:
+        cast(Any, multiprocessing.parent_process()).join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=follow, daemon=True).start()
+
+
 def render_pngs(rows: list[Row], folder: Path, options: Options, workers: int) -> Iterator[Any]:
-    savers = [functools.partial(save_png, path) for path in sheet_paths(rows, folder)]
-    job = functools.partial(render, options=options)
+    paths, script = sheet_paths(rows, folder), zlib.crc32(Path(__file__).read_bytes())
+    job = functools.partial(render_png, options=options, script=script)
     if workers == 1:
-        yield from map(job, rows, savers)
+        yield from map(job, rows, paths)
         return
-    # Ctrl-C goes to every process; the workers leave it to this one.
-    pool = ProcessPoolExecutor(workers, None, signal.signal, (signal.SIGINT, signal.SIG_IGN))
+    pool = ProcessPoolExecutor(workers, initializer=start_worker)
     try:
-        yield from pool.map(job, rows, savers)
+        yield from pool.map(job, rows, paths)
     except BrokenExecutor as error:
         raise UsageError("a worker was killed, perhaps for memory; try --workers 1") from error
     finally:
@@ -1564,23 +1936,10 @@ def render_pngs(rows: list[Row], folder: Path, options: Options, workers: int) -
 
 
 def render_pdf(rows: list[Row], path: Path, options: Options) -> Iterator[Any]:
-    # PdfPages keeps every image until it closes, which for a thousand pages is most of our
-    # memory. So write each page's images at once and keep only their names for the index.
-    written: dict[int, Any] = {}
-
-    def save(row: Row, figure: Figure) -> None:
-        pages.savefig(figure)
-        pdf.writeImages()
-        written.update({ref.id: (None, name, ref) for _, name, ref in pdf._images.values()})
-        pdf._images.clear()
-
     # With no page, leave by an exception, so that an earlier PDF stays.
     with suppress(EOFError), atomic(path) as file, PdfPages(file) as pages:
-        pdf = cast(Any, pages)._ensure_file()
-        try:
-            yield from (render(row, save, options) for row in rows)
-        finally:
-            pdf._images, pdf.writeImages = written, lambda: None
+        for row in rows:
+            yield render(row, lambda _, figure: pages.savefig(figure), options)
         if not pages.get_pagecount():
             raise EOFError
 
@@ -1591,11 +1950,12 @@ def summary_path(out: Path) -> Path:
 
 def write_summary(path: Path, rows: list[Row]) -> None:
     """An earlier one that says anything else, of other objects or by the user's hand, is kept."""
-    if path.is_file() and {*path.read_bytes().splitlines()} - {*format_table(rows).splitlines()}:
+    lines = format_table(rows, columns_of(rows)).splitlines()
+    if path.is_file() and {*path.read_bytes().splitlines()} - {*lines}:
         copies = (Path(f"{path}.{n}.bak" if n > 1 else f"{path}.bak") for n in itertools.count(1))
         copy = shutil.copyfile(path, next(each for each in copies if not each.exists()))
         print(f"the earlier summary is now {copy}")
-    write_table(path, rows)
+    write_table(path, rows, columns_of(rows))
 
 
 def run_batch(rows: list[Row], out: Path, options: Options, workers: int | None) -> int:
@@ -1603,6 +1963,7 @@ def run_batch(rows: list[Row], out: Path, options: Options, workers: int | None)
     summary = summary_path(out)
     to_pdf = summary.parent != out
     summary.parent.mkdir(parents=True, exist_ok=True)
+    left_by_a_kill = [] if to_pdf else list(out.glob(".*.png.*.partial"))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     workers = min(workers or cores or 1, len(rows), 61)  # Windows allows no more
     results = render_pdf(rows, out, options) if to_pdf else render_pngs(rows, out, options, workers)
@@ -1621,27 +1982,21 @@ def run_batch(rows: list[Row], out: Path, options: Options, workers: int | None)
     finally:
         if done:
             write_summary(summary, done)
+    for path in left_by_a_kill:
+        path.unlink(missing_ok=True)
     untrusted = sum(not row["RELIABLE"] for row in done)
     print(f"{len(done)} of {len(rows)} drawn in {out}, {untrusted} with no trusted velocity")
-    if several := sum(bool(row["choice"]) for row in done):
-        print(f"{several} held several spectra: the sheet says which, and --index picks another")
-    if in_air := sum(row.get("assumes air", False) for row in done):
-        print(f"{in_air} measured as if in air: 83 km/s too high if in vacuum (see --medium)")
+    for caveat, count in Counter(each for row in done for each in row["caveats"]).items():
+        print(count, caveat)
     return len(rows) - len(done)
 
 
 # ---- Review --------------------------------------------------------------------------------------
 
-
-def moved_to(old: Row, rows: list[Row]) -> str:
-    """Where a graded object's file is now: the one of its ID whose path ends most like the old."""
-    tail = PureWindowsPath(old["ORIGINALFILE"]).parts[::-1]
-    paths = {os.path.abspath(row["ORIGINALFILE"]) for row in rows if row["ID"] == old["ID"]}
-    for n in range(1, len(tail) + 1):
-        paths = {path for path in paths if Path(path).parts[::-1][:n] == tail[:n]}
-        if len(paths) == 1:
-            return paths.pop()
-    return old["ORIGINALFILE"]
+KEYS = (
+    "n → next   b ← back   ↑↓ smooth   Backspace ungrade   q quit\n"
+    "Wrong velocity?   p next peak   z type a z   v type a cz   o original   or click on a line"
+)
 
 
 def read_grades(path: Path, rows: list[Row]) -> dict[str, Row]:
@@ -1649,20 +2004,63 @@ def read_grades(path: Path, rows: list[Row]) -> dict[str, Row]:
     graded = read_table(path) if path.exists() and path.stat().st_size else []
     if graded and not any("GRADE" in row for row in graded):
         raise UsageError(f"{path} has no GRADE column; name another file with --grades")
-    for row in graded:
-        if not os.path.exists(row["ORIGINALFILE"]):
-            row["ORIGINALFILE"] = moved_to(row, rows)
+
+    def endings(name: str, file: str) -> list[tuple[str, ...]]:
+        parts = PureWindowsPath(file).parts
+        return [(name, *parts[-n:]) for n in range(1, len(parts) + 1)]
+
+    # A file that has moved is the only one of its ID whose path ends as the old path did.
+    moved = [row for row in graded if not os.path.exists(row["ORIGINALFILE"])]
+    files = defaultdict(set)
+    for row in rows if moved else ():
+        for ending in endings(row["ID"], file := os.path.abspath(row["ORIGINALFILE"])):
+            files[ending].add(file)
+    for row in moved:
+        matches = (files[ending] for ending in endings(row["ID"], row["ORIGINALFILE"]))
+        (row["ORIGINALFILE"],) = next((m for m in matches if len(m) == 1), [row["ORIGINALFILE"]])
     return {identity(row): row for row in graded}
 
 
+class GradeFile:
+    """The grades on disk. Their lines are kept as text, so that a long file saves quickly."""
+
+    def __init__(self, path: Path, objects: list[Row]) -> None:
+        self.path, self.objects = path, objects
+        self.load()
+
+    def load(self) -> None:
+        stamp, self.rows = file_stamp(self.path), read_grades(self.path, self.objects)
+        names = itertools.chain(COLUMNS, ["GRADE"], columns_of(self.objects), *self.rows.values())
+        self.stamp, self.columns = stamp, list(dict.fromkeys(names))
+        self.header = format_table([], self.columns)
+        self.lines = {key: self.line(row) for key, row in self.rows.items()}
+
+    def line(self, row: Row) -> bytes:
+        return format_table([row], self.columns).removeprefix(self.header)
+
+    def save(self, row: Row, grade: str) -> None:
+        if file_stamp(self.path) != self.stamp:  # another window or a spreadsheet wrote it
+            self.load()
+        key = identity(row)
+        row = self.rows.get(key, {}) | {name: row[name] for name in columns_of([row])}
+        row["GRADE"] = grade
+        lines = self.lines | {key: self.line(row)}
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic(self.path) as file:
+            file.write(self.header + b"".join(lines.values()))
+        self.rows[key], self.lines, self.stamp = row, lines, file_stamp(self.path)
+
+
 class Review:
-    """A window that steps through the sheets and keeps one grade for each."""
+    """A window that steps through the sheets, and keeps a grade and a velocity for each."""
 
     def __init__(self, rows: list[Row], options: Options, path: Path) -> None:
-        self.rows, self.options, self.path = list(rows), options, path
-        self.grades = read_grades(path, rows)
+        self.rows, self.keys, self.options = list(rows), list(map(identity, rows)), options
+        self.grades = GradeFile(path, rows)
         self.at = next((i for i, row in enumerate(rows) if not self.grade_of(row)), 0)
         self.skipped = 0
+        self.unsaved: dict[str, Velocity | None] = {}  # by identity; None is the original
+        self.menu: dict[str, tuple[Text, Velocity]] = {}  # what a feature could be, by key
 
     def run(self) -> None:
         from matplotlib import pyplot
@@ -1672,21 +2070,39 @@ class Review:
             canvas = pyplot.figure(figsize=SIZE, dpi=96).canvas
         if not canvas or not canvas.required_interactive_framework:
             raise UsageError("--review needs a display and Tk or Qt; without them, use --out")
+        pyplot.rc("text", hinting="no_hinting")  # which is a fifth of a redraw
         self.sheet = Sheet(canvas.figure)
         self.close = functools.partial(pyplot.close, canvas.figure)
         canvas.mpl_disconnect(canvas.manager.key_press_handler_id)  # it has its own s, q and 1
-        canvas.mpl_connect("key_press_event", lambda event: self.press(event.key))
+        canvas.mpl_connect("key_press_event", lambda event: self.press(event.key or ""))
+        canvas.mpl_connect("button_press_event", self.click)
         self.go(0)
         pyplot.show()
 
     def grade_of(self, row: Row) -> str:
-        return self.grades.get(identity(row), {}).get("GRADE", "")
+        return self.grades.rows.get(identity(row), {}).get("GRADE", "")
 
     def graded(self) -> int:
-        return sum(bool(self.grade_of(row)) for row in self.rows)
+        return sum(bool(self.grades.rows.get(key, {}).get("GRADE")) for key in self.keys)
+
+    @property
+    def row(self) -> Row:
+        """The object as it is shown: with the reviewer's velocity, if there is one."""
+        saved = self.grades.rows.get(key := self.keys[self.at], {})
+        chosen = saved.get("SOURCE") == "reviewer" and math.isfinite(saved["VREL"])
+        before = Velocity(saved["VREL"], saved["VERR"], saved["TDR"]) if chosen else None
+        if velocity := self.unsaved.get(key, before):
+            return with_velocity(self.original, velocity._replace(reliable=True), "reviewer")
+        return self.original
 
     def press(self, key: str) -> None:
-        if key in GRADES:
+        if key == "escape":
+            self.ask("")
+        elif self.asked:
+            self.type(key)
+        elif key in self.menu:
+            self.choose(self.menu[key][1])
+        elif key in GRADES:
             self.save(key, then=1)
         elif key == "backspace":
             self.save("", then=0)
@@ -1696,23 +2112,68 @@ class Review:
             smooth = self.options.smooth + (1 if key == "up" else -1)
             self.options = replace(self.options, smooth=max(smooth, 0))
             self.show()
+        elif key in ("z", "v"):
+            self.ask("z" if key == "z" else "cz")
+        elif key == "p" and (peak := next(self.peaks, None)):
+            self.choose(peak)
+        elif key == "p":
+            self.show("The correlation has no other peak")
+        elif key == "o":
+            self.peaks = itertools.cycle(self.other_peaks())
+            self.choose(None)
         elif key == "q":
             self.close()
 
+    def other_peaks(self) -> Iterator[Velocity]:
+        """The peaks in order, but last the one that is shown at first."""
+        last = []
+        for peak in rank_velocities(self.spectrum):
+            if abs(peak.vrel - self.original["VREL"]) < 1e-3 * (C + peak.vrel):
+                last.append(peak)
+            else:
+                yield peak
+        yield from last
+
+    def click(self, event: Any) -> None:
+        if event.button != 1 or event.canvas.widgetlock.locked():  # as the toolbar's zoom does
+            return
+        if lines := [cz for text, cz in self.menu.values() if text.contains(event)[0]]:
+            self.choose(lines[0])
+        elif event.inaxes not in (None, self.sheet.thumbnail):
+            self.ask("", feature=event.xdata * self.sheet.stretch)
+
+    def ask(self, name: str, feature: float = 0) -> None:
+        """Ask for a number by its name, or for the line at an observed wavelength, or nothing."""
+        self.asked, self.typed, self.feature = name, "", feature
+        self.show()
+
+    def type(self, key: str) -> None:
+        if key == "enter":
+            cz = as_float(self.typed.replace(",", ".")) * (C if self.asked == "z" else 1)
+            if -C / 2 < cz < 100 * C:
+                return self.choose(Velocity(cz))
+            return self.show(
+                f"{self.asked} = {self.typed}_   give a number, for z from -0.5 to 100"
+            )
+        if key == "backspace":
+            self.typed = self.typed[:-1]
+        elif len(key) == 1:
+            self.typed += key
+        self.show()
+
+    def choose(self, velocity: Velocity | None) -> None:
+        self.unsaved[key := self.keys[self.at]] = velocity
+        if not velocity and self.grades.rows.get(key, {}).get("SOURCE") != "reviewer":
+            del self.unsaved[key]
+        self.ask("")
+
     def save(self, grade: str, then: int) -> None:
         try:
-            # Read it again first: another window or a spreadsheet may have added to it.
-            grades = read_grades(self.path, self.rows)
-            key = identity(self.row)
-            grades[key] = grades.get(key, {}) | {name: self.row[name] for name in COLUMNS}
-            grades[key]["GRADE"] = grade
-            columns = dict.fromkeys(itertools.chain(COLUMNS, ["GRADE"], *grades.values()))
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            write_table(self.path, list(grades.values()), list(columns))
+            self.grades.save(self.row, grade)
         except (UsageError, OSError) as error:
             self.show(f"NOT SAVED: {error}")
         else:
-            self.grades = grades
+            self.unsaved.pop(self.keys[self.at], None)
             self.go(then)
 
     def go(self, step: int) -> None:
@@ -1720,30 +2181,59 @@ class Review:
         while self.rows:
             self.at = min(max(self.at + step, 0), len(self.rows) - 1)
             try:
-                self.row, self.spectrum = complete(self.rows[self.at], self.options)
-                return self.show()
+                self.original, self.spectrum = complete(self.rows[self.at], self.options)
+                self.peaks = itertools.cycle(self.other_peaks())
+                return self.ask("")
             except UsageError as error:
                 print(f"skipped {error}", file=sys.stderr)
-                del self.rows[self.at]
+                del self.rows[self.at], self.keys[self.at]
                 self.skipped, step = self.skipped + 1, min(step, 0)
         raise SystemExit(1)
 
     def show(self, alarm: str = "") -> None:
-        canvas: Any = self.sheet.draw(self.row, self.spectrum, self.options).canvas
-        grade = self.grade_of(self.row)
+        row, write = self.row, self.sheet.write
+        canvas: Any = self.sheet.draw(row, self.spectrum, self.options).canvas
+        grade = self.grade_of(row)
         verdict = f"grade {grade} {GRADES.get(grade, '')}" if grade else "not graded"
         progress = f"{self.at + 1} of {len(self.rows)}, {self.graded()} graded"
-        self.sheet.write(0.825, 0.135, verdict, 14, color=ACCENT if grade else GREY, weight="bold")
-        self.sheet.write(0.825, 0.095, progress)
+        write(0.825, 0.135, verdict, 14, color=ACCENT if grade else GREY, weight="bold")
+        write(0.825, 0.095, progress)
+        if self.keys[self.at] in self.unsaved:
+            write(0.825, 0.175, "a grade saves this velocity", color=WARNING)
 
-        keys = "   ".join(f"{key} {meaning}" for key, meaning in GRADES.items())
-        moves = "n → next   b ← back   ↑↓ smooth   Backspace ungrade   q quit"
-        colour = WARNING if alarm else INK
-        self.sheet.write(0.06, 0.02, alarm or f"{keys}     |     {moves}", color=colour)
-        canvas.manager.set_window_title(f"spectra_plot: {self.row['ID']} ({progress})")
+        self.menu, prompt = {}, ""
+        if self.feature:
+            prompt = f"Which line is at {self.feature:.1f} Å? Click or press its key; Esc cancels"
+            self.show_menu()
+        elif self.asked:
+            prompt = f"{self.asked} = {self.typed}_   Enter sets it; Esc cancels"
+        if alarm or prompt:
+            write(LEFT, 0.025, alarm or prompt, 12, color=WARNING if alarm else ACCENT)
+        else:
+            keys = "   ".join(f"{key} {meaning}" for key, meaning in GRADES.items())
+            write(LEFT, 0.023, f"{keys}     |     {KEYS}", 9, color=INK)
+        title = f"spectra_plot: {row['ID']} ({progress}) z = {row['VREL'] / C:z.5f}"
+        canvas.manager.set_window_title(title)
         if canvas.toolbar:
             canvas.toolbar.update()  # forget the last sheet's zoom history
         canvas.draw_idle()
+
+    def show_menu(self) -> None:
+        """In place of the facts, each line that the feature could be and the z that it gives."""
+        sheet, lines = self.sheet, self.options.lines
+        sheet.thumbnail.set_visible(False)
+        sheet.figure.texts = [text for text in sheet.figure.texts if text.get_position()[0] < 0.8]
+        for ax in (sheet.main, *sheet.zooms):
+            ax.axvline(self.feature / sheet.stretch, color=WARNING, lw=1)
+
+        seen = to_vacuum(self.feature) if self.spectrum.medium == "air" else self.feature
+        shifts = [(float(seen / to_vacuum(air) - 1), f"{name} {air:.0f}") for name, air in lines]
+        shifts = sorted((z, name) for z, name in shifts if C * z > MIN_VELOCITY)
+        keys = (key for key in string.ascii_letters if key not in (*"bnopqvz", *GRADES))
+        for i, (key, (z, name)) in enumerate(zip(keys, shifts, strict=False), 1):
+            y, label = 0.98 - i * 0.9 / max(len(shifts), 22), f"{key}  {name:13}{z:7.4f}"
+            text = sheet.write(0.825, y, label, color=INK, family="monospace")
+            self.menu[key] = text, Velocity(C * z)
 
 
 # ---- Synthetic spectra ---------------------------------------------------------------------------
@@ -1803,7 +2293,12 @@ def synthetic_files(folder: Path) -> list[Path]:
 
 def run(args: argparse.Namespace) -> int:
     """Do what the flags ask, and return how many files were skipped."""
-    options = Options(**{option.name: getattr(args, option.name) for option in fields(Options)})
+    lines = LINES if args.lines is None else args.lines
+    index = None if args.index == "all" else args.index
+    correct, cards = not args.no_correct, dict(args.set)
+    options = Options(
+        correct, args.smooth, args.zooms, lines, index, args.medium, args.measure, cards
+    )
     out = args.out or Path("sheets")
     summary = summary_path(out)
     folder = summary.parent
@@ -1814,11 +2309,14 @@ def run(args: argparse.Namespace) -> int:
             print(f"No input given: writing synthetic spectra to {folder / 'synthetic'}")
         files = find_files(args.paths or synthetic_files(folder / "synthetic"))
         rows = [tidy_row({"ORIGINALFILE": file}) for file in files]
-        if args.index is not None:  # another spectrum of a file may be another object
+        if options.index is not None:  # another spectrum of a file may be another object
             rows = [row | {"ID": f"{row['ID']}-index{args.index}"} for row in rows]
     if not any(os.path.isfile(row["ORIGINALFILE"]) for row in rows):
         missing = f": {rows[0]['ORIGINALFILE']} does not exist" if rows else ""
         raise UsageError(f"no spectra found in {args.table or args.paths[0]}{missing}")
+    if args.index == "all":
+        fields = ([row] if INDEX in row else every_spectrum(row, options.cards) for row in rows)
+        rows = list(itertools.chain(*fields))
 
     skipped = 0
     if args.out or not args.review:
@@ -1830,6 +2328,8 @@ def run(args: argparse.Namespace) -> int:
         review.run()
         skipped += review.skipped
         print(f"{review.graded()} of {len(review.rows)} graded in {args.grades}")
+        if review.unsaved:
+            print(f"{len(review.unsaved)} changed in velocity but not graded since, so not saved")
     return skipped
 
 
@@ -1841,23 +2341,21 @@ class UsageError(ValueError):
 
 
 def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callable[[str], Any]:
-    """An argparse type: a finite int or float from low to high."""
+    """An argparse type: a finite int or float from low to high. An int may be typed as 1e6."""
 
-    def parse(text: str) -> Any:
-        value = kind(text)
-        if not low <= value <= high or abs(value) == math.inf:
-            raise argparse.ArgumentTypeError(f"{text} is not a number from {low} to {high}")
-        return value
+    def number(text: str) -> Any:  # argparse puts this name in its own messages
+        value = float(text)
+        if not (math.isfinite(value) and low <= value <= high and kind(value) == value):
+            noun = "whole number" if kind is int else "number"
+            raise argparse.ArgumentTypeError(f"{text} is not a {noun} from {low} to {high}")
+        return kind(value)
 
-    parse.__name__ = kind.__name__  # argparse puts this name in its own messages
-    return parse
+    return number
 
 
 class Parser(argparse.ArgumentParser):
     class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
-        def _get_help_string(self, action: argparse.Action) -> str | None:
-            unset = action.default in (None, [], {}) or action.default is False
-            return action.help if unset else super()._get_help_string(action)
+        """Shows the defaults, and the docstring as it is laid out."""
 
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, formatter_class=self.Help, allow_abbrev=False)

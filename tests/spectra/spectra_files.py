@@ -1,10 +1,12 @@
 """Small files for the tests of spectra_plot.py to read."""
 
 import csv
+import time
 from pathlib import Path
 
 import numpy as np
 from astropy.io import fits
+from matplotlib.backend_bases import FigureManagerBase
 
 import spectra_plot
 
@@ -56,3 +58,21 @@ def run(*arguments):
 def rows_of(path):
     with open(path, newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
+
+
+def windowless(rows, path):
+    """A review that draws on a figure and paints nothing."""
+    review = spectra_plot.Review(rows, spectra_plot.Options(), path)
+    review.sheet = spectra_plot.Sheet()
+    canvas = FigureManagerBase(review.sheet.figure.canvas, 1).canvas
+    canvas.draw_idle = lambda: None
+    review.go(0)
+    return review
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.1)
+    return result

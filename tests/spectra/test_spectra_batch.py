@@ -1,18 +1,17 @@
-import gc
 import os
 import shutil
 import signal
 import subprocess
 import sys
-import time
-import tracemalloc
+from contextlib import suppress
 
 import numpy as np
 import pytest
 from PIL import Image
-from spectra_files import FLUX, LINEAR, SCRIPT, original, rows_of, run, table, write
+from spectra_files import FLUX, LINEAR, SCRIPT, original, rows_of, run, table, wait_for, write
 
-from spectra_plot import Options, complete, render_pdf, sheet_paths, tidy_row
+import spectra_plot
+from spectra_plot import Options, complete, sheet_paths, tidy_row
 
 HEADER = "ID,DETECT,ORIGINALFILE,VREL,VERR,TDR,SN1,SN2,SG,SOURCE,RELIABLE"
 
@@ -108,6 +107,8 @@ def test_a_later_run_replaces_only_its_own_sheets(tmp_path):
         ("--zoom 6000 5000", "--zoom"),
         ("--lines Halpha", "--lines"),
         ("--index -1", "--index"),
+        ("--index some", "--index"),
+        ("--set Z=1 a.fits", "before --set"),
         ("--workers 0", "--workers"),
         ("--colour", "unrecognized"),
         ("a.fits --table t.csv", "only one"),
@@ -126,19 +127,80 @@ def test_bad_arguments(tmp_path, capsys, arguments, cause):
     assert cause in line
 
 
+def test_many_files_of_one_name_are_each_looked_at_once(tmp_path, monkeypatch):
+    rows = [tidy_row({"ORIGINALFILE": f"{i}/a.fits"}) for i in range(5000)]
+    paths = sheet_paths(rows, tmp_path)
+    assert [path.name for path in paths[-2:]] == ["a_1-4999.png", "a_1-5000.png"]
+    for path in paths[:100]:
+        path.touch()
+    opened = []
+    monkeypatch.setattr(spectra_plot, "png_notes", lambda path: opened.append(path) or {})
+    assert sheet_paths(rows, tmp_path)[0].name == "a_1-101.png" and len(opened) == 100
+
+
+def test_a_sheet_is_drawn_again_only_when_something_has_changed(tmp_path, monkeypatch):
+    def drawn(*flags):
+        calls.clear()
+        assert run("--table", "t.csv", "--workers", 1, *flags) == 0
+        return [row["ID"] for row in calls]
+
+    def render(row, save, options):  # as the script's, with a blank sheet
+        calls.append(row)
+        save(row := complete(row, options)[0], blank)
+        return row
+
+    calls, blank = [], spectra_plot.FigureCanvasAgg(spectra_plot.Figure((1, 1))).figure
+    monkeypatch.setattr(spectra_plot, "render", render)
+    original(tmp_path / "a.fits")
+    write("b.fits", FLUX, LINEAR)
+    (tmp_path / "t.csv").write_text("ORIGINALFILE,VREL\na.fits,\nb.fits,5")
+    assert drawn() == ["a", "b"]
+    summary = rows_of("sheets/summary.csv")
+    os.remove("sheets/summary.csv")
+    kept = shutil.copy("sheets/a_1.png", tmp_path / "sheets/my copy.png")
+    assert drawn() == [] and rows_of("sheets/summary.csv") == summary
+    write("b.fits", FLUX * 2, LINEAR)
+    assert drawn() == ["b"]
+    (tmp_path / "t.csv").write_text("ORIGINALFILE,VREL\na.fits,7\nb.fits,5")
+    assert drawn() == ["a"] and kept.read_bytes() != (tmp_path / "sheets/a_1.png").read_bytes()
+    assert drawn("--smooth", 2) == drawn("--smooth", 2, "--set", "VACUUM=T") == ["a", "b"]
+    monkeypatch.setattr(spectra_plot, "__file__", "t.csv")  # the script was edited
+    assert drawn("--smooth", 2, "--set", "VACUUM=T") == ["a", "b"]
+
+
+def test_cards_are_set_for_every_file_and_folders_hold_tables_too(tmp_path, capsys):
+    write("a.fits", FLUX, {})
+    for name in ("b.tbl", "c.xml", "d.vot"):
+        (tmp_path / name).write_text("<VOTABLE>")
+    (tmp_path / "other.xml").write_text("<settings/>")
+    assert [path.stem for path in spectra_plot.find_files([tmp_path])] == list("abcd")
+    assert run("a.fits") == 1 and "--set CRVAL1=" in capsys.readouterr().err
+    assert run("a.fits", "--set", "CRVAL1=5000", "CDELT1=2", "--set", "Z=0.01") == 0
+    assert rows_of("sheets/summary.csv")[0]["VREL"] == "2997.92"
+
+
 @pytest.mark.slow
-def test_a_pdf_does_not_keep_its_images_in_memory(tmp_path):
-    row = tidy_row({"ORIGINALFILE": original(tmp_path / "a.fits"), "VREL": 1400})
-    used = []
-    tracemalloc.start()
-    for _ in render_pdf([row] * 10, tmp_path / "a.pdf", Options()):
-        gc.collect()
-        only_arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
-        used.append(
-            sum(t.size for t in tracemalloc.take_snapshot().filter_traces([only_arrays]).traces)
-        )
-    tracemalloc.stop()
-    assert used[-1] - used[2] < 100_000  # one strip is 150 kB
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_after_sigkill_the_workers_end_and_the_batch_goes_on(tmp_path, capsys):
+    write("a.fits", FLUX, LINEAR)
+    lines = ["ID,VREL,ORIGINALFILE", *(f"{i},{i},a.fits" for i in range(16))]
+    (tmp_path / "t.csv").write_text("\n".join(lines))
+    command = [sys.executable, SCRIPT, "--table", "t.csv", "--workers", "2"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as process:
+        try:
+            wait_for(lambda: len(list(tmp_path.glob("sheets/*.png"))) >= 4)
+            process.kill()
+            process.communicate(timeout=30)  # the pipe closes when the last worker has ended
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("sheets/*.png")}
+    (tmp_path / "sheets/.15_1.png.1.partial").touch()
+    assert len(before) < 16 and run(*command[2:]) == 0
+    assert f"{len(before)} already drawn" in capsys.readouterr().out
+    assert before == {path: path.stat().st_mtime_ns for path in before}
+    assert [row["VREL"] for row in rows_of("sheets/summary.csv")] == list(map(str, range(16)))
+    assert len(os.listdir("sheets")) == 17
 
 
 @pytest.mark.slow
@@ -154,8 +216,7 @@ def test_an_interrupted_batch_leaves_whole_sheets(tmp_path, stop, status):
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
-        while len(list(tmp_path.glob("sheets/*.png"))) < 4 and process.poll() is None:
-            time.sleep(0.1)
+        wait_for(lambda: len(list(tmp_path.glob("sheets/*.png"))) >= 4 or process.poll())
         os.killpg(process.pid, stop)
         assert b"Traceback" not in process.communicate(timeout=120)[1]
     assert process.returncode == status

@@ -153,3 +153,8 @@ def test_a_reused_sheet_keeps_nothing_of_the_last_object(row, tmp_path):
     first = pixels(reused, row)
     assert np.array_equal(pixels(reused, bare), pixels(Sheet(), bare))
     assert np.array_equal(pixels(reused, row), first)
+
+
+def test_guesses_and_cards_that_were_set_are_on_the_sheet(tmp_path):
+    figure = plot_file(tmp_path, [FLUX, NOISE**2], LINEAR, cards={"CUNIT1": "nm"})
+    assert "guessed: row 2 is the noise (ERRTYPE=variance)  ·  set: CUNIT1=nm" in texts(figure)

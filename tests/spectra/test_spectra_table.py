@@ -101,3 +101,15 @@ def test_a_users_own_column_survives_being_written_again_and_again(tmp_path, tex
         rows = read_table(path)
     assert rows[0]["OWN"] == text
     assert path.read_text().endswith(f",{text}\n") == text[1].isdigit()  # a number stays one
+
+
+@pytest.mark.parametrize(
+    ("name", "encodings"),
+    [
+        *[(name, ["cp1252"]) for name in ("é", "Å", "5 µm ±1°", "Müller", "€", "ÅÅÅééé§§§")],
+        *[(name, []) for name in ("H\N{GREEK SMALL LETTER ALPHA}", "星")],
+    ],
+)
+def test_one_odd_letter_is_read_right_in_each_encoding(tmp_path, name, encodings):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", *encodings):
+        assert read(tmp_path, PLAIN.replace("007", name), encoding)[1]["ID"] == name
