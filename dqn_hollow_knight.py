@@ -9,6 +9,7 @@
 #     "python-xlib>=0.33; sys_platform == 'linux'",
 #     "pillow>=13.0",
 #     "pygame-ce>=2.5",
+#     "filelock>=3.20",
 #     "tqdm>=4.70",
 # ]
 # ///
@@ -31,49 +32,46 @@ To change it, start at `ACTS` (the controls), `Referee` (the reward), `QNetwork`
 from __future__ import annotations
 
 import argparse
-import atexit
 import copy
 import csv
 import ctypes
-import functools
 import gc
-import io
 import itertools
 import json
 import math
 import os
+import random
 import re
 import shlex
 import signal
 import string
-import subprocess
 import sys
+import threading
 import time
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache, partial, reduce
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, NoReturn, Protocol
 
+import filelock
 import mss
 import numpy as np
 import torch
 import torch.nn.functional as F
-from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 from torch import Tensor, nn
 from tqdm import tqdm
 
 __all__ = ["Hud", "QNetwork", "load_policy", "main", "observe", "read_hud"]
 
-SCRIPT = "dqn_hollow_knight"
-PACKAGES = ["torch", "numpy"]  # their versions go into config.json
 # The settings that a resumed run may change.
 MAY_CHANGE = ["total_timesteps", "eval_episodes", "window_title", "keys", "masks", "hud_offset"]
-SAVE_EVERY = 300  # seconds; a checkpoint grows to a gigabyte
 SMOKE = {"practice": True, "total_timesteps": 400, "learning_starts": 100, "eval_episodes": 2}
 SMOKE |= {"channels": 4, "buffer_size": 32, "batch_size": 8}
 
@@ -91,7 +89,13 @@ SHIFT = 2  # the network is given a crop: the middle in play, and up to this far
 CROP = HEIGHT - 2 * SHIFT, WIDTH - 2 * SHIFT
 
 
-def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
+def budgets(args: Namespace) -> dict[str, int]:
+    if args.practice:
+        return {"total_timesteps": 90_000, "eval_episodes": 100}
+    return {"total_timesteps": 200_000, "eval_episodes": 10}
+
+
+def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = Parser(description=__doc__)
     count, share, pixels = number(int, 1), number(float, 0, 1), number(int, -14, 14)
 
@@ -127,9 +131,7 @@ def parse_args(argv: list[str] | None = None) -> argparse.Namespace:
     flag("--render", action="store_true", help="show the practice fights at their true speed")
     flag("--capture-video", action="store_true", help="write a practice fight to policy.gif")
 
-    args = parser.parse_run(argv)
-    args.total_timesteps = args.total_timesteps or (90_000 if args.practice else 200_000)
-    args.eval_episodes = args.eval_episodes or (100 if args.practice else 10)
+    args = parser.parse_run(argv, budgets)
     bind_keys(args.keys)
     if args.total_timesteps < args.learning_starts + args.train_frequency:
         parser.error("the budget ends before learning starts: raise --total-timesteps")
@@ -194,7 +196,7 @@ class QNetwork(nn.Module):
 
 
 @torch.no_grad()
-def greedy(network: QNetwork, obs: np.ndarray) -> Action:
+def greedy(network: nn.Module, obs: np.ndarray) -> Action:
     device = next(network.parameters()).device
     middle = torch.tensor(obs[None, ..., SHIFT:-SHIFT, SHIFT:-SHIFT], device=device)
     return tuple(int(q.argmax()) for q in network(middle))
@@ -202,12 +204,9 @@ def greedy(network: QNetwork, obs: np.ndarray) -> Action:
 
 # ---- Learning ------------------------------------------------------------------------------------
 
-SETTLING = 0.4  # over this last share of the budget, the learning rate falls linearly
-LAST_RATE = 0.1  # to this share of its first value
-
 
 @torch.no_grad()
-def td_target(batch: Batch, online: QNetwork, target: QNetwork) -> Tensor:
+def td_target(batch: Batch, online: nn.Module, target: nn.Module) -> Tensor:
     """Double DQN: each online branch picks its part of the action, the target network values it."""
     best = torch.stack([q.argmax(dim=1) for q in online(batch.next_obs)], dim=1)
     # discount is 0 after a win or a loss but not after a time limit, where the state lives on.
@@ -221,10 +220,12 @@ def action_value(values: list[Tensor], action: Tensor) -> Tensor:
 
 
 def update(
-    batch: Batch, online: QNetwork, target: QNetwork, optimizer: torch.optim.Optimizer, tau: float
+    batch: Batch, online: nn.Module, target: nn.Module, optimizer: torch.optim.Optimizer, tau: float
 ) -> dict[str, Tensor]:
     """One gradient step towards the TD target; then the target network follows."""
+    online.train()  # only here: BatchNorm and Dropout rest while it acts and gives targets
     q = action_value(online(batch.obs), batch.action)
+    online.eval()
     loss = F.smooth_l1_loss(q, td_target(batch, online, target))
     optimizer.zero_grad()
     loss.backward()
@@ -232,6 +233,8 @@ def update(
     with torch.no_grad():
         for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
             follower.lerp_(leader, tau)
+        for statistic, latest in zip(target.buffers(), online.buffers(), strict=True):
+            statistic.copy_(latest)
     return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
 
 
@@ -275,8 +278,8 @@ class ReplayBuffer:
             "ahead": ahead,
         }
         rows = (self.added + age) % self.size
-        for name, field in fields.items():
-            self.columns[name][rows[-self.size :]] = field[-self.size :]
+        for name, values in fields.items():
+            self.columns[name][rows[-self.size :]] = values[-self.size :]
         self.added += steps + 1
         # The oldest rows have just lost the earlier frames of their stacks.
         self.columns["ahead"][(self.added + np.arange(STACK - 1)) % self.size] = 0
@@ -299,7 +302,7 @@ class ReplayBuffer:
         obs, next_obs = self.stacks(rows, rng), self.stacks(next_rows, rng)
         action, reward, discount = (self.columns[k][rows] for k in ("action", "reward", "discount"))
         fields = obs, action, reward, next_obs, discount
-        return Batch(*(torch.from_numpy(field).to(device) for field in fields))
+        return Batch(*(torch.from_numpy(values).to(device) for values in fields))
 
     def state_dict(self) -> dict[str, Any]:
         filled = {name: torch.from_numpy(rows[: self.added]) for name, rows in self.columns.items()}
@@ -314,98 +317,102 @@ class ReplayBuffer:
 
 # ---- Training ------------------------------------------------------------------------------------
 
+SETTLING = 0.4  # over this last share of the budget, the learning rate falls linearly
+LAST_RATE = 0.1  # to this share of its first value
 
-def train(args: argparse.Namespace, env: BossFight) -> tuple[Path, dict[str, Any]]:
-    device = pick_device(args.device, auto="cuda")
-    torch.manual_seed(args.seed)
-    np.empty(30 << 20, np.uint8)  # once it has freed this much, glibc reuses each update's memory
+
+class Agent:
+    """Acts, and learns an update at a time, so that updates fit into the real game's waits."""
+
+    def __init__(self, args: Namespace, branches: list[int], run: Run) -> None:
+        self.args, self.branches, self.run, self.state = args, branches, run, run.state
+        self.online, self.target = run.parts["online"], run.parts["target"]
+        self.optimizer, self.replay = run.parts["adam"], run.parts["replay"]
+        self.rng = np.random.default_rng([args.seed, run.state.steps])
+        self.losses: dict[str, Any] = {"td_loss": None, "q_values": None}
+        self.update_seconds = deque([math.inf], maxlen=20)  # no wait is used until 20 are timed
+
+    def explore(self, obs: np.ndarray) -> Action:
+        args, state = self.args, self.state
+        exploring_steps = max(args.exploration_fraction * args.total_timesteps, 1)
+        epsilon_drop = (args.start_e - args.end_e) / exploring_steps
+        state.steps += 1
+        state.epsilon = max(state.epsilon - epsilon_drop, args.end_e)
+        action = list(greedy(self.online, obs))
+        for branch, choices in enumerate(self.branches):
+            if self.rng.random() < state.epsilon:
+                action[branch] = int(self.rng.integers(choices))
+        return tuple(action)
+
+    def owes_update(self) -> bool:
+        owed = (self.state.steps - self.args.learning_starts) // self.args.train_frequency
+        return self.state.updates < owed and len(self.replay.starts) > 0
+
+    def learn(self) -> None:
+        args, state, began = self.args, self.state, time.perf_counter()
+        # With max, a resume with a larger budget cannot raise the rate again.
+        state.progress = max(state.progress, state.steps / args.total_timesteps)
+        decay = min(max((1 - state.progress) / SETTLING, LAST_RATE), 1)
+        for group in self.optimizer.param_groups:
+            group["lr"] = args.learning_rate * decay
+        batch = self.replay.sample(args.batch_size, self.rng, pick_device(args.device))
+        self.losses = update(batch, self.online, self.target, self.optimizer, args.tau)
+        state.updates += 1
+        self.update_seconds.append(time.perf_counter() - began)
+
+    def idle(self, spare: float) -> None:
+        """Use a wait for an update only if a slow one would fit. The rest come after the fight."""
+        if self.run.interrupted:
+            raise BrokenFight("interrupted")
+        if spare > 1.5 * max(self.update_seconds) and self.owes_update():
+            self.learn()
+
+
+def train(args: Namespace, env: BossFight) -> tuple[Path, dict[str, Any]]:
+    seed_all(args.seed)
     shape = env.branches, args.channels
-    online = QNetwork(*shape).to(device)
+    online = QNetwork(*shape).to(pick_device(args.device)).eval()
     target, best = copy.deepcopy(online), copy.deepcopy(online)
     optimizer = torch.optim.Adam(online.parameters(), args.learning_rate, fused=True)
     replay = ReplayBuffer(args.buffer_size, args.n_step, args.gamma)
     parts = {"online": online, "target": target, "best": best, "adam": optimizer, "replay": replay}
-    state = argparse.Namespace(steps=0, updates=0, epsilon=args.start_e, best_return=None)
+    state = Namespace(steps=0, updates=0, epsilon=args.start_e, best_return=None)
     state.progress = 0.0  # the share of the budget that is spent
-    run = Run(args, env.name, parts, state)
+    run = Run(args, env.name, parts, state, partial(describe_policy, best, shape))
+    agent = Agent(args, env.branches, run)
 
-    rng = np.random.default_rng([args.seed, state.steps])
-    losses: dict[str, Any] = {"td_loss": None, "q_values": None}
-    update_seconds = deque([math.inf], maxlen=20)  # none goes into a wait until 20 are timed
-    exploring_steps = max(args.exploration_fraction * args.total_timesteps, 1)
-    epsilon_drop = (args.start_e - args.end_e) / exploring_steps
+    waits = env.serving(run.folder, agent.idle) if isinstance(env, BossFight) else nullcontext()
+    with run.training(args.total_timesteps, state.steps), waits:
+        while state.steps < args.total_timesteps and run.goes_on():
+            # Act, for a whole fight.
+            limit = min(MAX_FIGHT_STEPS, args.total_timesteps - state.steps)
+            episode = play(env, agent.explore, limit)
 
-    def explore(obs: np.ndarray) -> Action:
-        state.steps += 1
-        state.epsilon = max(state.epsilon - epsilon_drop, args.end_e)
-        action = list(greedy(online, obs))
-        for branch, choices in enumerate(env.branches):
-            if rng.random() < state.epsilon:
-                action[branch] = int(rng.integers(choices))
-        return tuple(action)
-
-    def update_owed() -> bool:
-        owed = (state.steps - args.learning_starts) // args.train_frequency
-        return state.updates < owed and len(replay.starts) > 0
-
-    def learn() -> None:
-        began = time.perf_counter()
-        # With max, a resume with a larger budget cannot raise the rate again.
-        state.progress = max(state.progress, state.steps / args.total_timesteps)
-        decay = min(max((1 - state.progress) / SETTLING, LAST_RATE), 1)
-        optimizer.param_groups[0]["lr"] = args.learning_rate * decay
-        batch = replay.sample(args.batch_size, rng, device)
-        losses.update(update(batch, online, target, optimizer, args.tau))
-        state.updates += 1
-        update_seconds.append(time.perf_counter() - began)
-
-    def idle(spare: float) -> None:
-        """Use a wait for an update only if a slow one would fit. The rest come after the fight."""
-        if run.interrupted:
-            raise BrokenFight("interrupted")
-        if spare > 1.5 * max(update_seconds) and update_owed():
-            learn()
-
-    def save() -> None:
-        run.save({"shape": shape, "q": best.state_dict()})
-
-    env.idle, env.folder = idle, run.folder
-    with run.training(args.total_timesteps, state.steps):
-        while state.steps < args.total_timesteps and not run.interrupted:
-            try:
-                limit = min(MAX_FIGHT_STEPS, args.total_timesteps - state.steps)
-                episode = play(env, explore, limit)
-            except Exception:  # the game has gone wrong, but the night's learning has not
-                save()
-                run.draw_curves()
-                run.say_how_to_resume()
-                raise
+            # Remember it, unless it was disturbed.
             if episode is None:
                 continue
             replay.add(episode)
-            while update_owed() and not run.interrupted:
-                learn()
 
-            figures = {"episodic_return": sum(episode.rewards), "won": episode.won, **losses}
+            # Learn whatever the game's waits had no room for.
+            while agent.owes_update() and not run.interrupted:
+                agent.learn()
+
+            # Check. Keep the target network, a running mean of the online one, at its best.
+            row = {"episodic_return": sum(episode.rewards), "won": episode.won, **agent.losses}
             length = len(episode.actions)
-            run.log(state.steps, figures | {"episodic_length": length, "epsilon": state.epsilon})
-            # Keep the target network, a running mean of the weights, from the best 30 fights.
+            run.log(state.steps, row | {"episodic_length": length, "epsilon": state.epsilon})
             score = float(np.mean([row["episodic_return"] for row in run.rows[-30:]]))
             if len(run.rows) <= 30 or score >= state.best_return:
                 state.best_return = score
                 best.load_state_dict(target.state_dict())
-            if run.save_due:
-                save()
-        save()
 
     if state.updates == 0:
         raise UsageError("every fight was dropped, so nothing was learnt: raise --total-timesteps")
-    env.idle = lambda spare: None
     totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
     return run.folder, {"best_training_return": state.best_return, **totals}
 
 
-# ---- Environment ---------------------------------------------------------------------------------
+# ---- The task ------------------------------------------------------------------------------------
 
 
 class Referee:
@@ -455,17 +462,33 @@ class BossFight:
 
     reward_delay = 1  # steps: the referee waits for a second reading, so credit the step before
 
-    def __init__(self, game: Game, args: argparse.Namespace) -> None:
+    def __init__(self, game: Game, args: Namespace) -> None:
         self.game, self.acts = game, ACTS[args.actions]
         self.name = "practice" if args.practice else "hollow-knight"
         self.branches = [len(MOVES), len(self.acts)]
         self.total_masks, self.offset = args.masks, args.hud_offset
-        self.folder = Path()  # for the frame that a failure was looking at
+        self.folder = Path()
         self.idle: Idle = lambda spare: None
         self.frame = np.zeros((720, 1280, 3), np.uint8)
         self.referee, self.fights, self.jump_steps = Referee(args.masks), 0, 0
         self.unfinished = 0  # fights in a row that were not followed to a win or a loss
         self.bar_seen = args.practice  # there, it is a poor policy that hides the bar, not a mod
+
+    @contextmanager
+    def serving(self, folder: Path, idle: Idle = lambda spare: None) -> Iterator[None]:
+        """For a while, offer its waits to `idle`, and leave a failure's last frame in `folder`."""
+        before = self.folder, self.idle
+        self.folder, self.idle = folder, idle
+        try:
+            yield
+        finally:
+            self.folder, self.idle = before
+
+    def look(self) -> np.ndarray:
+        self.frame = self.game.grab()
+        if self.frame.dtype != np.uint8:
+            raise UsageError(f"the game gave a frame of {self.frame.dtype}: make it give uint8")
+        return self.frame
 
     def reset(self) -> np.ndarray:
         self.game.hold(set())
@@ -509,8 +532,7 @@ class BossFight:
         """Wait until two frames in a row show something, tapping a button once a second."""
         streak = 0
         for look in range(round(seconds / 0.09)):
-            self.frame = self.game.grab()
-            streak = streak + 1 if shows(self.frame) else 0
+            streak = streak + 1 if shows(self.look()) else 0
             if streak == 2:
                 return
             # Never tap at what is already there: in the menu, Up would change the difficulty.
@@ -523,8 +545,7 @@ class BossFight:
     def wait_for_focus(self) -> np.ndarray:
         for look in range(4 * 3600):
             with suppress(BrokenFight):
-                self.frame = self.game.grab()
-                return self.frame
+                return self.look()
             if look == 0:
                 tqdm.write("Paused: click on the game's window.")
                 self.unfinished = 0
@@ -548,9 +569,7 @@ class BossFight:
         self.game.wait(PRESS_SECONDS, self.idle)
         self.game.hold(kept)
         self.game.wait(STEP_SECONDS - PRESS_SECONDS, self.idle)
-        self.frame = self.game.grab()
-        hud = read_hud(self.frame, self.total_masks, self.offset)
-        reward = self.referee.judge(hud)
+        reward = self.referee.judge(read_hud(self.look(), self.total_masks, self.offset))
         self.bar_seen |= self.referee.boss < 1
         if self.referee.won is not None:
             self.unfinished = 0
@@ -580,6 +599,8 @@ def play(env: BossFight, policy: Policy, limit: int = MAX_FIGHT_STEPS) -> Episod
         while not terminated and len(actions) < limit:
             actions.append(policy(np.stack(stack)))
             frame, reward, terminated = env.step(actions[-1])
+            if not (math.isfinite(reward) and np.isfinite(frame).all()):
+                raise UsageError("the environment gave NaN or infinity: check what `step` returns")
             stack.append(frame)
             frames.append(frame)
             rewards.append(0.0)
@@ -591,19 +612,6 @@ def play(env: BossFight, policy: Policy, limit: int = MAX_FIGHT_STEPS) -> Episod
     return Episode(frames, actions, rewards, terminated, won=env.stop())
 
 
-# ---- Evaluation ----------------------------------------------------------------------------------
-
-
-def load_policy(run_dir: str | Path) -> Policy:
-    """The best policy of a run, as a function from a stack of frames to (move, act)."""
-    path = Path(run_dir, "policy.pt")
-    saved = load_file(path)
-    with restoring(path):
-        network = QNetwork(*saved["shape"])
-        network.load_state_dict(saved["q"])
-    return functools.partial(greedy, network)
-
-
 def evaluate(env: BossFight, policy: Policy, fights: int) -> dict[str, Any]:
     scores: list[tuple[bool, float]] = []
     while len(scores) < fights:
@@ -613,7 +621,27 @@ def evaluate(env: BossFight, policy: Policy, fights: int) -> dict[str, Any]:
     return {"win_rate": win_rate, "eval_return": mean_return, "eval_episodes": fights}
 
 
-# ==== Nothing below this line needs reading in order to change what is above it ==================
+# ==== Nothing below this line needs reading in order to change what is above it ===================
+
+SCRIPT = "dqn_hollow_knight"
+PACKAGES = ["torch", "numpy"]  # their versions go into config.json
+SAVE_EVERY = 300  # seconds; a checkpoint grows to a gigabyte
+OLD_SETTINGS: dict[str, Any] = {}  # for a run that is older than a flag: the value that it had then
+
+
+def describe_policy(network: nn.Module, shape: tuple[list[int], int]) -> dict[str, Any]:
+    return {"shape": shape, "q": network.state_dict()}
+
+
+def load_policy(run_dir: str | Path) -> Policy:
+    """The best policy of a run, as a function from a stack of frames to (move, act)."""
+    path = Path(run_dir, "policy.pt")
+    saved = load_file(path)
+    with restoring(path):
+        network = QNetwork(*saved["shape"]).eval()
+        network.load_state_dict(saved["q"])
+    return partial(greedy, network)
+
 
 # ---- Reading the screen --------------------------------------------------------------------------
 # Positions are in the pixels of a 1280x720 client area, and are scaled to the frame's true size.
@@ -693,7 +721,7 @@ def read_menu(frame: np.ndarray) -> int | None:
 
     def darkest_colour(left: int, top: int, right: int, bottom: int) -> np.ndarray:
         box = sample_pixels(frame, np.arange(left, right, 2), np.arange(top, bottom, 2))
-        return functools.reduce(np.minimum, box.transpose(2, 0, 1))
+        return reduce(np.minimum, box.transpose(2, 0, 1))
 
     # The lettering and medals differ between players. The two white scrolls around them do not.
     for top in (130, 528):
@@ -905,15 +933,22 @@ class Window:
             time.sleep(min(max(self.due - time.perf_counter(), 0), 0.01))
 
 
+def exit_by_sigterm(signum: int, frame: object) -> None:
+    """By way of SIGTERM, because in training that has a handler which saves first."""
+    if signum == signal.SIGTERM:
+        sys.exit(128 + signum)
+    signal.raise_signal(signal.SIGTERM)
+
+
 @contextmanager
 def open_window(title: str, keys: dict[str, str]) -> Iterator[Window]:
     """A key stays down when its process dies, so every signal becomes an exit through here."""
     window = Window(title, keys)
-    before = {signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))}
-    for name in {"SIGHUP", "SIGQUIT", "SIGBREAK"} & set(vars(signal)):
-        stop = signal.Signals[name]
-        if signal.getsignal(stop) != signal.SIG_IGN:  # as it is under nohup
-            before[stop] = signal.signal(stop, lambda *_: signal.raise_signal(signal.SIGTERM))
+    stops = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK")]
+    stops = [stop for stop in stops if signal.getsignal(stop) != signal.SIG_IGN]  # as under nohup
+    if threading.current_thread() is not threading.main_thread():
+        stops = []  # Python gives it no signals
+    before = {stop: signal.signal(stop, exit_by_sigterm) for stop in stops}
     try:
         yield window
     finally:
@@ -1057,7 +1092,7 @@ class Duel:
         self.ball = Body(self.boss.x, 0, 60, 60, vx=self.towards_knight(600))
 
 
-@functools.cache
+@cache
 def oval(rows: int, columns: int) -> np.ndarray:
     y, x = np.ogrid[0.5:rows, 0.5:columns]
     return (2 * y / rows - 1) ** 2 + (2 * x / columns - 1) ** 2 <= 1
@@ -1081,7 +1116,7 @@ def paint_body(frame: np.ndarray, body: Body, colour: Colour, gaze: float = 0) -
         paint(frame, body.x + gaze * body.width / 4, middle - body.height / 6, 16, 20, BLACK)
 
 
-@functools.cache
+@cache
 def scenery(scene: str, masks: int, total_masks: int) -> np.ndarray:
     """All that does not move."""
     rng = np.random.default_rng(0)
@@ -1134,7 +1169,8 @@ class Arena:
     def run_scenes(self) -> Script:
         while True:
             # The first Up only gets the knight off the floor.
-            for self.scene, button in [("hall", "up"), ("hall", "up"), ("menu", "jump")]:
+            for scene, button in [("hall", "up"), ("hall", "up"), ("menu", "jump")]:
+                self.scene = scene
                 yield from pause(0.3)
                 while button not in self.pressed:
                     yield
@@ -1181,18 +1217,16 @@ class Arena:
 # ---- Watching and opening a game -----------------------------------------------------------------
 
 
-def film_fight(args: argparse.Namespace, policy: Policy) -> list[np.ndarray]:
+def film_fight(args: Namespace, policy: Policy) -> list[np.ndarray]:
     frames: list[np.ndarray] = []
     play(BossFight(Arena([args.seed, 2], args.masks, frames.append), args), policy)
     return frames
 
 
 def save_gif(path: Path, frames: list[np.ndarray], fps: float) -> None:
-    """With one palette for the whole film, each frame stores only what has moved."""
-    palette = Image.fromarray(np.concatenate(frames[:: len(frames) // 30 + 1])).convert("RGB")
-    palette = palette.quantize(128, Image.Quantize.MAXCOVERAGE)
-    pictures = (Image.fromarray(frame).convert("RGB") for frame in frames)
-    first, *rest = (each.quantize(palette=palette, dither=Image.Dither.NONE) for each in pictures)
+    from PIL import Image
+
+    first, *rest = map(Image.fromarray, frames)
     with atomic(path) as file:
         first.save(file, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
 
@@ -1217,15 +1251,18 @@ def open_viewer() -> Spectator:
     return show
 
 
-def open_arena(args: argparse.Namespace, stream: int) -> Arena:
+def open_arena(args: Namespace, stream: int) -> Arena:
     """Fights from different streams of random numbers have nothing in common."""
     return Arena([args.seed, stream], args.masks, open_viewer() if args.render else None)
 
 
-def open_game(args: argparse.Namespace) -> AbstractContextManager[Game]:
+@contextmanager
+def open_game(args: Namespace) -> Iterator[Game]:
     if args.practice:
-        return nullcontext(open_arena(args, stream=0))
-    return open_window(args.window_title, bind_keys(args.keys))
+        yield open_arena(args, stream=0)
+    else:
+        with open_window(args.window_title, bind_keys(args.keys)) as window:
+            yield window
 
 
 # ---- Calibration ---------------------------------------------------------------------------------
@@ -1243,7 +1280,7 @@ def load_screenshot(path: Path) -> np.ndarray:
     return frame if is_16_by_9(width, height) else frame[title_bar:]
 
 
-def calibrate(args: argparse.Namespace, output: Path) -> None:
+def calibrate(args: Namespace, output: Path) -> None:
     if not args.calibrate:
         with open_game(args) as game:
             env = BossFight(game, args)
@@ -1288,7 +1325,9 @@ def calibrate(args: argparse.Namespace, output: Path) -> None:
 
 FORMAT_VERSION = 1
 THIS_CALL = ["run_dir", "resume", "evaluate", "device", "render", "capture_video"]  # not saved
+TRAINED = ["checkpoint.pt", "policy.pt", "results.json"]
 CLOCKS = {"train_seconds": time.perf_counter, "cpu_seconds": time.process_time}
+PATIENCE = 1  # seconds that the loop has to notice a signal, before it is broken into
 
 
 class UsageError(ValueError):
@@ -1296,23 +1335,21 @@ class UsageError(ValueError):
 
 
 def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callable[[str], Any]:
-    """An argparse type: a finite int or float from low to high."""
+    """An argparse type: a finite int or float from low to high. An int may be typed as 1e6."""
 
-    def parse(text: str) -> Any:
-        value = kind(text)
-        if not low <= value <= high or abs(value) == math.inf:
-            raise argparse.ArgumentTypeError(f"{text} is not a number from {low} to {high}")
-        return value
+    def number(text: str) -> Any:  # argparse puts this name in its own messages
+        value = float(text)
+        if not (math.isfinite(value) and low <= value <= high and kind(value) == value):
+            noun = "whole number" if kind is int else "number"
+            raise argparse.ArgumentTypeError(f"{text} is not a {noun} from {low} to {high}")
+        return kind(value)
 
-    parse.__name__ = kind.__name__  # argparse puts this name in its own messages
-    return parse
+    return number
 
 
 class Parser(argparse.ArgumentParser):
     class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
-        def _get_help_string(self, action: argparse.Action) -> str | None:
-            unset = action.default in (None, [], {}) or action.default is False
-            return action.help if unset else super()._get_help_string(action)
+        """Shows the defaults, and the docstring as it is laid out."""
 
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, formatter_class=self.Help, allow_abbrev=False)
@@ -1331,43 +1368,67 @@ class Parser(argparse.ArgumentParser):
         flag("--tensorboard", action="store_true", help="also log to TensorBoard")
         return flag
 
-    def parse_run(self, argv: list[str] | None) -> argparse.Namespace:
-        """Typed flags win over the settings of a saved run or --smoke, and those over defaults."""
+    def parse_run(self, argv: list[str] | None, task_defaults: Callable | None = None) -> Namespace:
+        """Typed flags win over a saved run's or --smoke's, and those over the task's defaults."""
         args = self.parse_args(argv)
         if args.resume and (args.evaluate or args.run_dir):
             self.error("--resume goes on in its own folder: leave out --evaluate and --run-dir")
+        settings: dict[str, Any] = SMOKE if args.smoke else {}
         if args.evaluate:
-            self.set_defaults(**load_file(Path(args.evaluate, "policy.pt"))["settings"])
+            settings = OLD_SETTINGS | load_file(Path(args.evaluate, "policy.pt"))["settings"]
         elif args.resume:
-            self.set_defaults(**load_file(Path(args.resume, "config.json"))["settings"])
-        elif args.smoke:
-            self.set_defaults(**SMOKE)
+            settings = OLD_SETTINGS | load_file(Path(args.resume, "config.json"))["settings"]
+        self.set_defaults(**settings)
+        if task_defaults:
+            self.set_defaults(**task_defaults(self.parse_args(argv)) | settings)
         return self.parse_args(argv)
 
 
-def pick_device(name: str, auto: str) -> torch.device:
-    available = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.mps.is_available()}
-    if name == "auto":
-        name = auto if available[auto] else "cpu"
-    if not available[name]:
-        raise UsageError(f"torch finds no {name} device here: use --device cpu")
-    return torch.device(name)
+def pick_device(name: str, auto: str = "cpu") -> torch.device:
+    device = torch.device(auto if name == "auto" else name)
+    if not torch.get_device_module(device).is_available():
+        raise UsageError(f"torch finds no {device} device here: use --device cpu")
+    return device
+
+
+def seed_all(seed: int) -> None:
+    """The global generators too, since a user's environment may draw from them."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Whatever happens meanwhile, the path holds either all of the old file or all of the new."""
-    partial = path.with_name(path.name + ".partial")
+    draft = path.with_name(path.name + ".partial")
     try:
-        with partial.open("wb") as file:
+        with draft.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        draft.replace(path)
     except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
         raise OSError(f"cannot write {path}: is the disk full or read-only? ({error})") from error
     finally:
-        partial.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other processes out. The system lets go of the lock however this one ends."""
+    if folder.is_file():
+        raise UsageError(f"{folder} is a file: name a folder")
+    try:
+        held = filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise UsageError(f"another process is using {folder}: wait for it, or stop it") from None
+    with held:
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # on Windows, filelock removes the file itself
+                (folder / ".lock").unlink()
 
 
 def save_file(path: Path, content: dict[str, Any]) -> None:
@@ -1409,48 +1470,37 @@ def restoring(path: Path) -> Iterator[None]:
 def is_finite(value: Any) -> bool:
     if isinstance(value, dict):
         return all(map(is_finite, value.values()))
-    if isinstance(value, Tensor) and value.is_floating_point():
-        return bool(value.isfinite().all())
-    return not isinstance(value, float) or math.isfinite(value)
+    return not isinstance(value, Tensor) or bool(value.isfinite().all())
 
 
 class Run:
     """A run's folder, clock and progress bar.
 
     A checkpoint holds `parts`, each with a state_dict, and `state`, a namespace of plain values.
-    With --resume, both are restored in place.
+    With --resume, both are restored in place. `policy` gives what policy.pt holds, if anything yet.
     """
 
     def __init__(
-        self, args: argparse.Namespace, task: str, parts: dict[str, Any], state: argparse.Namespace
+        self, args: Namespace, task: str, parts: dict, state: Namespace, policy: Callable = dict
     ) -> None:
         stamp = datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]
         name = re.sub(r"[^\w-]", "-", f"{task}__{SCRIPT}__{args.seed}__{stamp}")
         self.folder = Path(args.resume or args.run_dir or f"runs/{name}")
         settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
         self.settings = json.loads(json.dumps(settings, default=str))  # as a resume will read them
-        self.parts, self.state, self.interrupted = parts, state, 0
+        self.args, self.parts, self.state, self.policy = args, parts, state, policy
         self.rows: list[dict[str, Any]] = []
+        self.columns: list[str] = []
         self.spent = dict.fromkeys(CLOCKS, 0.0)
-        if self.folder.is_file():
-            raise UsageError(f"{self.folder} is a file: name a folder")
-        held = {file.name for file in self.folder.glob("*")}
-        trained = held & {"checkpoint.pt", "policy.pt", "results.json"}
-        unused = "metrics.csv" in held and not (self.folder / "metrics.csv").stat().st_size
-        if not args.resume and (trained or (held & {"config.json", "metrics.csv"} and not unused)):
-            raise UsageError(f"{self.folder} holds a run: --resume it, or pick another --run-dir")
-        if args.resume and trained:  # a run that was killed before its first save starts afresh
+        self.started: dict[str, float] = {}  # empty while the clocks stand still
+        self.interrupted = 0  # by which signal
+        # A run that was killed before its first save starts afresh.
+        if args.resume and any((self.folder / name).exists() for name in TRAINED):
             self.restore(self.folder / "checkpoint.pt")
-        self.board: Any = self.open_board() if args.tensorboard else None
-        self.folder.mkdir(parents=True, exist_ok=True)
-        versions = {"python": sys.version.split()[0]} | {name: version(name) for name in PACKAGES}
-        save_file(self.folder / "config.json", {"settings": self.settings, "versions": versions})
-        with atomic(self.folder / "metrics.csv") as file:
-            file.write(self.csv_from(0))  # rows newer than the checkpoint will be played again
 
     def restore(self, path: Path) -> None:
         saved = load_file(path)
-        for key, value in saved["settings"].items():
+        for key, value in (OLD_SETTINGS | saved["settings"]).items():
             if key not in [*MAY_CHANGE, "tensorboard"] and self.settings.get(key, value) != value:
                 flag = "--" + key.replace("_", "-")
                 raise UsageError(f"{path} was trained with {flag} {value}: start anew to change it")
@@ -1460,6 +1510,84 @@ class Run:
             vars(self.state).update(saved["state"])
             self.rows, self.spent = saved["rows"], saved["clock"]
 
+    @contextmanager
+    def training(self, total: int, done: int) -> Iterator[None]:
+        """Holds the folder while the loop runs, and saves however that ends."""
+        with locked(self.folder), self.catching_signals():
+            self.begin(total, done)
+            try:
+                with self.bar, self.board or nullcontext():
+                    yield
+            except KeyboardInterrupt:
+                self.interrupted = self.interrupted or signal.SIGINT
+            except Exception as error:  # the task has gone wrong, but the learning so far has not
+                if self.rows and not isinstance(error, FloatingPointError):
+                    self.finish(early=True)
+                raise
+            self.finish(early=bool(self.interrupted))
+        if self.interrupted:
+            raise SystemExit(128 + self.interrupted)
+
+    def begin(self, total: int, done: int) -> None:
+        held = {file.name for file in self.folder.iterdir()}
+        if held & {*TRAINED, "metrics.csv"} and not self.args.resume:
+            raise UsageError(f"{self.folder} holds a run: --resume it, or pick another --run-dir")
+        if "config.json" in held:
+            load_file(self.folder / "config.json")  # which refuses somebody else's
+        self.board = self.open_board() if self.args.tensorboard else None
+        versions = {"python": sys.version.split()[0]} | {name: version(name) for name in PACKAGES}
+        save_file(self.folder / "config.json", {"settings": self.settings, "versions": versions})
+        self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
+        self.started = {name: now() for name, now in CLOCKS.items()}
+        self.saved_at = time.perf_counter()
+
+    def finish(self, early: bool) -> None:
+        self.spent, self.started = self.clock(), {}
+        self.save()
+        if early:
+            python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
+            words = [*python, Path(sys.argv[0]).as_posix(), "--resume", self.folder.as_posix()]
+            print(f"Saved. To go on: {shlex.join(words)}")
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Ctrl-C, SIGTERM and a closed terminal set `interrupted`, which ends the loop."""
+        stops, resend = [signal.SIGINT, signal.SIGTERM], signal.raise_signal
+        if sys.platform != "win32":
+            resend = partial(os.kill, os.getpid())  # which also wakes a loop that sleeps
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+                stops.append(signal.SIGHUP)
+        if threading.current_thread() is not threading.main_thread():
+            stops = []  # Python gives it no signals
+        self.alarm = threading.Timer(PATIENCE, resend, [signal.SIGINT])
+        before = {stop: signal.signal(stop, self.interrupt) for stop in stops}
+        try:
+            yield
+        finally:
+            self.alarm.cancel()
+            for stop, handler in before.items():
+                signal.signal(stop, handler)
+
+    def interrupt(self, signum: int, frame: object) -> None:
+        """A loop that is too busy to notice, as in a long check, is broken into by the alarm."""
+        if not self.interrupted:
+            self.interrupted, self.deadline = signum, time.perf_counter() + PATIENCE / 2
+            self.alarm.start()
+        elif self.started and time.perf_counter() > self.deadline:  # never in the last save
+            raise KeyboardInterrupt
+
+    def goes_on(self) -> bool:
+        """For each turn of the loop: shows progress, saves if that is due, and heeds a signal."""
+        self.bar.update(min(self.state.steps, self.bar.total) - self.bar.n)
+        if time.perf_counter() - self.saved_at > SAVE_EVERY and not self.interrupted:
+            self.save()
+        return not self.interrupted
+
+    def clock(self) -> dict[str, float]:
+        """Seconds of training so far, on the wall and on the CPU, over all resumes."""
+        running = {name: CLOCKS[name]() - then for name, then in self.started.items()}
+        return {name: spent + running.get(name, 0) for name, spent in self.spent.items()}
+
     def open_board(self) -> Any:
         try:
             from torch.utils.tensorboard import SummaryWriter
@@ -1467,99 +1595,56 @@ class Run:
             raise UsageError("--tensorboard needs its package: pip install tensorboard") from error
         return SummaryWriter(self.folder, purge_step=self.rows[-1]["step"] + 1 if self.rows else 0)
 
-    @contextmanager
-    def training(self, total: int, done: int) -> Iterator[None]:
-        """In here, Ctrl-C and SIGTERM only set `interrupted`, so that the loop can save first."""
-
-        def interrupt(signum: int, frame: object) -> None:
-            self.interrupted = signum
-
-        before = {stop: signal.signal(stop, interrupt) for stop in (signal.SIGINT, signal.SIGTERM)}
-        self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
-        self.started = {name: now() for name, now in CLOCKS.items()}
-        self.saved_at = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.spent, self.started = self.clock(), {}
-            self.bar.close()
-            if self.board:
-                self.board.close()
-            for stop, handler in before.items():
-                signal.signal(stop, handler)
-        self.draw_curves()
-        if self.interrupted:
-            self.say_how_to_resume()
-            raise SystemExit(128 + self.interrupted)
-
-    def say_how_to_resume(self) -> None:
-        python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
-        join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-        tqdm.write(f"Saved. To go on: {join([*python, sys.argv[0], '--resume', str(self.folder)])}")
-
-    def show_progress(self, step: int) -> None:
-        self.bar.update(min(step, self.bar.total) - self.bar.n)
-
-    def clock(self) -> dict[str, float]:
-        """Seconds of training so far, on the wall and on the CPU, over all resumes."""
-        running = {name: CLOCKS[name]() - then for name, then in self.started.items()}
-        return {name: spent + running.get(name, 0) for name, spent in self.spent.items()}
-
     def log(self, step: int, figures: dict[str, Any]) -> None:
-        """Add a row to metrics.csv. Every row has the same keys; None leaves a cell empty."""
-        row = {key: None if value is None else float(value) for key, value in figures.items()}
-        if not is_finite(row):
+        """Add a row to metrics.csv. An array counts as its mean, and None leaves a cell empty."""
+        array = partial(torch.as_tensor, dtype=torch.float64, device="cpu")
+        known = {key: array(x).mean().item() for key, x in figures.items() if x is not None}
+        if not all(math.isfinite(known[key]) for key in known if "loss" in key):
             raise FloatingPointError(f"the loss is not finite at step {step}")
-        clock = self.clock()
-        row["SPS"] = step / max(clock["train_seconds"], 1e-6)
-        self.rows.append({"step": step, **row, **clock})
-        with (self.folder / "metrics.csv").open("ab") as file:
-            file.write(self.csv_from(len(self.rows) - 1))
-        known = {key: value for key, value in row.items() if value is not None}
         self.bar.set_postfix(dict(list(known.items())[:1]), refresh=False)
-        self.show_progress(step)
+        clock = self.clock()
+        known["SPS"] = step / max(clock["train_seconds"], 1e-6)
+        self.rows.append({"step": step, **figures, **known, **clock})
+        self.write_metrics(whole=not self.rows[-1].keys() <= set(self.columns))
         if self.board:
             for key, value in known.items():
                 group = "losses" if "loss" in key or "q_values" in key else "charts"
                 self.board.add_scalar(f"{group}/{key}", value, step)
 
-    def csv_from(self, start: int) -> bytes:
-        header = [self.rows[0]] if self.rows and start == 0 else []
-        text = io.StringIO()
-        csv.writer(text).writerows([*header, *(row.values() for row in self.rows[start:])])
-        return text.getvalue().encode()
+    def write_metrics(self, whole: bool) -> None:
+        """Append the last row, or write all the rows under a header that has every key so far."""
+        path = self.folder / "metrics.csv"
+        with path.open("w" if whole else "a", encoding="utf-8", newline="") as file:
+            if whole:
+                keys = dict.fromkeys(key for row in self.rows for key in row)
+                self.columns = sorted(keys, key=lambda key: key in ("SPS", *CLOCKS))  # those last
+                csv.writer(file).writerow(self.columns)
+            csv.DictWriter(file, self.columns).writerows(self.rows if whole else self.rows[-1:])
 
-    @property
-    def save_due(self) -> bool:
-        return time.perf_counter() - self.saved_at > SAVE_EVERY
-
-    def save(self, policy: dict[str, Any] | None) -> None:
-        """Write checkpoint.pt, and policy.pt if there is a policy yet."""
+    def save(self) -> None:
         parts = {name: part.state_dict() for name, part in self.parts.items()}
         if not is_finite(parts):
             raise FloatingPointError("the weights are not finite")
         progress = {"state": vars(self.state), "rows": self.rows, "clock": self.clock()}
         settings = {"settings": self.settings}
         save_file(self.folder / "checkpoint.pt", settings | progress | {"parts": parts})
-        if policy is not None:
+        if policy := self.policy():
             save_file(self.folder / "policy.pt", settings | policy)
         (self.folder / "results.json").unlink(missing_ok=True)  # it scored an older policy
-        if self.save_due:
-            self.draw_curves()
+        self.write_metrics(whole=True)
+        self.draw_curves()
         self.saved_at = time.perf_counter()
 
     def draw_curves(self) -> None:
-        """Where rows have a `fold`, each fold is a new agent, so the lines break between them."""
+        from matplotlib.figure import Figure  # here, so that training starts sooner
+
         figure = Figure(figsize=(12, 3.6))
         figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15, wspace=0.25)
-        columns = self.rows[0] if self.rows else {}
         panels = {"return": "Return", "loss": "Loss", "q_values": "Q-values"}
         for axes, (word, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-            for key in (key for key in columns if word in key):
-                rows = [row for row in self.rows if row[key] is not None]
-                points = np.reshape([(row["step"], row[key]) for row in rows], (-1, 2))
-                gaps = np.flatnonzero(np.diff([row.get("fold", 0) for row in rows])) + 1
-                axes.plot(*np.insert(points, gaps, np.nan, axis=0).T, ".-", ms=3, lw=1, label=key)
+            for key in (key for key in self.columns if word in key):
+                points = [(row["step"], row[key]) for row in self.rows if row.get(key) is not None]
+                axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
                 axes.legend(fontsize=8)
             axes.set(title=title, xlabel="step")
             axes.ticklabel_format(axis="x", scilimits=(0, 4))
@@ -1568,17 +1653,34 @@ class Run:
             figure.savefig(file, format="png")
 
 
+class Console:
+    """An output stream that may go away, as a pipe or a terminal does, and take no run with it."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> None:
+        encoding = self.stream.encoding or "utf-8"  # any console can then print any path
+        try:
+            self.stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            self.stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Turn the failures that a user can mend into one line and an exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # any console can then print any path
-    atexit.register(gc.freeze)  # or Python spends a last second collecting torch's objects
+    stdout, stderr = Console(sys.stdout), Console(sys.stderr)
     try:
-        yield
+        with redirect_stdout(stdout), redirect_stderr(stderr):  # type: ignore[type-var]
+            yield
     except (UsageError, OSError, MemoryError) as error:
         full = "out of memory: lower --buffer-size or --batch-size"
-        print(f"error: {full if isinstance(error, MemoryError) else error}", file=sys.stderr)
+        print(f"error: {full if isinstance(error, MemoryError) else error}", file=stderr)
         raise SystemExit(2) from None
     except FloatingPointError as error:
         mend = "any earlier checkpoint is untouched; try a lower --learning-rate"
@@ -1593,15 +1695,17 @@ def main(argv: list[str] | None = None) -> None:
         torch.set_num_threads(1)  # the other cores are the game's
         if args.calibrate is not None:
             return calibrate(args, Path("calibration.png"))
+        seed_all(args.seed)
         with open_game(args) as game:
             env = BossFight(game, args)
             folder, totals = (Path(args.evaluate), {}) if args.evaluate else train(args, env)
-            env.folder = folder
+            seed_all(args.seed + 2**31)  # past every training seed
             if args.practice:
-                env.game = open_arena(args, stream=1)
-            results = evaluate(env, load_policy(folder), args.eval_episodes) | totals
-        if not args.evaluate:
-            save_file(folder / "results.json", results)
+                env = BossFight(open_arena(args, stream=1), args)
+            with nullcontext() if args.evaluate else locked(folder), env.serving(folder):
+                results = evaluate(env, load_policy(folder), args.eval_episodes) | totals
+                if not args.evaluate:
+                    save_file(folder / "results.json", results)
         for name, value in results.items():
             print(f"{name:<20}{round(value, 2):>12,}")
         if args.capture_video:
@@ -1611,3 +1715,4 @@ def main(argv: list[str] | None = None) -> None:
 
 if __name__ == "__main__":
     main()
+    gc.freeze()  # or Python spends a last second collecting torch's objects
