@@ -10,16 +10,17 @@
 #     "tqdm>=4.70",
 # ]
 # ///
-"""Double DQN with n-step returns on vectorised Gymnasium environments.
+"""Double DQN with n-step returns, and one setting for Gymnasium's tasks with discrete actions.
 
     python dqn_cartpole.py                                  # solves CartPole-v1 in seconds
-    python dqn_cartpole.py --num-envs 16 --n-step 3 --tensorboard
+    python dqn_cartpole.py --env-id LunarLander-v3          # about a minute; pip install box2d
     python dqn_cartpole.py --evaluate runs/NAME --capture-video
 
-Papers: DQN (Mnih et al. 2015), double targets (van Hasselt et al. 2016), n-step returns
-(Sutton and Barto 2018, chapter 7).
+Papers: DQN (Mnih et al. 2015), double targets (van Hasselt et al. 2016), returns that stop at
+exploration (Watkins 1989), random actions that last (Dabney et al. 2021).
 
-To change it, start at `QNetwork` (the model), `td_target` (the rule) or `update` (the loss).
+To change it, start at `QNetwork` (the model), `td_target` (the rule), `update` (the loss) or
+`make_envs` (the task).
 """
 
 from __future__ import annotations
@@ -27,7 +28,9 @@ from __future__ import annotations
 import argparse
 import copy
 import csv
+import dataclasses
 import gc
+import importlib
 import json
 import math
 import os
@@ -53,6 +56,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 import torch.nn.functional as F
+from gymnasium.envs import registration
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -66,28 +70,36 @@ VALUE_SCALE = 10  # on the network's output, so that Adam's small steps soon rea
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = Parser(description=__doc__)
-    count, share = number(int, 1), number(float, 0, 1)
+    count, share, rate = number(int, 1), number(float, 0, 1), number(float, 1e-12)
+    switch = argparse.BooleanOptionalAction
 
     flag = parser.add_argument_group("task").add_argument
-    flag("--env-id", default="CartPole-v1", help="flat observations and discrete actions")
+    flag("--env-id", default="CartPole-v1", help="ID or module:ID, with discrete actions")
+    flag("--env-kwargs", action=Keywords, nargs="+", default={}, help="KEY=VALUE ..., or JSON")
     flag("--max-episode-steps", type=count, help="time limit, in place of the environment's own")
-    flag("--total-timesteps", type=count, default=400_000, help="budget, over all environments")
+    flag("--total-timesteps", type=count, default=160_000, help="budget, over all environments")
     flag("--target-return", type=number(float), help="stop here; on CartPole, its time limit")
-    flag("--check-every", type=count, default=5120, help="steps between greedy checks")
+    flag("--check-every", type=count, default=16_000, help="steps between greedy checks")
+    flag("--check-episodes", type=count, default=10, help="in a check; 50 if there is a target")
+    flag("--eval-episodes", type=count, default=FINAL_EPISODES, help="behind the final score")
 
-    flag = parser.add_argument_group("learning").add_argument
-    flag("--num-envs", type=count, default=128, help="environments stepped together")
-    flag("--hidden-size", type=count, default=64, help="width of the two hidden layers")
-    flag("--learning-rate", type=number(float, 1e-12), default=0.01, help="of Adam")
-    flag("--buffer-size", type=count, default=20_000, help="transitions in replay")
+    flag = parser.add_argument_group("learning", "CartPole alone differs: see QUICK").add_argument
+    flag("--num-envs", type=count, default=64, help="environments stepped together")
+    flag("--hidden-size", type=count, default=128, help="width of the two hidden layers")
+    flag("--learning-rate", type=rate, default=0.004, help="of Adam, at the start")
+    flag("--end-rate", type=share, default=0.03, help="share of that rate left at the end")
+    flag("--buffer-size", type=count, default=100_000, help="transitions in replay")
     flag("--batch-size", type=count, default=256, help="transitions in an update")
     flag("--gamma", type=share, default=0.995, help="discount")
     flag("--n-step", type=count, default=8, help="rewards in a target before it bootstraps")
-    flag("--tau", type=share, default=0.7, help="how far the target network moves per update")
-    flag("--start-e", type=share, default=1.0, help="first exploration rate")
-    flag("--end-e", type=share, default=0.15, help="last exploration rate")
-    flag("--exploration-fraction", type=share, default=0.02, help="of the budget, to reach end-e")
-    flag("--explore-repeat", type=count, default=1, help="steps before a random action changes")
+    flag("--cut-returns", action=switch, default=True, help="bootstrap before a random action")
+    flag("--reward-unit", type=rate, help="rewards are divided by this; None measures it")
+    flag("--tau", type=share, default=0.4, help="how far the target network moves per update")
+    flag("--start-e", type=share, default=1.0, help="first share of actions that are random")
+    flag("--end-e", type=share, default=0.07, help="last share of actions that are random")
+    flag("--exploration-fraction", type=share, default=0.2, help="of the budget, to reach end-e")
+    flag("--explore-repeat", type=count, help="steps before a random action changes; None varies")
+    flag("--masks", action=switch, default=True, help='heed info["action_mask"]')
     flag("--learning-starts", type=number(int, 0), default=2000, help="steps before any update")
     flag("--updates", type=count, default=1, help="updates in each round of learning")
 
@@ -99,19 +111,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag = parser.add_run_flags()
     flag("--render", action="store_true", help="show each new best policy, and the result")
     flag("--capture-video", action="store_true", help="write policy.gif")
-
-    args = parser.parse_run(argv)
-    if args.total_timesteps <= args.learning_starts + args.n_step * args.num_envs:
-        parser.error("the budget ends before learning starts: raise --total-timesteps")
-    if args.buffer_size < max(args.batch_size, args.num_envs):
-        parser.error("--buffer-size must be at least --batch-size and --num-envs")
-    if args.start_e < args.end_e:
-        parser.error(f"exploration only falls: --start-e must be at least --end-e ({args.end_e})")
-    if args.selective_replay and args.num_envs > 1:
-        parser.error("--selective-replay follows one episode at a time: add --num-envs 1")
-    if args.shape_reward and "CartPole" not in args.env_id:
-        parser.error(f"--shape-reward is for CartPole only: leave it out for {args.env_id}")
-    return args
+    return check_flags(parser.parse_run(argv, task_defaults))
 
 
 # ---- Network -------------------------------------------------------------------------------------
@@ -140,17 +140,18 @@ class QNetwork(nn.Module):
         return VALUE_SCALE * self.head(self.body((obs - self.obs_mean) / self.obs_std))
 
     def standardise_on(self, obs: Tensor) -> None:
-        """Give every input the same spread: raw, the pole's angle is drowned by its speed."""
-        std = obs.std(dim=0, correction=0)
-        self.obs_mean.copy_(obs.mean(dim=0))
-        self.obs_std.copy_(torch.where(std > 1e-6, std, 1))
+        """Give every input the same spread. Flags stay 0 and 1, or a rare one would be huge."""
+        mean, std = obs.mean(dim=0), obs.std(dim=0, correction=0)
+        is_flag = ((obs == 0) | (obs == 1)).all(dim=0)
+        self.obs_mean.copy_(torch.where(is_flag, 0, mean))
+        self.obs_std.copy_(torch.where(is_flag | (std <= 1e-6 * mean.abs()), 1, std))
 
 
-@torch.no_grad()
-def greedy(network: QNetwork, obs: np.ndarray) -> np.ndarray:
+@torch.inference_mode()
+def greedy(network: nn.Module, obs: np.ndarray, mask: Any = True) -> np.ndarray:
     device = next(network.parameters()).device
     values = network(torch.as_tensor(obs, dtype=torch.float32, device=device))
-    return values.argmax(dim=1).cpu().numpy()
+    return np.where(mask, values.cpu().numpy(), -np.inf).argmax(axis=1)
 
 
 # ---- Replay --------------------------------------------------------------------------------------
@@ -166,6 +167,8 @@ class Step(NamedTuple):
     terminated: np.ndarray
     done: np.ndarray  # terminated, or cut by the time limit
     keep: np.ndarray  # False for rows that must stay out of replay
+    next_mask: np.ndarray = np.array(True)  # the actions that are legal in next_obs
+    strayed: np.ndarray = np.array(False)  # the action was not the greedy one
 
 
 class Batch(NamedTuple):
@@ -174,15 +177,16 @@ class Batch(NamedTuple):
     reward: Tensor  # the discounted sum of up to n rewards
     next_obs: Tensor  # the observation after the last of them
     discount: Tensor  # what the value of next_obs counts for
+    next_mask: Tensor = torch.tensor(True)
 
 
 class ReplayBuffer:
     """A ring of n-step transitions. A step goes in once the n - 1 after it are known."""
 
-    def __init__(self, size: int, obs_size: int, n_step: int, gamma: float) -> None:
-        obs, scalar = np.zeros((size, obs_size), np.float32), np.zeros(size, np.float32)
-        action = np.zeros(size, np.int64)
-        self.columns: list[np.ndarray] = [obs, action, scalar, obs.copy(), scalar.copy()]
+    def __init__(self, size: int, obs_size: int, n_step: int, gamma: float, actions: int = 1):
+        obs, scalar = partial(np.zeros, (size, obs_size), "f4"), partial(np.zeros, size, "f4")
+        action, mask = np.zeros(size, np.int64), np.ones((size, actions), bool)
+        self.columns: list[np.ndarray] = [obs(), action, scalar(), obs(), scalar(), mask]
         self.window: deque[Step] = deque(maxlen=n_step)
         self.size, self.gamma, self.added = size, gamma, 0
 
@@ -193,19 +197,23 @@ class ReplayBuffer:
         self.window.append(step)
         if len(self.window) != self.window.maxlen:
             return
-        # Fold the window from its end. Where an episode ended, forget all that came after.
-        reward, discount, next_obs = np.zeros(1), np.ones(1), step.next_obs
+        # Fold the window from its end. Forget all that came after an episode's end, and all from a
+        # random action on, which says nothing of what the greedy policy would have earned.
+        reward, discount, cut = np.zeros(1), np.ones(1), np.array(False)
+        next_obs, mask = step.next_obs, step.next_mask
         for later in reversed(self.window):
-            reward = later.reward + self.gamma * np.where(later.done, 0, reward)
-            discount = self.gamma * np.where(later.done, ~later.terminated, discount)
-            next_obs = np.where(later.done[:, None], later.next_obs, next_obs)
+            last, cut = later.done | cut, later.strayed
+            reward = later.reward + self.gamma * np.where(last, 0, reward)
+            discount = self.gamma * np.where(last, ~later.terminated, discount)
+            next_obs = np.where(last[:, None], later.next_obs, next_obs)
+            mask = np.where(last[:, None], later.next_mask, mask)
         first = self.window[0]
-        fields = first.obs, first.action, reward, next_obs, discount
+        fields = first.obs, first.action, reward, next_obs, discount, mask
         self.store([field[first.keep] for field in fields])
 
     def store(self, fields: list[np.ndarray]) -> None:
         rows = (self.added + np.arange(len(fields[0]))) % self.size
-        for column, field in zip(self.columns, fields, strict=True):
+        for column, field in zip(self.columns, fields, strict=False):  # old runs have no mask
             column[rows] = field
         self.added += len(rows)
 
@@ -213,22 +221,18 @@ class ReplayBuffer:
         rows = rng.integers(len(self), size=count)
         return Batch(*(torch.from_numpy(column[rows]).to(device) for column in self.columns))
 
+    def reward_size(self) -> float | None:
+        """The mean size of the rewards that are not 0, once there are any."""
+        rewards = self.columns[2][: len(self)]
+        return float(np.abs(rewards[rewards != 0]).mean()) if rewards.any() else None
+
     def state_dict(self) -> dict[str, Tensor]:
         oldest_first = np.arange(self.added - len(self), self.added) % self.size
         fields = (torch.from_numpy(column[oldest_first]) for column in self.columns)
         return dict(zip(Batch._fields, fields, strict=True))
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.store([state[name].numpy() for name in Batch._fields])
-
-
-def select_steps(episode: list[Step], rng: np.random.Generator) -> list[Step]:
-    """Selective replay: the last 3 steps, about sqrt(length) at random, and those near a cost."""
-    keep = rng.random(len(episode)) < len(episode) ** -0.5
-    costly = np.concatenate([step.reward for step in episode]) < 1
-    keep |= costly | np.append(costly[1:], False)
-    keep[-3:] = True
-    return [step._replace(keep=step.keep & k) for step, k in zip(episode, keep, strict=True)]
+        self.store([column.numpy() for column in state.values()])
 
 
 # ---- Learning ------------------------------------------------------------------------------------
@@ -236,8 +240,9 @@ def select_steps(episode: list[Step], rng: np.random.Generator) -> list[Step]:
 
 @torch.no_grad()
 def td_target(batch: Batch, online: QNetwork, target: QNetwork) -> Tensor:
-    """Double DQN: the online network picks the action, the target network values it."""
-    best = online(batch.next_obs).argmax(dim=1, keepdim=True)  # (batch, 1)
+    """Double DQN: the online network picks a legal action, the target network values it."""
+    legal_values = torch.where(batch.next_mask, online(batch.next_obs), -math.inf)
+    best = legal_values.argmax(dim=1, keepdim=True)  # (batch, 1)
     # discount is 0 after a termination but not after a time limit, where the state lives on.
     return batch.reward + batch.discount * target(batch.next_obs).gather(1, best).squeeze(1)
 
@@ -261,104 +266,147 @@ def update(
     return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
 
 
+class Explorer:
+    """Epsilon-greedy, with random actions that last: long pushes find what jitter never does."""
+
+    LONGEST, MEAN = 100, 3.8  # steps, of lengths drawn from Zipf(2)
+
+    def __init__(self, num_envs: int, repeat: int | None, rng: np.random.Generator) -> None:
+        self.action, self.steps_left = np.zeros((2, num_envs), int)
+        self.repeat, self.rng, self.turns = repeat, rng, 0
+
+    def __call__(self, best: np.ndarray, mask: np.ndarray, epsilon: float) -> np.ndarray:
+        coin = self.rng.random(len(best))
+        if self.repeat:  # 1 is plain epsilon-greedy
+            explore, new = coin < epsilon, np.full(len(best), self.turns % self.repeat == 0)
+            self.turns += 1
+        else:
+            chance = epsilon / (epsilon + (1 - epsilon) * self.MEAN)  # so that epsilon is the share
+            new = (self.steps_left == 0) & (coin < chance)
+            self.steps_left[new] = self.rng.zipf(2, new.sum()).clip(max=self.LONGEST)
+            explore = self.steps_left > 0
+            self.steps_left -= explore
+        self.action[new] = self.rng.integers(mask.shape[1], size=new.sum())
+        illegal = ~mask[np.arange(len(best)), self.action]
+        self.action[illegal] = (self.rng.random(mask[illegal].shape) + mask[illegal]).argmax(axis=1)
+        return np.where(explore, self.action, best)
+
+
 def train(args: Namespace) -> tuple[Path, dict[str, Any]]:
-    obs_size, num_actions, first_action = inspect_env(args)
-    device = pick_device(args.device, auto="cpu")  # a network this small is fastest there
     seed_all(args.seed)
-    shape = [obs_size, num_actions, args.hidden_size]
-    online = QNetwork(*shape).to(device).eval()
+    envs, check_envs = Envs(args, args.num_envs), Envs(args, args.check_episodes)
+    device = pick_device(args.device, auto="cpu")  # a network this small is fastest there
+    obs_size, num_actions = envs.obs_size, envs.num_actions
+    online = QNetwork(obs_size, num_actions, args.hidden_size).to(device).eval()
     target, best = copy.deepcopy(online), copy.deepcopy(online)
     optimizer = torch.optim.Adam(online.parameters(), args.learning_rate, fused=True)
-    replay = ReplayBuffer(args.buffer_size, obs_size, args.n_step, args.gamma)
+    replay = ReplayBuffer(args.buffer_size, obs_size, args.n_step, args.gamma, num_actions)
     parts = {"online": online, "target": target, "best": best, "adam": optimizer, "replay": replay}
-    state = Namespace(steps=0, updates=0, epsilon=args.start_e, best_return=None)
-    run = Run(args, args.env_id, parts, state, partial(describe_policy, best, shape, first_action))
+    state = Namespace(steps=0, updates=0, epsilon=args.start_e, best_return=None, unit=None)
+    run = Run(args, args.env_id, parts, state, partial(describe_policy, args, envs, best))
 
     rng = np.random.default_rng([args.seed, state.steps])
-    envs, check_envs = make_envs(args, args.num_envs), make_envs(args, CHECK_EPISODES)
-    obs, _ = envs.reset(seed=int(rng.integers(2**31)))
-    resetting, returns = np.zeros(args.num_envs, bool), np.zeros(args.num_envs)
-    random_action = np.zeros(args.num_envs, int)
-    recent: deque[tuple[float, bool]] = deque(maxlen=100)  # episodes: (return, completed)
-    episode: list[Step] = []
+    explorer, recipes = Explorer(args.num_envs, args.explore_repeat, rng), Recipes(args, rng)
+    envs.reset(seed=int(rng.integers(2**31)))
     losses: dict[str, Any] = {"td_loss": None, "q_values": None}
     exploring_steps = max(args.exploration_fraction * args.total_timesteps, 1)
     epsilon_drop = (args.start_e - args.end_e) * args.num_envs / exploring_steps
 
-    def finished() -> bool:
-        if state.steps >= args.total_timesteps:
-            return True
-        if state.updates == 0 or state.best_return is None or args.target_return is None:
-            return False
-        return state.best_return >= args.target_return
-
-    if finished():
-        print("This run has met its --target-return or --total-timesteps: raise it to go on.")
     with run.training(args.total_timesteps, state.steps):
-        while not finished() and run.goes_on():
+        while not finished(args, state) and run.goes_on():
             # Act.
-            explore = rng.random(args.num_envs) < state.epsilon
-            if state.steps // args.num_envs % args.explore_repeat == 0:
-                random_action = rng.integers(num_actions, size=args.num_envs)
-            action = np.where(explore, random_action, greedy(online, obs))
-            next_obs, reward, terminated, truncated, _ = envs.step(action + first_action)
-            done = terminated | truncated
+            best_action = greedy(online, envs.obs, envs.mask)
+            step = envs.step(explorer(best_action, envs.mask, state.epsilon))
+            step = step._replace(strayed=(step.action != best_action) & args.cut_returns)
             state.steps += args.num_envs
             state.epsilon = max(state.epsilon - epsilon_drop, args.end_e)
-            returns += reward
-            recent.extend(zip(returns[done], ~terminated[done], strict=True))
-            returns[done] = 0
 
-            # Remember. The step after an episode's end only resets it, and is no transition.
-            if args.shape_reward:
-                reward = shaped_reward(next_obs, terminated)
-            step = Step(obs, action, reward, next_obs, terminated, done, keep=~resetting)
-            obs, resetting = next_obs, done
-            if not args.selective_replay:
-                replay.add(step)
-            else:
-                episode.append(step)
-                if done[0]:
-                    for selected in select_steps(episode, rng):
-                        replay.add(selected)
-                    episode.clear()
+            # Remember.
+            for kept in recipes.steps_to_store(step):
+                replay.add(kept)
 
-            # Learn.
+            # Learn. The first data set the scale of inputs and rewards, so that any units will do.
             if state.steps > args.learning_starts and len(replay) > 0:
                 if state.updates == 0 and hasattr(online, "standardise_on"):
                     online.standardise_on(replay.sample(4096, rng, device).obs)
                     target.load_state_dict(online.state_dict())
-                rounds = done.sum() if args.update_after == "episode" else 1
-                for _ in range(rounds * args.updates):
+                state.unit = state.unit or args.reward_unit or replay.reward_size()
+                decay = (1 - args.end_rate) * min(state.steps / args.total_timesteps, 1)
+                optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - decay)
+                for _ in range(recipes.updates_after(step)):
                     batch = replay.sample(args.batch_size, rng, device)
+                    batch = batch._replace(reward=batch.reward / (state.unit or 1))
                     losses = update(batch, online, target, optimizer, args.tau)
                     state.updates += 1
 
             # Check the greedy policy and keep the best, because DQN can unlearn what it had.
             # The target network plays: as a running mean of the online one, it is the steadier.
-            if state.steps % args.check_every < args.num_envs or finished():
-                score, _ = play(target, check_envs, seed=int(rng.integers(2**31)))
-                if state.best_return is None or score > state.best_return:
-                    state.best_return = score
+            if state.steps % args.check_every < args.num_envs or finished(args, state):
+                returns, _ = play(target, check_envs, seed=int(rng.integers(2**31)))
+                if worth_keeping(args, returns, state.best_return):
+                    state.best_return = float(np.mean(returns))
                     best.load_state_dict(target.state_dict())
-                    if args.render:
-                        watch(args, lambda obs: greedy(best, obs[None])[0] + first_action, "human")
-                mean_return, completed = np.mean(recent, axis=0) if recent else (None, None)
-                row = {"greedy_return": score, "episodic_return": mean_return, **losses}
+                    recipes.show(best)
+                episodic, completed = np.mean(envs.recent, axis=0) if envs.recent else (None, None)
+                row = {"greedy_return": returns, "episodic_return": episodic, **losses}
                 run.log(state.steps, row | {"completed": completed, "epsilon": state.epsilon})
 
-    if state.updates == 0:
-        raise UsageError("no episode ended, so nothing was learnt: raise --total-timesteps")
-    totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
-    return run.folder, {"best_check_return": state.best_return, **totals}
+    return run.folder, summarise(args, run)
 
 
-# ---- Environment ---------------------------------------------------------------------------------
+def finished(args: Namespace, state: Namespace) -> bool:
+    can_pass = state.updates > 0 and None not in (state.best_return, args.target_return)
+    passed = can_pass and state.best_return >= args.target_return
+    return passed or state.steps >= args.total_timesteps
+
+
+def worth_keeping(args: Namespace, returns: np.ndarray, best_return: float | None) -> bool:
+    """Where the rate falls, a later policy tends to be better, so it wins unless clearly worse."""
+    if best_return is None or np.mean(returns) > best_return:
+        return True
+    noise = 2 * np.std(returns) / math.sqrt(args.check_episodes)
+    return args.end_rate < 1 and np.mean(returns) + noise >= best_return
+
+
+# ---- Task ----------------------------------------------------------------------------------------
+
+# The one exception to the general setting, which takes a minute where this takes seconds.
+QUICK = {
+    "total_timesteps": 400_000,
+    "check_every": 5120,
+    "num_envs": 128,
+    "hidden_size": 64,
+    "learning_rate": 0.01,
+    "end_rate": 1.0,
+    "buffer_size": 20_000,
+    "cut_returns": False,
+    "reward_unit": 1.0,
+    "tau": 0.7,
+    "end_e": 0.15,
+    "exploration_fraction": 0.02,
+    "explore_repeat": 1,
+}
+
+
+def task_defaults(args: Namespace) -> dict[str, Any]:
+    """The defaults that depend on the task. Without any time limit, a check might never end."""
+    limit = args.max_episode_steps or find_spec(args).max_episode_steps or 10_000
+    defaults: dict[str, Any] = {"max_episode_steps": limit}
+    if "CartPole" in args.env_id:
+        defaults |= QUICK | {"target_return": float(limit), "check_episodes": CHECK_EPISODES}
+    if args.target_return is not None:
+        defaults["check_episodes"] = CHECK_EPISODES  # fewer would pass by luck
+    return defaults
 
 
 def make_envs(args: Namespace, count: int) -> gym.vector.VectorEnv:
-    """Environments that reset on the step after an episode ends, as Gymnasium's do by default."""
-    return gym.make_vec(args.env_id, count, max_episode_steps=args.max_episode_steps)
+    """Wrap the result in any of `gym.wrappers.vector` to change what the agent sees or earns."""
+    spec = dataclasses.replace(find_spec(args), max_episode_steps=None)
+    make = partial(gym.make_vec, spec, count, **args.env_kwargs)
+    try:
+        return make(max_episode_steps=args.max_episode_steps)
+    except TypeError:  # a vector environment that takes no time limit: Envs keeps it
+        return make()
 
 
 def shaped_reward(next_obs: np.ndarray, terminated: np.ndarray) -> np.ndarray:
@@ -368,32 +416,42 @@ def shaped_reward(next_obs: np.ndarray, terminated: np.ndarray) -> np.ndarray:
     return np.where(terminated, -3.0, 1 - cost)
 
 
+def select_steps(episode: list[Step], rng: np.random.Generator) -> list[Step]:
+    """Selective replay: the last 3 steps, about sqrt(length) at random, and those near a cost."""
+    keep = rng.random(len(episode)) < len(episode) ** -0.5
+    costly = np.concatenate([step.reward for step in episode]) < 1
+    keep |= costly | np.append(costly[1:], False)
+    keep[-3:] = True
+    return [step._replace(keep=step.keep & k) for step, k in zip(episode, keep, strict=True)]
+
+
 # ---- Evaluation ----------------------------------------------------------------------------------
 
 
-def play(network: QNetwork, envs: gym.vector.VectorEnv, seed: int) -> tuple[float, float]:
-    """One greedy episode in each environment: the mean return, and the share that lasted."""
-    assert isinstance(envs.single_action_space, gym.spaces.Discrete)
-    first_action = envs.single_action_space.start
-    obs, _ = envs.reset(seed=seed)
-    returns, playing = np.zeros(envs.num_envs), np.ones(envs.num_envs, bool)
-    completed = np.zeros(envs.num_envs, bool)
+def play(network: nn.Module, envs: Envs, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """One greedy episode in each environment: its return, and whether it reached the time limit."""
+    envs.reset(seed)
+    returns, completed = np.zeros(envs.count), np.zeros(envs.count, bool)
+    playing = np.ones(envs.count, bool)
     while playing.any():
-        obs, reward, terminated, truncated, _ = envs.step(greedy(network, obs) + first_action)
-        returns += reward * playing
-        completed |= playing & truncated & ~terminated
-        playing &= ~(terminated | truncated)
-    return float(returns.mean()), float(completed.mean())
+        step = envs.step(greedy(network, envs.obs, envs.mask))
+        returns += step.reward * playing
+        completed |= playing & step.done & ~step.terminated
+        playing &= ~step.done
+    return returns, completed
 
 
 def evaluate(args: Namespace, folder: Path) -> dict[str, Any]:
+    seed_all(args.seed)
     network, saved = load_network(folder)
-    if list(inspect_env(args)[:2]) != saved["shape"][:2]:
+    envs, episodes = Envs(args, min(args.eval_episodes, FINAL_EPISODES)), args.eval_episodes
+    if [envs.obs_size, envs.num_actions] != saved["shape"][:2]:
         raise UsageError(f"{args.env_id} has other observations or actions than this policy knows")
     # Training and its checks take seeds below 2**31, so these episodes are new to the policy.
-    seed = 2**31 + args.seed * FINAL_EPISODES
-    score, completed = play(network, make_envs(args, FINAL_EPISODES), seed)
-    return {"eval_return": score, "eval_completed": completed, "eval_episodes": FINAL_EPISODES}
+    first = 2**31 + args.seed * episodes
+    rounds = [play(network, envs, first + played) for played in range(0, episodes, envs.count)]
+    score, completed = np.hstack(rounds)[:, :episodes].mean(axis=1).tolist()
+    return {"eval_return": score, "eval_completed": completed, "eval_episodes": episodes}
 
 
 # ==== Nothing below this line needs reading in order to change what is above it ===================
@@ -401,50 +459,209 @@ def evaluate(args: Namespace, folder: Path) -> dict[str, Any]:
 SCRIPT = "dqn_cartpole"
 PACKAGES = ["torch", "numpy", "gymnasium"]  # their versions go into config.json
 SAVE_EVERY = 30  # seconds
-OLD_SETTINGS: dict[str, Any] = {}  # for a run that is older than a flag: the value that it had then
+# For a run that is older than a flag: the value that gives what it did then.
+OLD_SETTINGS = {key: QUICK[key] for key in ("end_rate", "cut_returns", "reward_unit")}
+OLD_SETTINGS |= {"masks": False, "check_episodes": CHECK_EPISODES}
 
 
-def describe_policy(network: nn.Module, shape: list[int], first_action: int) -> dict[str, Any]:
-    return {"shape": shape, "first_action": first_action, "q": network.state_dict()}
+class Keywords(argparse.Action):
+    """Adds KEY=VALUE words or JSON objects to the dict so far, which may be a saved run's."""
+
+    def __call__(self, parser: Any, args: Any, words: Any, flag: str | None = None) -> None:
+        python = {"True": "true", "False": "false", "None": "null"}
+        for word in words:
+            key, equals, value = word.partition("=")
+            with suppress(ValueError):  # or else it is plain text
+                value = json.loads(python.get(value, value))
+            try:
+                given = {key: value} if equals and key.isidentifier() else {**json.loads(word)}
+                json.dumps(given, allow_nan=False)  # as config.json must
+            except (ValueError, TypeError):
+                parser.error(f"{flag} {word} is neither KEY=VALUE nor a JSON object")
+            setattr(args, self.dest, getattr(args, self.dest) | given)
 
 
-def inspect_env(args: Namespace) -> tuple[int, int, int]:
-    """Refuse what DQN cannot play, and fill in the settings that depend on the environment.
+def check_flags(args: Namespace) -> Namespace:
+    if args.total_timesteps <= args.learning_starts + args.n_step * args.num_envs:
+        raise UsageError("the budget ends before learning starts: raise --total-timesteps")
+    if args.buffer_size < max(args.batch_size, args.num_envs):
+        raise UsageError("--buffer-size must be at least --batch-size and --num-envs")
+    if args.start_e < args.end_e:
+        raise UsageError(f"exploration only falls: raise --start-e to --end-e ({args.end_e})")
+    if args.selective_replay and args.num_envs > 1:
+        raise UsageError("--selective-replay follows one episode at a time: add --num-envs 1")
+    if args.shape_reward and "CartPole" not in args.env_id:
+        raise UsageError(f"--shape-reward is for CartPole only: leave it out for {args.env_id}")
+    if "max_episode_steps" in args.env_kwargs:
+        raise UsageError("the time limit has a flag of its own: use --max-episode-steps")
+    return args
 
-    Returns the size of an observation, the number of actions, and the first action's number.
-    """
+
+class Recipes:
+    """What the rarer flags do to the loop. Without them: store each step, and update after it."""
+
+    def __init__(self, args: Namespace, rng: np.random.Generator) -> None:
+        self.args, self.rng = args, rng
+        self.episode: list[Step] = []
+
+    def steps_to_store(self, step: Step) -> list[Step]:
+        if self.args.shape_reward:
+            step = step._replace(reward=shaped_reward(step.next_obs, step.terminated))
+        if not self.args.selective_replay:
+            return [step]
+        self.episode.append(step)
+        if not step.done[0]:
+            return []
+        episode, self.episode = self.episode, []
+        return select_steps(episode, self.rng)
+
+    def updates_after(self, step: Step) -> int:
+        rounds = step.done.sum() if self.args.update_after == "episode" else 1
+        return rounds * self.args.updates
+
+    def show(self, network: nn.Module) -> None:
+        if self.args.render:
+            watch(self.args, network, "human")
+
+
+# ---- Environments of every kind, made alike ------------------------------------------------------
+
+
+@contextmanager
+def making(args: Namespace) -> Iterator[None]:
     try:
-        env = gym.make(args.env_id)
-    except (gym.error.Error, ImportError, ValueError) as error:
-        raise UsageError(f"cannot make --env-id {args.env_id}: {error}") from error
-    observations, actions = env.observation_space, env.action_space
-    env.close()
-    if not isinstance(actions, gym.spaces.Discrete):
-        kind = type(actions).__name__
-        raise UsageError(f"DQN needs discrete actions, but those of {args.env_id} are a {kind}")
-    if observations.shape is None or len(observations.shape) != 1:
-        kind = f"{type(observations).__name__} of shape {observations.shape}"
-        raise UsageError(f"observations must be flat vectors, but {args.env_id} gives a {kind}")
-    if (args.render or args.capture_video) and "rgb_array" not in env.metadata["render_modes"]:
-        raise UsageError(f"{args.env_id} draws nothing: leave out --render and --capture-video")
-    # Without any time limit, a greedy check might never end.
-    own_limit = env.spec and env.spec.max_episode_steps
-    args.max_episode_steps = args.max_episode_steps or own_limit or 10_000
-    if args.target_return is None and "CartPole" in args.env_id:
-        args.target_return = float(args.max_episode_steps)
-    return observations.shape[0], int(actions.n), int(actions.start)
+        yield
+    except (gym.error.Error, ImportError, AssertionError, KeyError, TypeError, ValueError) as error:
+        given = f" with --env-kwargs {json.dumps(args.env_kwargs)}" if args.env_kwargs else ""
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        raise UsageError(f"cannot make --env-id {args.env_id}{given}: {cause}") from error
 
 
-def watch(args: Namespace, policy: Callable[[Any], int], mode: str) -> list[Any]:
+def find_spec(args: Namespace) -> registration.EnvSpec:
+    module, _, env_id = args.env_id.rpartition(":")
+    with making(args):
+        importlib.import_module(module or "gymnasium")  # which registers its environments
+        group, name, edition = registration.parse_env_id(env_id)
+        edition = registration.find_highest_version(group, name) if edition is None else edition
+        return gym.spec(registration.get_env_id(group, name, edition))
+
+
+def flatten(space: gym.Space, observations: Any) -> np.ndarray:
+    """A copy with a row for each observation. Arrays are ravelled; a Discrete becomes one-hot."""
+    if not space.shape:
+        observations = [gym.spaces.flatten(space, each) for each in observations]
+    return np.array(observations, np.float32).reshape(len(observations), -1)
+
+
+class Envs:
+    """Vector environments with flat `obs`, a `mask`, actions from 0, and only true transitions."""
+
+    def __init__(self, args: Namespace, count: int, **extra: Any) -> None:
+        with making(args):
+            self.envs = make_envs(Namespace(**vars(args) | extra), count)
+            self.space, actions = self.envs.single_observation_space, self.envs.single_action_space
+            self.obs_size = math.prod(self.space.shape or [gym.spaces.flatdim(self.space)])
+        if not isinstance(actions, gym.spaces.Discrete):
+            kind = type(actions).__name__
+            raise UsageError(f"DQN needs discrete actions, but those of {args.env_id} are a {kind}")
+        draws = "rgb_array" in self.envs.metadata.get("render_modes", [])
+        if (args.render or args.capture_video) and not draws:
+            raise UsageError(f"{args.env_id} draws nothing: leave out --render and --capture-video")
+        self.num_actions, self.first_action = int(actions.n), int(actions.start)
+        mode = self.envs.metadata.get("autoreset_mode", "NextStep")
+        self.mode = gym.vector.AutoresetMode(mode).name
+        self.recent: deque[tuple[float, bool]] = deque(maxlen=100)  # episodes: (return, completed)
+        self.args, self.count = args, count
+
+    def reset(self, seed: int | None) -> None:
+        self.obs, self.mask = self.read(*self.envs.reset(seed=seed))
+        self.returns, self.resetting = np.zeros(self.count), np.zeros(self.count, bool)
+        self.clock, self.began = 0, np.zeros(self.count, int)
+
+    def step(self, action: np.ndarray) -> Step:
+        raw, reward, terminated, truncated, info = self.envs.step(action + self.first_action)
+        obs, keep = self.obs, ~self.resetting  # a step that only resets is no transition
+        reward, terminated = self.finite(np.array(reward, float)), np.array(terminated, bool)
+        done = np.logical_or(terminated, truncated)
+        self.obs, self.mask = next_obs, next_mask = self.read(raw, info)
+        self.clock += 1
+        self.returns += reward
+        self.resetting = done & (self.mode == "NEXT_STEP")
+        if done.any():
+            self.recent.extend(zip(self.returns[done], ~terminated[done], strict=True))
+            self.returns[done], self.began[done] = 0, self.clock + self.resetting[done]
+            if self.mode == "DISABLED":
+                self.obs, fresh = self.read(*self.envs.reset(options={"reset_mask": done}))
+                self.mask = np.where(done[:, None], fresh, next_mask)
+            elif self.mode == "SAME_STEP":  # the true last observation is in info
+                next_obs, final = next_obs.copy(), self.read_mask(info.get("final_info", {}))
+                next_obs[done] = self.finite(flatten(self.space, self.final_obs(info, done)))
+                next_mask = np.where(done[:, None], final, next_mask)
+        oldest = self.began.argmin()
+        if self.clock - self.began[oldest] >= self.args.max_episode_steps:
+            self.recent.append((self.returns[oldest], True))
+            done = np.ones(self.count, bool)  # it keeps no time limit, and resets only as a whole
+            self.reset(seed=None)
+        return Step(obs, action, reward, next_obs, terminated, done, keep, next_mask)
+
+    def read(self, obs: Any, info: dict) -> tuple[np.ndarray, np.ndarray]:
+        if not self.space.shape:
+            obs = list(gym.vector.utils.iterate(self.envs.observation_space, obs))
+        return self.finite(flatten(self.space, obs)), self.read_mask(info)
+
+    def read_mask(self, info: dict) -> np.ndarray:
+        mask = np.ones((self.count, self.num_actions), bool)
+        if self.args.masks and "action_mask" in info:
+            given = info.get("_action_mask", np.ones(self.count, bool))
+            rows = np.array(list(np.asarray(info["action_mask"])[given]), bool)
+            if rows.shape[1:] != (self.num_actions,):
+                raise UsageError(f"the action_mask of {self.args.env_id} needs a flag per action")
+            mask[given] = rows | ~rows.any(axis=1, keepdims=True)  # at an end, none may be legal
+        return mask
+
+    def finite(self, values: np.ndarray) -> np.ndarray:
+        if not math.isfinite(values.sum()):
+            fault = "gave an observation or reward that is NaN or infinite"
+            raise UsageError(f"the environment {self.args.env_id} {fault}: mend it there")
+        return values
+
+    def final_obs(self, info: dict, done: np.ndarray) -> list[Any]:
+        if "final_obs" not in info:
+            raise UsageError(f'{self.args.env_id} resets on the same step: add info["final_obs"]')
+        return [info["final_obs"][index] for index in np.flatnonzero(done)]
+
+
+# ---- The trained policy --------------------------------------------------------------------------
+
+
+def describe_policy(args: Namespace, envs: Envs, network: nn.Module) -> dict[str, Any]:
+    shape = [envs.obs_size, envs.num_actions, args.hidden_size]
+    spaces = {"first_action": envs.first_action, "encoded": not envs.space.shape}
+    return {"shape": shape, **spaces, "q": network.state_dict()}
+
+
+def summarise(args: Namespace, run: Run) -> dict[str, Any]:
+    state = run.state
+    if state.updates == 0:
+        raise UsageError("no episode ended, so nothing was learnt: raise --total-timesteps")
+    if args.resume:
+        print("This run has met its --target-return or --total-timesteps: raise it to go on.")
+    totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
+    return {"best_check_return": state.best_return, **totals}
+
+
+def watch(args: Namespace, network: nn.Module, mode: str) -> list[Any]:
     """Play one episode, in a window ("human") or into a list of frames ("rgb_array")."""
-    with gym.make(args.env_id, args.max_episode_steps, render_mode=mode) as env:
-        obs, _ = env.reset(seed=args.seed)
-        frames, done = [], False
-        while not done:
-            if mode == "rgb_array":
-                frames.append(env.render())
-            obs, _, terminated, truncated, _ = env.step(policy(obs))
-            done = terminated or truncated
+    drawn = {"render_mode": mode, "vectorization_mode": "sync"}
+    envs = Envs(args, 1, env_kwargs=args.env_kwargs | drawn)
+    envs.reset(args.seed)
+    frames: list[Any] = []
+    done = False
+    while not done:
+        if mode == "rgb_array":
+            frames.extend(envs.envs.render() or [])
+        (done,) = envs.step(greedy(network, envs.obs, envs.mask)).done
+    envs.envs.close()
     return frames
 
 
@@ -457,10 +674,18 @@ def load_network(run_dir: str | Path) -> tuple[QNetwork, dict[str, Any]]:
     return network, saved
 
 
-def load_policy(run_dir: str | Path) -> Callable[[np.ndarray], int]:
-    """The best policy of a run, as a function from one observation to its greedy action."""
+def load_policy(run_dir: str | Path) -> Callable[..., int]:
+    """The best policy of a run: an observation, and perhaps a mask, to the greedy action."""
     network, saved = load_network(run_dir)
-    return lambda obs: int(greedy(network, np.asarray(obs)[None])[0]) + saved["first_action"]
+    space: gym.Space = gym.spaces.Box(-np.inf, np.inf, saved["shape"][:1])
+    if saved.get("encoded"):  # only the environment knows how
+        space = Envs(parse_args(["--evaluate", str(run_dir)]), 1).space
+
+    def policy(obs: Any, mask: Any = None) -> int:
+        legal = True if mask is None else np.asarray(mask, bool)
+        return int(greedy(network, flatten(space, [obs]), legal)[0]) + saved["first_action"]
+
+    return policy
 
 
 def save_gif(path: Path, frames: list[np.ndarray], fps: float) -> None:
@@ -851,9 +1076,10 @@ def main(argv: list[str] | None = None) -> None:
         for name, value in results.items():
             print(f"{name:<20}{round(value, 2):>12,}")
         if args.capture_video:
-            save_gif(folder / "policy.gif", watch(args, load_policy(folder), "rgb_array"), fps=50)
+            frames = watch(args, load_network(folder)[0], "rgb_array")
+            save_gif(folder / "policy.gif", frames, fps=50)
         if args.render:
-            watch(args, load_policy(folder), "human")
+            watch(args, load_network(folder)[0], "human")
         print(f"Run folder: {folder}")
 
 

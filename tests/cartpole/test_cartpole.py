@@ -1,82 +1,18 @@
-import json
+import shutil
 
 import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from cartpole_toys import checkpoint, results, transitions
 from PIL import Image
+from trainers import ROOT
 
 import dqn_cartpole
 from dqn_cartpole import Batch, QNetwork, ReplayBuffer, Step
 
-
-class Counter(gym.Env):
-    """Observes and pays the step's number, 1, 2, 3..., and terminates on step `length`."""
-
-    observation_space = gym.spaces.Box(0, 99, (1,))
-    action_space = gym.spaces.Discrete(2, start=5)
-
-    def __init__(self, length):
-        self.length = length
-
-    def reset(self, seed=None, options=None):
-        self.t = 0
-        return np.float32([0]), {}
-
-    def step(self, action):
-        assert action in (5, 6)
-        self.t += 1
-        return np.float32([self.t]), float(self.t), self.t == self.length, False, {}
-
-
-class Chain(gym.Env):
-    """Three states in a row. Action 1 goes right, and pays 10 off the end; action 0 quits for 1."""
-
-    observation_space = gym.spaces.Box(0, 1, (3,))
-    action_space = gym.spaces.Discrete(2)
-
-    def reset(self, seed=None, options=None):
-        self.state = 0
-        return np.float32([1, 0, 0]), {}
-
-    def step(self, action):
-        self.state += action
-        reward = 1.0 if action == 0 else 10.0 * (self.state == 3)
-        return np.float32(np.arange(3) == self.state), reward, reward > 0, False, {}
-
-
-gym.register("Counter-v0", Counter, kwargs={"length": 3})
-gym.register("Chain-v0", Chain)
-
-
-@pytest.fixture
-def train(tmp_path, monkeypatch):
-    monkeypatch.setattr(dqn_cartpole.Run, "draw_curves", lambda self: None)
-
-    def run(flags, name="run"):
-        dqn_cartpole.main(["--smoke", "--run-dir", str(tmp_path / name), *flags.split()])
-        return tmp_path / name
-
-    return run
-
-
-def checkpoint(folder):
-    return torch.load(folder / "checkpoint.pt", weights_only=True)
-
-
-def results(folder):
-    return json.loads((folder / "results.json").read_text())
-
-
-def transitions(folder):
-    """The different (obs, reward, next_obs, discount) rows in replay."""
-    replay = checkpoint(folder)["parts"]["replay"]
-    columns = (replay[name].flatten().tolist() for name in Batch._fields if name != "action")
-    return set(zip(*columns, strict=True))
-
-
-COUNTER = "--env-id Counter-v0 --gamma 0.5 --total-timesteps 400 --num-envs 4 "
+COUNTER = "--env-id Counter-v0 --gamma 0.5 --total-timesteps 400 --num-envs 4 --no-cut-returns "
 
 
 def test_a_termination_ends_the_bootstrap_and_the_reset_step_stays_out(train):
@@ -130,6 +66,48 @@ def test_replay_drops_its_oldest_rows_also_after_a_resume():
     assert set(batch.obs.flatten().tolist()) == {3, 4, 5}
 
 
+def test_a_return_stops_before_a_random_action():
+    replay = ReplayBuffer(9, 1, 3, 0.5)
+    for value in range(6):
+        replay.add(step(value)._replace(strayed=np.array([value == 2])))
+    stored = replay.state_dict()
+    assert stored["next_obs"].flatten().tolist() == [2, 2, 5, 6]
+    assert stored["reward"].tolist() == [1.5, 1, 1.75, 1.75]
+    assert stored["discount"].tolist() == [0.25, 0.5, 0.125, 0.125]
+
+
+def test_random_actions_last_and_epsilon_is_their_share():
+    explorer = dqn_cartpole.Explorer(500, None, np.random.default_rng(0))
+    never, mask = np.full(500, -1), np.ones((500, 50), bool)
+    actions = np.array([explorer(never, mask, 0.2) for _ in range(400)])[100:]
+    assert (actions >= 0).mean() == pytest.approx(0.2, abs=0.015)
+    lasted = (actions[1:] == actions[:-1])[actions[:-1] >= 0]
+    assert lasted.mean() == pytest.approx(1 - 1 / explorer.MEAN, abs=0.03)
+
+
+def test_the_rate_falls_to_its_end(train):
+    folder = train("--env-id Chain-v0 --learning-rate 0.01 --end-rate 0.1")
+    assert checkpoint(folder)["parts"]["adam"]["param_groups"][0]["lr"] == pytest.approx(0.001)
+
+
+def test_with_a_falling_rate_a_later_policy_wins_unless_clearly_worse():
+    args = dqn_cartpole.parse_args(["--env-id", "Chain-v0", "--check-episodes", "4"])
+    returns = np.array([8, 12, 8, 12])  # two standard errors are 2
+    kept = [dqn_cartpole.worth_keeping(args, returns, best) for best in (None, 9, 11.9, 12.1)]
+    assert kept == [True, True, True, False]
+    args.end_rate = 1
+    assert not dqn_cartpole.worth_keeping(args, returns, 10)
+
+
+def test_an_old_run_on_another_task_resumes_with_its_old_behaviour(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored_runs/v1/dqn_cartpole", tmp_path / "run")
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace("CartPole-v1", "Acrobot-v1"))
+    args = dqn_cartpole.parse_args(["--resume", str(folder)])
+    assert (args.end_rate, args.reward_unit, args.explore_repeat) == (1, 1, 1)
+    assert (args.cut_returns, args.masks, args.check_episodes) == (False, False, 50)
+
+
 def test_double_target_by_hand():
     batch = Batch(None, None, torch.tensor([1.0, 1, 1]), None, torch.tensor([0.5, 0.25, 0]))
     online = torch.tensor([[0.0, 1], [1, 0], [0, 1]])
@@ -140,7 +118,8 @@ def test_double_target_by_hand():
 def test_it_learns_the_chains_q_values(train):
     folder = train(
         "--env-id Chain-v0 --gamma 0.5 --n-step 1 --end-e 1 --learning-starts 100 --num-envs 4 "
-        "--total-timesteps 2400 --check-every 2400 --learning-rate 0.002 --tau 0.05"
+        "--total-timesteps 2400 --check-every 2400 --learning-rate 0.002 --tau 0.05 "
+        "--reward-unit 1 --end-rate 1"
     )
     values = dqn_cartpole.load_network(folder)[0](torch.eye(3))
     torch.testing.assert_close(values, torch.tensor([[1, 2.5], [1, 5], [1, 10]]), atol=0.1, rtol=0)
@@ -180,7 +159,7 @@ def test_it_keeps_the_best_policy_and_stops_at_the_target(train, monkeypatch):
 
     def play(network, envs, seed):
         weights.append(network.head.weight.detach().clone())
-        return scores.pop(0), 0
+        return np.full(envs.count, scores.pop(0)), np.zeros(envs.count)
 
     monkeypatch.setattr(dqn_cartpole, "play", play)
     assert results(train(""))["best_check_return"] == 30
@@ -214,18 +193,17 @@ def test_evaluation_repeats_and_the_gif_moves(train, capsys):
         dqn_cartpole.main(["--evaluate", str(folder), "--env-id", "Acrobot-v1"])
 
 
-def test_an_input_that_never_varies_is_harmless():
-    network = QNetwork(2, 2, 8)
-    network.standardise_on(torch.tensor([[1.0, 0], [1, 4]]))
-    assert network.obs_std.tolist() == [1, 2]
+def test_a_constant_input_is_harmless_and_a_flag_is_left_alone():
+    network = QNetwork(3, 2, 8)
+    network.standardise_on(torch.tensor([[7.0, 0, 0], [7, 4, 1]]))
+    assert network.obs_std.tolist() == [1, 2, 1]
+    assert network.obs_mean.tolist() == [7, 2, 0]
 
 
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
         ("--env-id Pendulum-v1", "discrete actions"),
-        ("--env-id FrozenLake-v1", "flat vectors"),
-        ("--env-id Blackjack-v1", "flat vectors"),
         ("--env-id Nothing-v1", "cannot make"),
         ("--env-id Acrobot-v1 --shape-reward", "CartPole only"),
         ("--start-e 0", "--end-e"),
