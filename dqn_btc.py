@@ -13,7 +13,7 @@
 """A DQN trades price candles, and a walk-forward test says whether it beat buy-and-hold.
 
     python dqn_btc.py --epochs 100                 # Binance's daily BTCUSDT, downloaded and cached
-    python dqn_btc.py --data candles.csv --fee 0.002
+    python dqn_btc.py --data candles.csv --features sentiment --short --start 2020
     python dqn_btc.py --predict runs/NAME          # its action for the next bar; places no orders
 
 Papers: DQN (Mnih et al. 2015), double targets (van Hasselt et al. 2016), the block bootstrap
@@ -48,7 +48,7 @@ import urllib.request
 import zipfile
 import zlib
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from datetime import datetime
 from functools import partial
@@ -73,8 +73,9 @@ __all__ = ["kdj", "load_candles", "load_policy", "main", "make_features"]
 MAY_CHANGE = ["epochs"]  # the settings that a resumed run may change
 SMOKE = {"epochs": 2, "folds": 2, "num_envs": 2, "hidden_size": 8}
 
-BUY, HOLD, SELL = 0, 1, 2
-NEXT_POSITION = np.array([[1, 0, 0], [1, 1, 0]])  # [position, action]; 0 is cash and 1 is long
+BUY, HOLD, SELL, SHORT = 0, 1, 2, 3
+# [position, action]. A position is 0 in cash, 1 when long, and -1 (the last row) when short.
+NEXT_POSITION = np.array([[1, 0, 0, -1], [1, 1, 0, -1], [1, -1, 0, -1]])
 CASH = 1000.0
 EPISODE_BARS = 200
 CHECK_EVERY = 10  # epochs between scores on the validation bars
@@ -87,10 +88,15 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     market = parser.add_argument_group("market")
     flag = market.add_mutually_exclusive_group().add_argument
-    flag("--data", type=os.path.abspath, metavar="FILE", help="candles as CSV, zip or gzip")
+    flag("--data", type=os.path.abspath, metavar="FILE", help="candles as CSV, JSON, zip or gzip")
     flag("--symbol", type=str.upper, help="a pair to download from Binance, in place of BTCUSDT")
     flag = market.add_argument
     flag("--interval", choices=intervals, default="1d", metavar="BAR", help="of a download")
+    flag("--start", type=date, help="first date, as 2020, 2020-03 or 2020-03-17")
+    flag("--end", type=date, help="last date, which is included")
+    flag("--features", nargs="+", default=[], metavar="HEADING", help="more inputs, from --data")
+    flag("--short", action="store_true", help="allow short positions")
+    flag("--borrow-rate", type=number(float, 0, 10), default=0.05, help="yearly cost of a short")
     flag("--fee", type=cost, default=0.001, help="share of each fill that the exchange takes")
     flag("--slippage", type=cost, default=0.0005, help="how much worse than the open a fill is")
     flag("--folds", type=count, default=4, help="test periods, which share the later half")
@@ -111,6 +117,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     flag = parser.add_run_flags()
     flag("--predict", metavar="DIR", help="print this run's action for the next bar")
+    parser.set_defaults(last_train_share=0.8)  # no flag: see OLD_SETTINGS
 
     typed = parser.parse_args(argv)
     if typed.predict:
@@ -126,6 +133,12 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         args.data = None  # a saved run's file gives way to a symbol typed now
         if not re.fullmatch(r"[A-Z0-9]{2,30}", typed.symbol):
             parser.error(f"--symbol {typed.symbol} must be letters and digits, as in BTCUSDT")
+    if typed.predict or typed.evaluate:
+        args.end = typed.end  # they want the bars after training ended
+    if args.start and args.end and args.start[: len(args.end)] > args.end:
+        parser.error(f"--start {args.start} is after --end {args.end}")
+    if args.features and not args.data:
+        parser.error(f"--features {args.features[0]} is a column of a file: add --data FILE")
     return args
 
 
@@ -135,9 +148,11 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 class QNetwork(nn.Module):
     """Several small networks on one batch axis. Their mean is far steadier than any one of them."""
 
-    def __init__(self, num_features: int, hidden_size: int, ensemble: int) -> None:
+    def __init__(
+        self, num_features: int, hidden_size: int, ensemble: int, num_actions: int = 3
+    ) -> None:
         super().__init__()
-        sizes = [num_features + 1, hidden_size, hidden_size, 3]
+        sizes = [num_features + 1, hidden_size, hidden_size, num_actions]
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
         for inputs, outputs in itertools.pairwise(sizes):
             self.weights.append((2 * torch.rand(ensemble, inputs, outputs) - 1) / inputs**0.5)
@@ -148,7 +163,7 @@ class QNetwork(nn.Module):
         x = torch.cat([features, 2 * position[:, None] - 1], dim=1)
         x = x.expand(len(self.weights[0]), -1, -1)
         for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            x = torch.baddbmm(bias, x.relu() if layer else x, weight)
+            x = torch.baddbmm(bias, x.relu_() if layer else x, weight)
         return x
 
 
@@ -163,7 +178,8 @@ class Standardised(QNetwork):
     def standardise_on(self, features: pd.DataFrame) -> None:
         self.mean.copy_(torch.tensor(features.mean().to_numpy()).nan_to_num())
         std = torch.tensor(features.std().to_numpy())
-        self.std.copy_(torch.where(std > 1e-6, std, 1e9))  # what never varied is never heeded
+        varied = std > 1e-12 * (1 + self.mean.abs())
+        self.std.copy_(torch.where(varied, std, 1e30))  # what never varied is never heeded
 
     def forward(self, features: Tensor, position: Tensor) -> Tensor:
         scaled = ((features - self.mean) / self.std).nan_to_num().clamp(-5, 5)
@@ -174,11 +190,13 @@ class Standardised(QNetwork):
 def greedy(network: QNetwork, features: Tensor) -> np.ndarray:
     """The best action for each (bar, position). Prices ignore the agent, so one pass serves all."""
     actions = []
-    for chunk in features.split(400):  # small enough to stay in the cache
-        positions = torch.arange(2, device=chunk.device).repeat(len(chunk))
-        values = network(chunk.repeat_interleave(2, dim=0), positions)
-        values = values.reshape(-1, *values.shape[-2:]).mean(dim=0)  # over any ensemble
-        actions.append(values.argmax(dim=1).view(-1, 2))
+    for chunk in features.split(800):  # small enough to stay in the cache
+        flat = chunk.new_zeros(len(chunk), dtype=torch.long)
+        values = [network(chunk, flat), network(chunk, flat + 1)]
+        if values[0].shape[-1] > SHORT:  # it has that action, and so a third position
+            values.append(network(chunk, flat - 1))
+        q = torch.stack(values, dim=-2)  # (ensemble, bar, position, action)
+        actions.append(q.reshape(-1, *q.shape[-3:]).mean(dim=0).argmax(dim=2))
     return torch.cat(actions).cpu().numpy()
 
 
@@ -195,21 +213,29 @@ class Batch(NamedTuple):
 
 
 class ReplayBuffer:
-    """The newest rows of (bar, position, action). The market knows the rest of a transition."""
+    """The newest rows of (bar, position, action, reward). The rest of a transition follows."""
 
     def __init__(self, size: int, market: Market, features: Tensor, reward_unit: float) -> None:
-        self.size, self.market, self.features, self.unit = size, market, features, reward_unit
-        self.rows = np.zeros((0, 3), np.int32)
+        self.size, self.market, self.unit = size, market, reward_unit
+        self.inputs, self.device = features.cpu().numpy(), features.device
+        self.rows = np.zeros((0, 4), np.float32)
 
-    def add(self, rows: np.ndarray) -> None:
-        self.rows = np.concatenate([self.rows, rows], dtype=np.int32)[-self.size :]
+    def add(self, rows: np.ndarray) -> np.ndarray:
+        """Store (episode, bar, 3) rows of (bar, position, action). Returns their rewards."""
+        t, position, action = np.moveaxis(rows, -1, 0)
+        reward = self.market.reward(t, position, NEXT_POSITION[position, action])
+        if not np.isfinite(reward).all():
+            raise UsageError("the environment gave a reward that is not finite: see Market.reward")
+        paid = np.dstack([t, position, action, reward / self.unit]).reshape(-1, 4)
+        self.rows = np.concatenate([self.rows, paid], dtype=np.float32)[-self.size :]
+        return reward
 
     def sample(self, count: int, rng: np.random.Generator) -> Batch:
-        t, position, action = self.rows[rng.integers(len(self.rows), size=count)].T.astype(int)
+        rows = self.rows.take(rng.integers(len(self.rows), size=count), axis=0)
+        (t, position, action), reward = rows.T[:3].astype(int), rows[:, 3]
         after = NEXT_POSITION[position, action]
-        reward = (self.market.reward(t, position, after) / self.unit).astype(np.float32)
-        fields = self.features[t], position, action, reward, self.features[t + 1], after
-        return Batch(*(torch.as_tensor(field, device=self.features.device) for field in fields))
+        fields = self.inputs[t], position, action, reward, self.inputs[t + 1], after
+        return Batch(*(torch.as_tensor(field, device=self.device) for field in fields))
 
 
 # ---- Learning ------------------------------------------------------------------------------------
@@ -222,7 +248,8 @@ class Agent:
 
     def __init__(self, args: Namespace, market: Market, features: Tensor, train_end: int) -> None:
         self.train_end = train_end
-        self.online = Standardised(features.shape[1], args.hidden_size, args.ensemble).eval()
+        self.shape = [features.shape[1], args.hidden_size, args.ensemble, market.num_actions]
+        self.online = Standardised(*self.shape).eval()
         self.online.to(features.device).standardise_on(market.features[:train_end])
         self.target, self.best = copy.deepcopy(self.online), copy.deepcopy(self.online)
         self.optimizer = torch.optim.AdamW(
@@ -242,7 +269,10 @@ class Agent:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in self.LEARNT:
             getattr(self, name).load_state_dict(state[name])
-        self.replay.add(state["replay"].numpy())
+        if state["replay"].shape[1] == 3:  # older runs stored no rewards
+            self.replay.add(state["replay"].numpy())
+        else:
+            self.replay.rows = state["replay"].numpy()
         self.epoch, self.epsilon, self.best_score = state["progress"]
 
 
@@ -278,17 +308,13 @@ def explore(
 ) -> float:
     """Play epsilon-greedy episodes from random starts into replay. Returns their mean return."""
     t = rng.integers(agent.train_end - EPISODE_BARS, size=(episodes, 1)) + np.arange(EPISODE_BARS)
-    actions = greedy(agent.online, features[t.ravel()]).reshape(*t.shape, 2)
+    bars, order = np.unique(t.ravel(), return_inverse=True)  # episodes overlap
+    actions = greedy(agent.online, features[bars])[order].reshape(*t.shape, -1)
     at_random = rng.random(actions.shape) < agent.epsilon
-    actions = np.where(at_random, rng.integers(3, size=actions.shape), actions)
-    after = np.array([follow(episode, position=0) for episode in actions])
-    before = np.pad(after[:, :-1], [(0, 0), (1, 0)])
-    taken = np.where(before, actions[..., 1], actions[..., 0])
-    reward = market.reward(t, before, after)
-    if not np.isfinite(reward).all():
-        raise UsageError("the environment gave a reward that is not finite: see Market.reward")
-    agent.replay.add(np.stack([t, before, taken], axis=2).reshape(-1, 3))
-    return reward.sum(axis=1).mean()
+    actions = np.where(at_random, rng.integers(market.num_actions, size=actions.shape), actions)
+    held = np.array([[0, *follow(episode[:-1], position=0).tolist()] for episode in actions])
+    taken = np.take_along_axis(actions, held[..., None], axis=2)
+    return agent.replay.add(np.dstack([t, held, taken])).sum(axis=1).mean()
 
 
 def trade(network: QNetwork, features: Tensor, start: int, end: int, position: int) -> np.ndarray:
@@ -297,7 +323,7 @@ def trade(network: QNetwork, features: Tensor, start: int, end: int, position: i
 
 
 def train(args: Namespace) -> tuple[Path, dict[str, Any]]:
-    """Walk forward, with an agent for each test period and a last one that trains on every bar.
+    """Walk forward, with an agent for each test period and a last one for the bars to come.
 
     Of the bars before its test period, an agent trains on 80% and the rest choose its checkpoint.
     """
@@ -306,13 +332,13 @@ def train(args: Namespace) -> tuple[Path, dict[str, Any]]:
     market, saved_candles = open_market(args)
     bars = len(market.candles)
     edges = np.linspace(bars // 2, bars, args.folds + 1).astype(int).tolist()  # of test periods
-    train_ends = [edge * 4 // 5 for edge in edges[:-1]] + [bars]
+    train_ends = [int(0.8 * edge) for edge in edges[:-1]] + [int(args.last_train_share * bars)]
     features = torch.tensor(market.features.to_numpy(np.float32), device=device).contiguous()
     agents = [Agent(args, market, features, end) for end in train_ends]
     parts = {f"agent{fold}": agent for fold, agent in enumerate(agents)}
     state = Namespace(steps=0, updates=0, candles=saved_candles)
     task = "SIMULATED" if market.source == SIMULATED else Path(market.source).stem.split()[0][:40]
-    run = Run(args, task, parts, state, partial(describe_policy, agents[-1], market, args))
+    run = Run(args, task, parts, state, partial(describe_policy, agents[-1], market))
     epoch_steps = args.num_envs * EPISODE_BARS
 
     with run.training(len(agents) * args.epochs * epoch_steps, state.steps):
@@ -329,9 +355,10 @@ def train(args: Namespace) -> tuple[Path, dict[str, Any]]:
 
                 # Check the greedy policy on the validation bars, and keep the best.
                 epoch, score = agent.epoch + 1, None
-                if test_start < bars and (epoch == args.epochs or epoch % CHECK_EVERY == 0):
+                due = epoch == args.epochs or epoch % CHECK_EVERY == 0
+                if due and agent.train_end < test_start:
                     held = trade(agent.online, features, agent.train_end, test_start, position=0)
-                    score = math.log(market.equity(agent.train_end, held)[-1] / CASH)
+                    score = math.log(max(market.equity(agent.train_end, held)[-1] / CASH, 1e-300))
                     if agent.best_score is None or score >= agent.best_score:
                         agent.best_score = score
                         agent.best.load_state_dict(agent.online.state_dict())
@@ -348,8 +375,7 @@ def train(args: Namespace) -> tuple[Path, dict[str, Any]]:
     for agent, start, end in zip(agents, edges, edges[1:], strict=False):
         inherited = positions[-1] if positions else 0  # one account runs through all the folds
         positions += trade(agent.best, features, start, end, inherited).tolist()
-    with locked(run.folder):
-        results = judge(market, edges, np.array(positions), args.seed, run.folder)
+    results = judge(market, edges, np.array(positions), args.seed, run.folder)
     return run.folder, results | {"steps": state.steps, "updates": state.updates, **run.clock()}
 
 
@@ -387,34 +413,70 @@ def make_features(candles: pd.DataFrame) -> pd.DataFrame:
     features = pd.DataFrame({name: np.log(x.where(x > 0)) for name, x in ratios.items()})
     features["weekend"] = (bar.index.day_of_week >= 5).astype(float)  # the time, without its trend
     features[["K", "D", "J"]] = kdj(bar) / 100
+    features = features.join(candles.filter(like=EXTRA))  # the columns that --features names
     return features.replace(np.inf, np.nan).dropna(axis=1, how="all")
 
 
 class Market:
     """A decision made at the close of bar t fills at the open of bar t + 1."""
 
-    def __init__(self, candles: pd.DataFrame, source: str, fee: float, slippage: float) -> None:
+    def __init__(
+        self,
+        candles: pd.DataFrame,
+        source: str,
+        fee: float,
+        slippage: float,
+        short: bool = False,
+        borrow_rate: float = 0,
+    ) -> None:
         self.candles, self.source, self.features = candles, source, make_features(candles)
-        opens, closes = candles.open.to_numpy(), candles.close.to_numpy()
-        self.gap = np.log(opens[1:] / closes[:-1])  # from close t to open t + 1
-        self.move = np.log(closes[1:] / opens[1:])  # from there to close t + 1
-        buy, sell = (1 - fee) / (1 + slippage), (1 - fee) * (1 - slippage)
-        self.cost = np.log([[1, buy], [sell, 1]])  # [position, next position]
+        self.fee, self.slippage, self.short, self.num_actions = fee, slippage, short, 3 + short
+        self.open, self.high, _, self.close = (candles[name].to_numpy() for name in PRICES)
+        self.gap = np.log(self.open[1:] / self.close[:-1])  # from close t to open t + 1
+        self.move = np.log(self.close[1:] / self.open[1:])  # from there to close t + 1
+        self.buy, self.sell = (1 - fee) / (1 + slippage), (1 - fee) * (1 - slippage)
+        self.cost = np.log([[1, self.buy], [self.sell, 1]])  # [was long, is long]
         self.bar_seconds = candles.index.diff().median().total_seconds()
+        # What a borrowed coin has cost by each open: it is charged on its value at each close.
+        self.interest = np.append(0, self.close).cumsum() * borrow_rate / self.bars_per_year()
 
     def growth(self, t: np.ndarray, position: np.ndarray, next_position: np.ndarray) -> np.ndarray:
-        """The log change in equity from close t to close t + 1."""
-        cost = self.cost[position, next_position]
-        return position * self.gap[t] + cost + next_position * self.move[t]
+        """The log change in equity from close t to close t + 1. Time runs along the last axis."""
+        was_long, long = np.maximum(position, 0), np.maximum(next_position, 0)
+        growth = was_long * self.gap[t] + self.cost[was_long, long] + long * self.move[t]
+        if not self.short:
+            return growth
+        growth += self.short_growth(t, position < 0, next_position < 0)
+        ruin = np.isneginf(growth)
+        return np.where(ruin.cumsum(axis=-1) > ruin, 0, growth)  # the account is then closed
+
+    @np.errstate(divide="ignore", invalid="ignore")
+    def short_growth(self, t: np.ndarray, was_short: np.ndarray, short: np.ndarray) -> np.ndarray:
+        """A short owes a fixed number of coins. Here, those that 1 of equity sold at its fill."""
+        sale = np.maximum.accumulate(np.where(short & ~was_short, t + 1, 0), axis=-1)
+        coins = 1 / (self.open[sale] * (1 - self.slippage))
+        cash = 2 - self.fee + coins * self.interest[sale]  # interest counts from the sale
+        due, next_due = self.interest[t + 1], self.interest[t + 2]
+        before = np.where(was_short, cash - coins * (self.close[t] + due), 1)
+        bought_back = np.where(was_short, cash - coins * (self.open[t + 1] / self.buy + due), 1)
+        survives = cash > coins * (self.high[t + 1] + due)  # a broker does not wait for the close
+        still_short = survives * (cash - coins * (self.close[t + 1] + next_due))
+        after = np.where(short, still_short, bought_back)
+        return np.log(np.maximum(after, 0) / before)
 
     def reward(self, t: np.ndarray, position: np.ndarray, next_position: np.ndarray) -> np.ndarray:
-        """What the agent is paid. Shape it freely: the backtest counts only `growth`."""
-        return self.growth(t, position, next_position)
+        """What the agent is paid, (episode, bar). Shape it freely: backtests count `growth`."""
+        return self.growth(t, position, next_position).clip(min=-5)  # ruin is minus infinity
 
     def equity(self, start: int, positions: np.ndarray) -> np.ndarray:
         """Equity at each close, where positions[i] is held from the open of bar start + i."""
         t = start - 1 + np.arange(len(positions))
         return CASH * np.exp(np.cumsum(self.growth(t, np.append(0, positions[:-1]), positions)))
+
+    def until_ruin(self, start: int, positions: np.ndarray) -> np.ndarray:
+        """These positions, with none after the short that takes the account to zero."""
+        equity = np.append(CASH, self.equity(start, positions))
+        return positions * (np.where(positions < 0, equity[:-1], equity[1:]) > 0)
 
     def bars_per_year(self) -> float:
         times, year = self.candles.index, 365 * 86_400
@@ -460,8 +522,8 @@ def measure(equity: np.ndarray, positions: np.ndarray, bars_per_year: float) -> 
         "cagr": math.expm1(min(yearly_log_growth, 700)),  # a few lucky minutes would overflow
         "sharpe": float(sharpe(returns.mean(), returns.var(ddof=1), bars_per_year)),
         "max_drawdown": float(drawdown(equity).min()),
-        "trades": int(np.count_nonzero(np.diff(positions, prepend=0))),
-        "exposure": float(positions.mean()),
+        "trades": int(abs(np.diff(positions, prepend=0)).sum()),
+        "exposure": float(abs(positions).mean()),
     }
 
 
@@ -483,39 +545,70 @@ def sharpe_interval(
     return np.percentile(ours - theirs, [2.5, 97.5]).tolist()
 
 
+def timing_p(market: Market, start: int, positions: np.ndarray, rng: np.random.Generator) -> float:
+    """The share of circular shifts of these positions, 0 among them, with as high a Sharpe ratio.
+
+    A shift keeps the exposure and the spells, and loses only the timing. Long tests take a sample.
+    """
+    shifts = 1 + rng.permutation(len(positions) - 1)[: max(10**7 // len(positions), 99)]
+    scores = []
+    for shift in [0, *shifts]:
+        returns = bar_returns(market.equity(start, np.roll(positions, shift)))
+        scores.append(sharpe(returns.mean(), returns.var(), 1))
+    return float(np.mean(np.array(scores) >= scores[0]))
+
+
 def random_positions(market: Market, start: int, like: np.ndarray, rng: np.random.Generator) -> Any:
-    """As many fills as the agent made, at random bars: the middle outcome of 21 tries."""
-    fills = np.count_nonzero(np.diff(like, prepend=0))
-    flips = np.arange(len(like)) < fills
-    tries = [(rng.permutation(flips).cumsum() % 2).astype(np.int8) for _ in range(21)]
+    """The agent's fills and exposure, in spells of random length: the middle of 21 tries."""
+    like = np.append(0, like)  # every account starts in cash
+    sides = like[np.diff(like, prepend=np.inf) != 0]  # of each spell
+    lengths, tries = np.zeros_like(sides), []
+    for _ in range(21):
+        lots = np.append(0, rng.permutation(len(like) - 1))
+        for side in np.unique(sides):  # cut its bars into as many spells, at random places
+            bars, spells = like == side, sides == side
+            cuts = 1 + np.sort(lots[bars][1:].argsort()[: spells.sum() - 1])
+            lengths[spells] = np.diff(cuts, prepend=0, append=bars.sum())
+        tries.append(sides.repeat(lengths)[1:].astype(np.int8))
     return sorted(tries, key=lambda positions: market.equity(start, positions)[-1])[10]
 
 
 def judge(
     market: Market, edges: list[int], positions: np.ndarray, seed: int, folder: Path
 ) -> dict[str, Any]:
-    """Set the agent's test positions against the baselines; write backtest.csv and report.png."""
+    """Set the agent's test positions against the baselines, and write the backtest's files."""
     start, rng, yearly = edges[0], np.random.default_rng(seed), market.bars_per_year()
     lines = kdj(market.candles)[start - 1 : -1]
+    positions = market.until_ruin(start, positions)
     held = {
         "dqn": positions,
         "buy_and_hold": np.ones_like(positions),
-        "kdj": (lines.K > lines.D).to_numpy(int),
+        "kdj": np.where(lines.K > lines.D, 1, -1 if market.short else 0),
         "random": random_positions(market, start, positions, rng),
     }
     equity = {name: market.equity(start, held[name]) for name in held}
-    strategies = {name: measure(equity[name], held[name], yearly) for name in held}
+    strategies = {
+        name: measure(equity[name], market.until_ruin(start, held[name]), yearly) for name in held
+    }
     lead = strategies["dqn"]["sharpe"] - strategies["buy_and_hold"]["sharpe"]
     low, high = sharpe_interval(equity["dqn"], equity["buy_and_hold"], yearly, rng)
-    finding = "No evidence of an edge over holding"
-    if low > 0 or high < 0:
-        finding = f"The agent {'beat' if low > 0 else 'did worse than'} holding on these bars"
-    verdict = f"{finding}: Sharpe difference {lead:+.2f}, 95% interval {low:+.2f} to {high:+.2f}."
+    p = timing_p(market, start, positions, rng)
+    win = "The agent beat holding on these bars"
+    findings = {  # the first that is true
+        "The agent lost everything": equity["dqn"][-1] == 0,
+        "No evidence of an edge, since it stayed in cash": not positions.any(),
+        "No evidence of an edge, since it simply held": (positions == 1).all(),
+        "The agent did worse than holding on these bars": high < 0,
+        win: low > 0 and p <= 0.05,
+        "No evidence of an edge, since its timing may be luck": low > 0,
+        "No evidence of an edge over holding": True,
+    }
+    finding = next(words for words, true in findings.items() if true)
+    figures = f"Sharpe difference {lead:+.2f}, 95% interval {low:+.2f} to {high:+.2f}"
 
     test = market.candles[start:][["open", "close"]]
     test = test.assign(position=positions, equity=equity["dqn"])
-    with atomic(folder / "backtest.csv") as file:
-        test.to_csv(file)
+    trips = round_trips(market, start, positions)
     results = {
         "source": market.source,
         "simulated": market.source == SIMULATED,
@@ -524,11 +617,18 @@ def judge(
         "test_bars": len(test),
         "bars_per_year": yearly,
         "strategies": strategies,
+        "round_trips": len(trips),
+        "win_rate": float((trips["return"] > 0).mean()) if len(trips) else None,
         "sharpe_difference": {"estimate": lead, "low": low, "high": high},
-        "beats_hold": low > 0,
-        "verdict": verdict,
+        "timing_p": p,
+        "beats_hold": finding == win,
+        "verdict": f"{finding}: {figures}, timing p {p:.2g}.",
     }
-    draw_report(folder / "report.png", test, equity, [edge - start for edge in edges], results)
+    with locked(folder):
+        for name, table in {"backtest.csv": test.reset_index(), "trades.csv": trips}.items():
+            with atomic(folder / name) as file:
+                table.to_csv(file, index=False)
+        draw_report(folder / "report.png", test, equity, [edge - start for edge in edges], results)
     return results
 
 
@@ -537,7 +637,8 @@ def judge(
 SCRIPT = "dqn_btc"
 PACKAGES = ["torch", "numpy", "pandas"]  # their versions go into config.json
 SAVE_EVERY = 30  # seconds
-OLD_SETTINGS: dict[str, Any] = {}  # for a run that is older than a flag: the value that it had then
+# For a run that is older than a setting: its value then. The last agent once trained on every bar.
+OLD_SETTINGS = {"last_train_share": 1, "short": False, "features": [], "start": None, "end": None}
 SIMULATED = "SIMULATED market"
 MIN_BARS, MIN_TEST_BARS = 520, 20  # the first fold trains on 40% of the bars: one episode
 MAX_BARS, MAX_BYTES = 5_000_000, 2**30
@@ -548,12 +649,13 @@ TIMEOUT = 5  # seconds of silence from Binance
 
 # Each column, in Binance's order, and the letters of the headings that mean it, best first.
 ALIASES = {
-    "time": "opentime timeopen unix unixtimestamp unixtime datetime date timestamp time ts t",
-    "open": "open o",
-    "high": "high max h",
-    "low": "low min l",
-    "close": "close closeprice closingprice closelast last price c",
-    "volume": "volume tickvol tickvolume vol basevolume volumefrom v",
+    "time": "opentime timeopen unix unixtimestamp unixtime datetime date timestamp time ts t "
+    "日期 时间",
+    "open": "open o 开盘 开盘价",
+    "high": "high max h 最高 最高价",
+    "low": "low min l 最低 最低价",
+    "close": "close closeprice closingprice closelast last price c 收盘 收盘价",
+    "volume": "volume tickvol tickvolume vol basevolume volumefrom v 成交量",
     "close_time": "closetime",
     "quote_volume": "quotevolume quoteassetvolume volumeusdt volumeusd volumeeur volumeto turnover",
     "count": "count trades tradecount numberoftrades numtrades",
@@ -562,19 +664,26 @@ ALIASES = {
 }
 COLUMNS = list(ALIASES)[1:]  # all but the time, which is the index
 # Failing those, a heading that holds one of these patterns, such as "Volume BTC" or "trade_date".
-LOOSE_ALIASES = {"time": "date|time|start|snapped", "volume": "volume", "open": "open"}
-LOOSE_ALIASES |= {"high": "high", "low": "low", "close": "(?<!time)clos|last"}
+LOOSE_ALIASES = {"time": "date|time(?!nt)|start|snapped", "volume": "volume", "open": "open"}
+LOOSE_ALIASES |= {"adjusted": "(?<!un)adj(.*clos|usted$)|closeadj", "high": "high", "low": "low"}
+LOOSE_ALIASES |= {"close": "(?<!time)clos|last"}
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "gb18030", "cp1252", "latin_1"]
 PRICES = ["open", "high", "low", "close"]
+EXTRA = "feature:"  # before the heading of a --features column, which may be "K" or "volume"
 
 
-def load_candles(path: str | Path) -> pd.DataFrame:
-    """Open, high, low, close, volume and any other Binance columns, by UTC open time."""
+def load_candles(path: str | Path | pd.DataFrame, features: Sequence[str] = ()) -> pd.DataFrame:
+    """Open, high, low, close, volume, other Binance columns and `features`, by UTC open time."""
+    name = "the DataFrame" if isinstance(path, pd.DataFrame) else path
     try:
-        cells, time_columns = read_cells(read_bytes(Path(path)))
+        data = path.to_csv().encode() if isinstance(path, pd.DataFrame) else read_bytes(Path(path))
+        cells, time_columns, named = read_cells(data, features)
         candles = parse_numbers(cells).set_axis(choose_times(time_columns))
+        if not named:
+            check_order(candles.sort_index())
         return repair(candles)
     except (ValueError, csv.Error) as error:
-        raise UsageError(f"{path}: {error}") from error
+        raise UsageError(f"{name}: {error}") from error
 
 
 def read_bytes(path: Path) -> bytes:
@@ -595,14 +704,18 @@ def read_bytes(path: Path) -> bytes:
         raise ValueError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from error
     if max(len(data), path.stat().st_size) > MAX_BYTES or data.count(b"\n") > MAX_BARS + 10:
         raise ValueError(f"is past the limit of {MAX_BARS:,} bars or 1 GiB: use longer bars")
-    if (text := charset_normalizer.from_bytes(data).best()) is None:
+    # A table has too few words to tell a hundred encodings apart, and looks like noise in all.
+    text = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, threshold=1).best()
+    if text is None or b"\0" in text.output()[:1000]:
         raise ValueError("is not text: save it as CSV")
+    if re.match(r"\s*\[\s*[\[{]", str(text)):  # JSON: a list of rows, or of records
+        return pd.DataFrame(json.loads(str(text))).to_csv(index=False).encode()
     return text.output().replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
 def match_headings(row: list[str]) -> dict[str, list[int]]:
     """The columns that each name may mean, best first. Case, units and digits are ignored."""
-    words = [re.sub(r"\(.*?\)|\[.*?\]|\b\d\w*|[^a-z]", "", cell.lower()) for cell in row]
+    words = [re.sub(r"\(.*?\)|\[.*?\]|\b\d\w*|[\W\d_]", "", cell.lower()) for cell in row]
     found = {
         name: [i for alias in aliases.split() for i, word in enumerate(words) if word == alias]
         for name, aliases in ALIASES.items()
@@ -610,12 +723,14 @@ def match_headings(row: list[str]) -> dict[str, list[int]]:
     for name, pattern in LOOSE_ALIASES.items():
         taken = {columns[0] for columns in found.values() if columns}
         loose = [i for i, word in enumerate(words) if re.search(pattern, word) and i not in taken]
-        found[name] = found[name] or loose
+        found[name] = found.get(name) or loose
+    if not found["close"]:
+        found["close"] = found.pop("adjusted")
     return {name: columns for name, columns in found.items() if columns}
 
 
-def find_table(data: bytes) -> tuple[int, str, list[str]]:
-    """Skip any title lines. Returns where the rows start, their separator and their headings."""
+def find_table(data: bytes) -> tuple[int, str, list[str], bool]:
+    """Skip any title lines: where the rows start, their separator, headings, and if it has any."""
     offset, unknown = 0, ""
     for line in data[:100_000].split(b"\n")[:100]:
         text = line.decode(errors="replace")
@@ -623,12 +738,13 @@ def find_table(data: bytes) -> tuple[int, str, list[str]]:
             row = next(csv.reader([text], delimiter=separator), [])
             found = match_headings(row)
             if "close" in found and len(found) > 1:
-                return offset + len(line) + 1, separator, row
+                return offset + len(line) + 1, separator, row, True
             numeric = [re.fullmatch(r"\s*\d[\d\s.,:/+TZeE-]*", cell) is not None for cell in row]
-            if len(row) >= 5 and sum(numeric[:5]) >= 4:
+            numbering = "0,1,2,3,4" in ",".join(row)  # pandas heads unnamed columns so
+            if len(row) >= 5 and sum(numeric[:5]) >= 4 and not numbering:
                 if unknown:  # to guess the order could take tomorrow's move for today's volume
                     raise ValueError(f"rename its headings to time, open, high... ({unknown:.80})")
-                return offset, separator, assumed_headings(row)
+                return offset, separator, assumed_headings(row), False
             if sum(map(bool, row)) >= 5 and not any(numeric):
                 unknown = text
         offset += len(line) + 1
@@ -638,18 +754,26 @@ def find_table(data: bytes) -> tuple[int, str, list[str]]:
 def assumed_headings(row: list[str]) -> list[str]:
     """For a file with none. Past the prices, only the layouts that are known by their width."""
     when = ["date", "time"] if ":" in row[1] else ["date"]
+    if re.match(r"\d{1,7},(\d{10}|\d{4}-)", ",".join(row)):
+        when = ["row", "date"]
     layouts = {5: [*PRICES, "volume"], 6: [*PRICES, "volume", "count"], 10: COLUMNS, 11: COLUMNS}
     return when + layouts.get(sum(map(bool, row)) - len(when), PRICES)
 
 
-def read_cells(data: bytes) -> tuple[pd.DataFrame, list[pd.Series]]:
-    """As text: the columns that have a Binance name, and those that may hold the time."""
-    offset, separator, headings = find_table(data)
+def read_cells(
+    data: bytes, features: Sequence[str] = ()
+) -> tuple[pd.DataFrame, list[pd.Series], bool]:
+    """As text: the wanted columns, and those that may hold the time. Last, if it has headings."""
+    offset, separator, headings, named = find_table(data)
     found = match_headings(headings)
     if missing := [name for name in PRICES if name not in found]:
         raise ValueError(f"no {missing[0]} prices, so no honest fill: export whole OHLC candles")
     if headings.count(headings[found["open"][0]]) > 1:
         raise ValueError("has several columns of open prices: export one symbol")
+    for name in features:
+        found[EXTRA + name] = [i for i, cell in enumerate(headings) if cell.strip() == name.strip()]
+        if len(found[EXTRA + name]) != 1:
+            raise ValueError(f"--features needs one column headed {name!r}, among {headings}")
     table = pd.read_csv(
         io.BytesIO(separator.join("x" * len(headings)).encode() + b"\n" + data[offset:]),
         sep=separator,
@@ -658,7 +782,6 @@ def read_cells(data: bytes) -> tuple[pd.DataFrame, list[pd.Series]]:
         dtype=object,
         na_filter=False,
         skipinitialspace=True,
-        encoding_errors="replace",
     )
     # With no heading for the time, try the first columns that are nothing else.
     spare = set(range(len(headings))) - {columns[0] for columns in found.values()}
@@ -672,7 +795,7 @@ def read_cells(data: bytes) -> tuple[pd.DataFrame, list[pd.Series]]:
     if len(times) > 1 and re.match(r"\d\d?:\d\d|\d{6}$", times[-1].iloc[len(table) // 2]):
         *times, date, clock = times  # the time of day has a column of its own
         times.append(date + " " + clock)
-    return pd.DataFrame({name: table.iloc[:, found[name][0]] for name in found}), times
+    return pd.DataFrame({name: table.iloc[:, found[name][0]] for name in found}), times, named
 
 
 def parse_numbers(cells: pd.DataFrame) -> pd.DataFrame:
@@ -692,7 +815,8 @@ def parse_numbers(cells: pd.DataFrame) -> pd.DataFrame:
                 return column.astype(float)
             except ValueError:
                 pass  # not all plain numbers, so take the slow way
-        text = column.str.replace(r"[\s'$]|[^\d -~]|USDT?|EUR", "", regex=True)
+        text = column.str.replace("\N{MINUS SIGN}", "-")
+        text = text.str.replace(r"[\s'$%]|[^\d -~]|USDT?|EUR", "", regex=True)
         text = text.str.replace(rf"\{group}(?=\d{{3}}(\D|$))", "", regex=True)
         text = text.mask(text.str.contains(group, regex=False), "").str.replace(point, ".")
         for suffix, power in {"K": "e3", "M": "e6", "B": "e9"}.items():
@@ -700,6 +824,12 @@ def parse_numbers(cells: pd.DataFrame) -> pd.DataFrame:
         return pd.to_numeric(text, errors="coerce").astype(float)
 
     numbers = cells.apply(parse).replace([np.inf, -np.inf], np.nan)
+    for name in ["close", *numbers.filter(like=EXTRA)]:
+        unread, read = cells[name][numbers[name].isna()], numbers[name].count()
+        words = unread[~unread.str.fullmatch(r"(?i)\W*(n/?a|nan|null|none|inf)?\W*")]
+        if not read or len(words) > (read if name == "close" else 0):
+            example = [*words[:1], ""][0]
+            raise ValueError(f"{name.removeprefix(EXTRA)!r} must hold numbers, not {example!r}")
     if "count" in numbers and (numbers["count"] % 1 > 0).any():
         del numbers["count"]  # whatever this column is, it is no count of trades
     return numbers
@@ -732,7 +862,7 @@ def parse_times(text: pd.Series) -> pd.Series:
             example = text[rounded].iloc[0]
             raise ValueError(f"a spreadsheet rounded the times ({example}): use the original file")
         times = pd.to_datetime((seconds * 1000).round(), unit="ms", utc=True, errors="coerce")
-    elif 20_000 < numbers.median() < 80_000:  # a spreadsheet's days since 1900
+    elif 20_000 < numbers.median() < 80_000 and numbers.min() > 1:  # a spreadsheet's days
         times = pd.to_datetime(((numbers - 25_569) * 86_400).round(), unit="s", utc=True)
     else:
         # Left in, the GMT of GMT+0200 would flip the sign. The 07-PM is CryptoDataDownload's.
@@ -759,13 +889,19 @@ def year_first(text: pd.Series) -> pd.Series:
     if day_first == month_first or changes[2] > changes[0]:
         example = text[parts.index[0]]
         raise ValueError(f"is the day or the month first in {example}? Write dates as 2024-03-17")
+    text = text.str.replace(pattern, r"\3-\2-\1" if day_first else r"\3-\1-\2", regex=True)
+    text = text.str.replace(r"^(?=(69|[7-9]\d)-\d)", "19", regex=True)
+    return text.str.replace(r"^(?=\d\d-\d)", "20", regex=True)
 
-    def rewrite(date: re.Match[str]) -> str:
-        day, month = (date[1], date[2]) if day_first else (date[2], date[1])
-        century = "" if len(date[3]) == 4 else "20" if date[3] < "69" else "19"
-        return f"{century}{date[3]}-{month:0>2}-{day:0>2}"
 
-    return text.str.replace(pattern, rewrite, regex=True)
+def check_order(candles: pd.DataFrame) -> None:
+    """Refuse unnamed prices that do not behave as open, high, low, close. Sites differ on that."""
+    top, bottom = candles[PRICES].max(axis=1), candles[PRICES].min(axis=1)
+    disordered = ((top > candles.high) | (bottom < candles.low)).sum() > 0.2 * (top > bottom).sum()
+    # A bar opens near the last close. With the two swapped, it closes near the last open.
+    gap, swapped = candles.open - candles.close.shift(), candles.close - candles.open.shift()
+    if disordered or gap.abs().median() > 1.5 * swapped.abs().median():
+        raise ValueError("its prices are not in the order open, high, low, close: add headings")
 
 
 def repair(candles: pd.DataFrame) -> pd.DataFrame:
@@ -775,16 +911,21 @@ def repair(candles: pd.DataFrame) -> pd.DataFrame:
     outside = (top > candles.high) | (bottom < candles.low)
     if (top > 1.001 * candles.high).mean() + (bottom < 0.999 * candles.low).mean() > 0.2:
         raise ValueError("open and close often lie outside low and high: check the headings")
-    good = candles.index.notna() & (candles[PRICES] > 0).all(axis=1)
+    adjusted = candles.get("adjusted", candles.close)  # for splits and dividends
+    factor = (adjusted if adjusted.any() else candles.close) / candles.close
+    good = candles.index.notna() & (candles[PRICES] > 0).all(axis=1) & (factor > 0)
     good &= (top < 1.1 * candles.high) & (bottom > 0.9 * candles.low)  # further is no rounding
-    if good.mean() < 0.5:
+    if good.sum() <= 0.5 * (candles[PRICES] > 0).any(axis=1).sum():  # of bars that had any trade
         raise ValueError("most rows have no usable prices: check the headings and separators")
     kept = candles.assign(high=np.fmax(candles.high, top), low=np.fmin(candles.low, bottom))[good]
+    money = [name for name in COLUMNS if name in kept and (name in PRICES or "quote" in name)]
+    kept[money] = kept[money].to_numpy() * factor[good].to_numpy()[:, None]
     repeat = kept.index.duplicated(keep="last")
     exact_copies = kept[PRICES].reset_index().duplicated().sum()
     if repeat.sum() - exact_copies > 2 + 0.1 * len(kept):
         raise ValueError("different bars share a time: times were rounded, or symbols are mixed")
     repairs = {
+        "bars scaled to their adjusted close": (factor[good] != 1).sum(),
         "bad rows dropped": (~good).sum(),
         "repeated times dropped": repeat.sum(),
         "highs or lows widened": (outside & good).sum(),
@@ -793,7 +934,7 @@ def repair(candles: pd.DataFrame) -> pd.DataFrame:
     if any(repairs.values()):
         warn("Repairs: " + ", ".join(f"{n:,} {what}" for what, n in repairs.items() if n))
     kept = kept[~repeat].sort_index()
-    present = [name for name in kept if kept[name].notna().any()]
+    present = [name for name in kept if kept[name].notna().any() and name != "adjusted"]
     return kept.reindex(columns=list(dict.fromkeys([*PRICES, "volume", *present])))
 
 
@@ -804,18 +945,21 @@ def warn(message: str) -> None:
 # ---- Candles from Binance, or made up ------------------------------------------------------------
 
 
-def fetch_page(symbol: str, interval: str, start_ms: int) -> np.ndarray:
-    """Up to 1,000 candles, a row each. Raises ConnectionError with the reason."""
+def fetch_page(symbol: str, interval: str, end: pd.Timestamp) -> pd.DataFrame:
+    """The last 1,000 finished candles up to `end`. Raises ConnectionError with the reason."""
     host = os.environ.get("BINANCE_API_URL") or "https://data-api.binance.vision"
-    query = f"symbol={symbol}&interval={interval}&startTime={start_ms}&limit=1000"
+    end_ms = round(end.timestamp() * 1000)
+    query = f"symbol={symbol}&interval={interval}&endTime={end_ms}&limit=1000"
     url = f"{host.rstrip('/')}/api/v3/klines?{query}"
     for _ in range(3):
         try:
             with urllib.request.urlopen(url, timeout=TIMEOUT) as reply:
                 rows = json.load(reply)
             page = np.array([row[:11] for row in rows], float).reshape(len(rows), 11)
-            if isinstance(rows, list) and (page[:, 0] >= start_ms).all():
-                return page
+            if isinstance(rows, list) and (page[:, 0] <= end_ms).all():
+                page = page[page[:, 6] < time.time() * 1000]  # the last candle is still forming
+                times = pd.to_datetime(page[:, 0].astype(np.int64), unit="ms", utc=True)
+                return pd.DataFrame(page[:, 1:], times.rename("time").as_unit("us"), COLUMNS)
             reason = "the reply is not the page that was asked for"
         except urllib.error.HTTPError as error:
             known = {400: f"does it list {symbol}?", 418: "this address is banned for now"}
@@ -833,43 +977,66 @@ def fetch_page(symbol: str, interval: str, start_ms: int) -> np.ndarray:
     raise ConnectionError(reason)
 
 
-def download_candles(symbol: str, interval: str) -> pd.DataFrame:
-    """Top up the cache and return it. Only whole pages of finished candles ever reach it."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    cache = home / "onefile-rl" / f"{symbol}-{interval}.csv"
+def download_candles(
+    symbol: str, interval: str, start: str | None = None, end: str | None = None
+) -> pd.DataFrame:
+    """Page backwards from `end`, so that a stop loses old bars. What is cached is not fetched."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "onefile-rl")
     try:
-        old = [load_candles(cache)] if cache.exists() else []
+        stored = {path: load_candles(path) for path in home.glob(f"{symbol}-{interval}.*csv")}
     except UsageError as error:
         raise UsageError(f"the cache is damaged, so delete it: {error}") from error
-    start_ms = int(old[0].index[-1].timestamp() * 1000) + 1 if old else 0
-    new: list[pd.DataFrame] = []
+    first = pd.Period(start or "1970").start_time.tz_localize("UTC")
+    last = pd.Period(end or "2200").end_time.floor("ms").tz_localize("UTC")
+    cursor = last = min(last, pd.Timestamp.now("UTC").floor("ms"))
+    length = pd.Timedelta(interval.replace("d", "D").replace("w", "W"))
+    if start and (last - first) / length > MAX_BARS:
+        raise UsageError(f"--start {start} is past the limit of {MAX_BARS:,} bars: start later")
+
+    pages, count, problem = [], 0, ""
     try:
         with tqdm(desc=f"Downloading {symbol}", unit=" bars", delay=2, leave=False) as bar:
-            while len(page := fetch_page(symbol, interval, start_ms)):
-                page = page[page[:, 6] < time.time() * 1000]  # the last candle is still forming
-                if not len(page):
-                    break
-                times = pd.to_datetime(page[:, 0].astype(np.int64), unit="ms", utc=True)
-                new.append(pd.DataFrame(page[:, 1:], times.rename("time"), COLUMNS))
-                start_ms = int(page[-1, 0]) + 1
-                bar.update(len(page))
-                if bar.n + sum(map(len, old)) > MAX_BARS - 1000:
+            while cursor >= first:
+                if count >= MAX_BARS:
                     raise ConnectionError(f"the limit is {MAX_BARS:,} bars")
-        if not old + new:
-            raise ConnectionError("it sent no candles")
+                known = [x for x in stored.values() if x.index[0] <= cursor < x.index[-1] + length]
+                page = known[0][:cursor] if known else fetch_page(symbol, interval, cursor)
+                if page.empty:
+                    break
+                pages.append(page)
+                cursor, count = page.index[0] - pd.Timedelta("1ms"), count + len(page)
+                bar.update(len(page))
     except ConnectionError as error:
-        if not old + new:
-            raise
-        end = (old + new)[-1].index[-1]
-        warn(f"The download stopped ({error}): using the cache, which ends {end:%Y-%m-%d %H:%M}")
+        problem = str(error)
     finally:
-        if new:
-            cache.parent.mkdir(parents=True, exist_ok=True)
-            own = cache.with_suffix(f".{os.getpid()}")  # another run may be topping up too
-            with atomic(own) as file:
-                pd.concat(old + new).to_csv(file)
-            own.replace(cache)
-    return load_candles(cache) if new else old[0]
+        if pages:
+            met = {path: old for path, old in stored.items() if len(old[cursor:last])}
+            stored = extend_cache(home / f"{symbol}-{interval}.csv", met, pages)
+
+    spans = [span.loc[start:end][-MAX_BARS:] for span in stored.values()]
+    if not any(map(len, spans)):
+        raise ConnectionError(problem or "it has no candles for these dates")
+    candles = max(filter(len, spans), key=lambda span: span.index[-1])
+    if problem:
+        span = "ends {:%Y-%m-%d %H:%M} and starts {:%Y-%m-%d %H:%M}".format(*candles.index[[-1, 0]])
+        warn(f"The download stopped ({problem}): using the cache, which {span}")
+    return repair(candles)
+
+
+def extend_cache(path: Path, met: dict[Path, pd.DataFrame], pages: list[pd.DataFrame]) -> dict:
+    """Join new pages to the files that they overlap. No file ever has a hole."""
+    whole = pd.concat([*met.values(), *pages]).groupby(level=0).last()
+    if path.exists() and path not in met:  # they wait beside it, until later pages close the gap
+        path = path.with_suffix(f".{whole.index[0]:%Y%m%d-%H%M%S}.csv")
+    if len(whole) > len(met.get(path, [])):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        own = path.with_suffix(f".{os.getpid()}")  # another run may be topping up too
+        with atomic(own) as file:
+            whole[-MAX_BARS:].to_csv(file)
+        own.replace(path)
+    for other in met.keys() - {path}:
+        other.unlink(missing_ok=True)
+    return {path: whole}
 
 
 def simulate_candles(bars: int) -> pd.DataFrame:
@@ -886,18 +1053,27 @@ def simulate_candles(bars: int) -> pd.DataFrame:
     return pd.DataFrame(columns, pd.date_range("2010-01-01", periods=bars, tz="UTC", name="time"))
 
 
+def date(text: str) -> str:
+    """An argparse type. It stays text, since as an end "2020" means the last bar of that year."""
+    if not re.fullmatch(r"(19|2[01])\d\d(-\d\d(-\d\d([ T]\d\d(:\d\d){1,2})?)?)?", text):
+        raise argparse.ArgumentTypeError(f"write {text} as 2020, 2020-03 or 2020-03-17")
+    return str(pd.Period(text))
+
+
 def get_candles(args: Namespace, may_simulate: bool) -> tuple[pd.DataFrame, str]:
     """The candles, and a few words on where they came from."""
     if args.data:
-        return load_candles(args.data), Path(args.data).name
+        candles = load_candles(args.data, args.features)
+        return candles.loc[args.start : args.end], Path(args.data).name
     symbol, may_simulate = args.symbol or "BTCUSDT", may_simulate and not args.symbol
     if may_simulate and args.smoke:
         return simulate_candles(600), SIMULATED
     try:
-        return download_candles(symbol, args.interval), f"{symbol} {args.interval}, from Binance"
+        candles = download_candles(symbol, args.interval, args.start, args.end)
+        return candles, f"{symbol} {args.interval}, from Binance"
     except ConnectionError as error:
         problem = f"cannot download {symbol} ({error}) and there is no cache"
-        if not may_simulate:
+        if not may_simulate or args.start or args.end:
             raise UsageError(f"{problem}: try later, or use --data FILE") from error
         warn(f"Warning: {problem}. Running on a {SIMULATED}; --data FILE reads real candles.")
         return simulate_candles(2400), SIMULATED
@@ -921,21 +1097,35 @@ def open_market(args: Namespace) -> tuple[Market, dict[str, Any]]:
     if len(candles) < (needed := max(MIN_BARS, 2 * MIN_TEST_BARS * args.folds)):
         raise UsageError(
             f"{saved['source']} is too short: it has {len(candles):,} bars, and --folds "
-            f"{args.folds} needs {needed:,}. Use a longer history or shorter bars"
+            f"{args.folds} needs {needed:,}. Use more dates or shorter bars"
         )
-    return Market(candles, saved["source"], args.fee, args.slippage), saved
+    warn_of_leaks(candles)
+    terms = args.fee, args.slippage, args.short, args.borrow_rate
+    return Market(candles, saved["source"], *terms), saved
+
+
+def warn_of_leaks(candles: pd.DataFrame) -> None:
+    """No honest input foretells the next move well. A future price does so by its changes."""
+    for name, column in candles.filter(like=EXTRA).items():
+        table = {"move": candles.close.pct_change().shift(-1), "x": column, "dx": column.diff()}
+        fit = pd.DataFrame(table).corr("spearman", min_periods=100).move[1:].abs().max()
+        if fit > 0.3:
+            warn(
+                f"Warning: {name.removeprefix(EXTRA)} predicts the next move too well to be true "
+                f"(rank correlation {fit:.2f}). Was it known at its bar's close?"
+            )
 
 
 # ---- Evaluation and prediction, with the last model ----------------------------------------------
 
 
-def describe_policy(agent: Agent, market: Market, args: Namespace) -> dict[str, Any] | None:
+def describe_policy(agent: Agent, market: Market) -> dict[str, Any] | None:
     """What policy.pt holds, once there is anything to hold."""
     if agent.epoch == 0:
         return None
     return {
-        "shape": [market.features.shape[1], args.hidden_size, args.ensemble],
-        "q": agent.online.state_dict(),
+        "shape": agent.shape,
+        "q": (agent.online if agent.best_score is None else agent.best).state_dict(),
         "features": list(market.features),
         "trained_until": market.candles.index[-1].isoformat(),
         "bar_seconds": market.bar_seconds,
@@ -953,7 +1143,7 @@ def load_network(run_dir: str | Path) -> tuple[QNetwork, dict[str, Any]]:
 
 
 def load_policy(run_dir: str | Path) -> Callable[[np.ndarray], int]:
-    """From a row of `make_features`, with the position appended, to BUY, HOLD or SELL."""
+    """From a row of `make_features`, with the position appended, to BUY, HOLD, SELL or SHORT."""
     network, saved = load_network(run_dir)
 
     def policy(obs: np.ndarray) -> int:
@@ -973,7 +1163,7 @@ def market_for(saved: dict[str, Any], args: Namespace) -> tuple[Market, Tensor]:
         candles, source = get_candles(args, may_simulate=False)
     if len(candles) <= MIN_TEST_BARS:
         raise UsageError(f"{source} is too short: the inputs need over {MIN_TEST_BARS} bars")
-    market = Market(candles, source, args.fee, args.slippage)
+    market = Market(candles, source, args.fee, args.slippage, args.short, args.borrow_rate)
     if not math.isclose(market.bar_seconds, saved["bar_seconds"], rel_tol=0.1):
         wanted, given = pd.to_timedelta([saved["bar_seconds"], market.bar_seconds], unit="s")
         raise UsageError(f"the model needs bars of {wanted}, but {source} has bars of {given}")
@@ -997,7 +1187,6 @@ def evaluate(args: Namespace) -> tuple[Path, dict[str, Any]]:
     folder = Path(args.run_dir or Path(args.evaluate, "evaluation"))
     if (folder / "config.json").exists():
         raise UsageError(f"{folder} holds a run: pick another --run-dir")
-    folder.mkdir(parents=True, exist_ok=True)
     positions = trade(network, features, start, bars, position=0)
     if saved["simulated"] and market.source != SIMULATED:
         market.source += ", by a SIMULATED model"  # the report's title
@@ -1010,14 +1199,33 @@ def predict(args: Namespace) -> None:
     if saved["simulated"]:
         raise UsageError(f"{args.predict} learnt on a {SIMULATED}: train on real candles first")
     market, features = market_for(saved, args)
-    in_cash, when_long = greedy(network, features[-1:])[0]
     print(f"{market.source}: for the bar after {market.candles.index[-1]:%Y-%m-%d %H:%M} UTC")
-    print(f"  if you are in cash: {'buy' if in_cash == BUY else 'hold'}")
-    print(f"  if you are long:    {'sell' if when_long == SELL else 'hold'}")
+    names = {0: "in cash:", 1: "long:", -1: "short:"}
+    leave, enter = {1: "sell", -1: "buy back"}, {1: "buy", -1: "sell short"}
+    for position, action in zip(names, greedy(network, features[-1:])[0], strict=False):
+        after = NEXT_POSITION[position, action]
+        orders = ", then ".join(filter(None, [leave.get(position), enter.get(after)]))
+        print(f"  if you are {names[position]:8} {'hold' if after == position else orders}")
     print("This is a model's output and not advice. No order was placed.")
 
 
 # ---- The report ----------------------------------------------------------------------------------
+
+
+def round_trips(market: Market, start: int, positions: np.ndarray) -> pd.DataFrame:
+    """Costs and return are shares of the stake. A trip still open is valued at the last close."""
+    times = [*market.candles.index[start:].astype(str), None]
+    prices = np.append(market.open[start:], market.close[-1])
+    rows = []
+    for first, end in itertools.pairwise(np.flatnonzero(np.diff(positions, prepend=0, append=0))):
+        if side := positions[first]:
+            alone = side * (positions[first : end + 1] == side)  # with no trade after it
+            net = market.equity(start + first, alone)[-1] / CASH - 1
+            costs = side * (prices[end] / prices[first] - 1) - net if net > -1 else None
+            name = "long" if side > 0 else "short"
+            rows.append([name, times[first], times[end], prices[first], prices[end], costs, net])
+    columns = ["side", "entry_time", "exit_time", "entry_price", "exit_price", "costs", "return"]
+    return pd.DataFrame(rows, columns=columns)
 
 
 def draw_report(
@@ -1033,12 +1241,15 @@ def draw_report(
     title = f"DQN on bars that it never saw: {results['source']}"
     title = title.encode(errors="replace").decode()
     figure.text(0.08, 0.955, title, size=15, weight="bold", parse_math=False)
-    figure.text(0.08, 0.922, results["verdict"], size=11.5, color="0.25")
+    figure.text(0.08, 0.922, results["verdict"], size=10.5, color="0.25")
     times = test.index.tz_localize(None).to_numpy()
     shown = np.unique(np.linspace(0, len(test) - 1, 4000).astype(int))  # more would not show
 
     price.plot(times[shown], test.close.to_numpy()[shown], color="0.25", lw=0.9, label="Close")
-    change = np.diff(test.position, prepend=0)
+    if (short := test.position.to_numpy()[shown] < 0).any():
+        band = {"transform": price.get_xaxis_transform(), "step": "post", "lw": 0}
+        price.fill_between(times[shown], 0, 0.03 * short, color="#d73027", label="Short", **band)
+    change = np.sign(np.diff(test.position, prepend=0))
     for sign, marker, color, name in [(1, "^", "#1a9850", "Buy"), (-1, "v", "#d73027", "Sell")]:
         fills = np.flatnonzero(change == sign)
         every = len(fills) // 400 + 1
@@ -1092,6 +1303,8 @@ def print_verdict(results: dict[str, Any]) -> None:
     for name, figures in results["strategies"].items():
         cagr = f"{figures['cagr']:+,.1%}" if figures["cagr"] < 1000 else "-"  # from a few hours
         print(row.format(LABELS[name], cagr, **figures))
+    if results["round_trips"]:
+        print(f"{results['win_rate']:.0%} of {results['round_trips']:,} round trips won.")
     print(results["verdict"])
 
 

@@ -1,23 +1,26 @@
 """dqn_btc.py on markets where the right answer is known.
 
-    python benchmarks/btc_synthetic.py signal    # does it find a planted signal?
+    python benchmarks/btc_synthetic.py signal    # does it find a planted signal? Try --short
     python benchmarks/btc_synthetic.py noise     # does it claim an edge on random walks?
     python benchmarks/btc_synthetic.py scale     # time and memory against the number of bars
+    python benchmarks/btc_synthetic.py folds     # time against the number of folds
 
 Other flags go to dqn_btc.py. `scale` runs on Linux only.
 """
 
 import argparse
+import itertools
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
-from scipy.signal import lfilter
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
@@ -25,12 +28,12 @@ import dqn_btc  # noqa: E402
 
 
 def ar1_candles(
-    bars: int, coefficient: float, seed: int, noise: float = 0.03, bar: str = "D"
+    bars: int, coefficient: float, seed: int, noise: float = 0.03, bar: str = "D", drift: float = 0
 ) -> pd.DataFrame:
-    """Log returns r[t] = coefficient * r[t - 1] + noise; wicks and volume carry no signal."""
+    """Log returns r[t] = coefficient * r[t - 1] + noise, plus drift. Nothing else is signal."""
     shock, above, below, activity = np.random.default_rng(seed).normal(size=(4, bars))
-    returns = lfilter([1], [1, -coefficient], noise * shock)
-    price = 1000 * np.exp(np.cumsum(np.append(0, returns)))
+    returns = np.array([*itertools.accumulate(noise * shock, lambda r, e: coefficient * r + e)])
+    price = 1000 * np.exp(np.cumsum(np.append(0, returns + drift)))
     columns = {
         "open": price[:-1],
         "high": np.maximum(price[:-1], price[1:]) * np.exp(noise / 3 * abs(above)),
@@ -43,27 +46,44 @@ def ar1_candles(
 
 
 def against_the_rule(candles: pd.DataFrame, flags: list[str]) -> tuple[dict, float]:
-    """The agent's results, and the Sharpe ratio of "long after an up bar" on the same bars."""
-    with tempfile.TemporaryDirectory() as folder:
+    """The agent's results, and the Sharpe ratio of following the last bar, on the same bars."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(dqn_btc, "draw_report"),  # nobody would see the pictures
+        mock.patch.object(dqn_btc.Run, "draw_curves"),
+    ):
         candles.to_csv(f"{folder}/data.csv")
         args = dqn_btc.parse_args(["--data", f"{folder}/data.csv", "--run-dir", folder, *flags])
         _, results = dqn_btc.train(args)
     start = len(candles) - results["test_bars"]
-    rule = (candles.close > candles.open).to_numpy(int)[start - 1 : -1]
-    equity = dqn_btc.Market(candles, "", args.fee, args.slippage).equity(start, rule)
-    return results, dqn_btc.measure(equity, rule, 365)["sharpe"]
+    rule = np.where(candles.close > candles.open, 1, -1 if args.short else 0)[start - 1 : -1]
+    market = dqn_btc.Market(candles, "", args.fee, args.slippage, args.short, args.borrow_rate)
+    return results, dqn_btc.measure(market.equity(start, rule), rule, 365)["sharpe"]
 
 
-def learn(coefficient: float, seeds: range, flags: list[str]) -> None:
+def learn(coefficient: float, drifts: list[float], flags: list[str]) -> None:
+    """A new market for each drift, with seeds from 1."""
     rows = []
-    for seed in seeds:
-        candles = ar1_candles(3000, coefficient, seed)
+    for seed, drift in enumerate(drifts, start=1):
+        candles = ar1_candles(3000, coefficient, seed, drift=drift)
         results, rule = against_the_rule(candles, ["--seed", str(seed), *flags])
-        rows.append((results["strategies"]["dqn"]["sharpe"], rule, results["beats_hold"]))
-        print(f"seed {seed}: rule {rule:.2f}, agent {rows[-1][0]:.2f}. {results['verdict']}")
-    agent, rule, edges = np.mean(rows, axis=0)
-    print(f"Mean Sharpe: agent {agent:.2f}, rule {rule:.2f} ({agent / rule:.0%})")
-    print(f"Edge claimed on {round(edges * len(rows))} of {len(rows)}")
+        agent = results["strategies"]["dqn"]["sharpe"]
+        rows.append((agent, rule, results["beats_hold"], results["sharpe_difference"]["low"] > 0))
+        print(f"seed {seed}: rule {rule:.2f}, agent {agent:.2f}. {results['verdict']}", flush=True)
+    agent, rule, wins, clear = np.sum(rows, axis=0)
+    print(f"Mean Sharpe: agent {agent / len(rows):.2f}, rule {rule / len(rows):.2f}")
+    print(f"A win claimed on {wins:.0f} of {len(rows)}; the interval alone would claim {clear:.0f}")
+
+
+def folds(flags: list[str]) -> None:
+    print("| Folds | CPU seconds | For each agent |\n|---|---|---|")
+    candles, flags = ar1_candles(3000, 0, seed=1), ["--epochs", "32", *flags]  # replay is then full
+    against_the_rule(candles, ["--smoke"])  # the first run also pays for imports
+    for count in (4, 16, 64):
+        started = time.process_time()
+        against_the_rule(candles, ["--folds", str(count), *flags])
+        spent = time.process_time() - started
+        print(f"| {count} | {spent:.1f} | {spent / (count + 1):.2f} |")
 
 
 def scale(flags: list[str]) -> None:
@@ -77,20 +97,21 @@ def scale(flags: list[str]) -> None:
             )
             _, _, usage = os.wait4(process.pid, 0)
             assert json.loads(Path(folder, "results.json").read_text())["test_bars"] == bars // 2
-        print(
-            f"| {bars:,} | {usage.ru_utime + usage.ru_stime:.1f} | {usage.ru_maxrss / 1024:.0f} |"
-        )
+        seconds = usage.ru_utime + usage.ru_stime
+        print(f"| {bars:,} | {seconds:.1f} | {usage.ru_maxrss / 1024:.0f} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("check", choices=["signal", "noise", "scale"])
+    parser.add_argument("check", choices=["signal", "noise", "scale", "folds"])
     args, flags = parser.parse_known_args()
     dqn_btc.torch.set_num_threads(1)
     if args.check == "signal":
-        learn(0.3, range(1, 11), flags)
+        learn(0.3, [0] * 10, flags)
     elif args.check == "noise":
-        learn(0.0, range(1, 21), flags)
+        learn(0.0, [-0.002, 0.002] * 20, flags)
+    elif args.check == "folds":
+        folds(flags)
     else:
         scale(flags)
 

@@ -1,43 +1,16 @@
-import json
 import os
+import shutil
 import signal
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from btc_runs import CANDLES, no_pictures, outputs, refusal, train  # noqa: F401
 from btc_synthetic import against_the_rule, ar1_candles
+from trainers import ROOT
 
 import dqn_btc
-
-CANDLES = ar1_candles(800, 0.3, seed=5)
-CANDLES["open"] *= np.exp(np.random.default_rng(0).normal(0, 0.002, 800))  # gaps between bars
-CANDLES["high"], CANDLES["low"] = CANDLES.high * 1.01, CANDLES.low * 0.99
-QUICK = ["--epochs", "12", "--folds", "2", "--num-envs", "2", "--ensemble", "2", "--updates", "3"]
-
-
-@pytest.fixture(autouse=True)
-def no_pictures(monkeypatch):
-    """Drawing is most of the time of these short runs. The smoke test looks at the pictures."""
-    monkeypatch.setattr(dqn_btc, "draw_report", lambda *args: None)
-    monkeypatch.setattr(dqn_btc.Run, "draw_curves", lambda self: None)
-
-
-def train(folder, candles=CANDLES, *flags):
-    candles.to_csv(data := folder.with_suffix(".csv"))
-    dqn_btc.main(["--data", str(data), "--run-dir", str(folder), *QUICK, *flags])
-    return outputs(folder)
-
-
-def outputs(folder):
-    results = json.loads((folder / "results.json").read_text())
-    return pd.read_csv(folder / "backtest.csv"), results
-
-
-def refusal(capsys, *argv):
-    with pytest.raises(SystemExit, match=r"^2$"):
-        dqn_btc.main(list(map(str, argv)))
-    return capsys.readouterr().err
 
 
 def make_agent(*flags):
@@ -65,7 +38,7 @@ def test_a_plain_ledger_agrees_with_equity(tmp_path):
     lines = dqn_btc.kdj(CANDLES).shift()[400:]
     assert strategies["kdj"]["exposure"] == (lines.K > lines.D).mean()
     assert strategies["kdj"]["trades"] == np.abs(np.diff(1 * (lines.K > lines.D), prepend=0)).sum()
-    assert results["beats_hold"] == (results["sharpe_difference"]["low"] > 0)
+    assert strategies["dqn"]["exposure"] == strategies["random"]["exposure"]
 
 
 @pytest.mark.parametrize("cut", [400, 517, 600])  # the start of each fold, and inside one
@@ -91,11 +64,12 @@ def test_a_decision_sees_its_own_close_and_fills_in_the_next_bar():
 def test_replay_holds_whole_episodes_from_the_training_bars_alone():
     agent, market, features = make_agent("--start-e", "0.5")
     dqn_btc.explore(agent, market, features, 50, np.random.default_rng(0))
-    t, position, action = agent.replay.rows.reshape(50, 200, 3).transpose(2, 0, 1)
+    t, position, action = agent.replay.rows.reshape(50, 200, 4).transpose(2, 0, 1)[:3].astype(int)
     assert (np.diff(t) == 1).all() and t.max() + 1 < 300 and len(set(t[:, 0])) > 20
     assert (position[:, 1:] == dqn_btc.NEXT_POSITION[position, action][:, :-1]).all()
 
-    agent.replay.rows = np.array([[7, 0, dqn_btc.BUY]])
+    agent.replay.size = 1
+    agent.replay.add(np.array([[[7, 0, dqn_btc.BUY]]]))
     batch = agent.replay.sample(1, np.random.default_rng(0))
     assert batch.features.equal(features[7:8]) and batch.next_features.equal(features[8:9])
     gain = np.log(0.999 * CANDLES.close.iloc[8] / CANDLES.open.iloc[8])
@@ -135,6 +109,36 @@ def test_the_checkpoint_that_trades_is_the_best_on_validation(tmp_path):
         backtest.position[:200].tolist()
         == dqn_btc.trade(agent.best, features, 400, 600, 0).tolist()
     )
+
+
+def test_the_model_that_ships_is_chosen_as_the_scored_ones_are(tmp_path):
+    train(tmp_path / "run", CANDLES, "--epochs", "40", "--learning-rate", "0.02", "--folds", "1")
+    scores = pd.read_csv(tmp_path / "run/metrics.csv").query("fold == 2").validation_return.dropna()
+    assert scores.max() > scores.iloc[-1]  # so the last epoch's weights would not do
+    _, _, features = make_agent()
+    held = dqn_btc.trade(dqn_btc.load_network(tmp_path / "run")[0], features, 640, 800, 0)
+    equity = dqn_btc.Market(CANDLES, "", 0.001, 0.0005).equity(640, held)
+    assert np.log(equity[-1] / 1000) == pytest.approx(scores.max())
+    assert torch.load(tmp_path / "run/checkpoint.pt")["parts"]["agent1"]["replay"][:, 0].max() < 639
+
+
+def test_a_stored_run_goes_on_as_its_own_release_would_have(tmp_path):
+    run = shutil.copytree(ROOT / "tests/stored_runs/v1/dqn_btc", tmp_path / "run")
+    dqn_btc.main(["--resume", str(run), "--epochs", "4"])
+    log = pd.read_csv(run / "metrics.csv")
+    released = [0.110079, 0.080999, 0.174081, 0.144332, 0.393633, 0.432424]
+    assert log.td_loss[6:].tolist() == pytest.approx(released, rel=1e-4)
+    assert log.query("fold == 3").validation_return.isna().all()  # it trained on every bar
+    last = torch.load(run / "checkpoint.pt")["parts"]["agent2"]["online"]
+    assert torch.load(run / "policy.pt")["q"]["weights.0"].equal(last["weights.0"])
+
+
+def test_more_folds_bring_no_more_saves(tmp_path, monkeypatch):
+    saves = []
+    monkeypatch.setattr(dqn_btc, "SAVE_EVERY", 1e9)
+    monkeypatch.setattr(torch, "save", lambda content, file: saves.append("parts" in content))
+    train(tmp_path / "run", CANDLES, "--folds", "12", "--epochs", "1")
+    assert sum(saves) == 1
 
 
 @pytest.mark.parametrize("crash", [False, True])
@@ -215,6 +219,6 @@ def test_a_market_that_never_moves(tmp_path):
 
 @pytest.mark.slow
 def test_it_learns_a_planted_signal():
-    results, rule = against_the_rule(ar1_candles(3000, 0.5, seed=1), ["--folds", "2"])
+    results, rule = against_the_rule(ar1_candles(3000, 0.5, seed=1), ["--folds", "1"])
     assert results["strategies"]["dqn"]["sharpe"] > 0.8 * rule > 2
     assert results["beats_hold"]

@@ -2,13 +2,17 @@ import json
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 from urllib.parse import parse_qs, urlparse
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import dqn_btc
 
 DAY = 86_400_000
+CACHE = "BTCUSDT-1d.csv"
 
 
 class Binance(BaseHTTPRequestHandler):
@@ -17,7 +21,7 @@ class Binance(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         query = {key: value[0] for key, value in parse_qs(urlparse(self.path).query).items()}
-        server.starts.append(int(query["startTime"]))
+        server.ends.append(int(query["endTime"]))
         fault = server.faults.pop(0) if server.faults else None
         if query["symbol"] != "BTCUSDT":
             return self.reply(400, {"code": -1121, "msg": "Invalid symbol."})
@@ -28,8 +32,8 @@ class Binance(BaseHTTPRequestHandler):
         rows = [
             [t, "10.0", "12.0", "9.0", f"{10 + i / 1e4}", "5", t + DAY - 1, "50", 7, "2", "20", "0"]
             for i, t in enumerate(server.times)
-            if t >= server.starts[-1]
-        ][: int(query["limit"])]
+            if t <= server.ends[-1]
+        ][-int(query["limit"]) :]
         self.reply(200, {"hello": 1} if fault == "junk" else rows, cut=fault == "cut")
 
     def reply(self, status, content, cut=False):
@@ -49,7 +53,7 @@ def binance(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Binance) as server:
         today = int(time.time() * 1000) - DAY // 2  # this candle is unfinished
         server.times = [today - DAY * i for i in range(2300, -1, -1)]
-        server.starts, server.faults, server.waits = [], [], []
+        server.ends, server.faults, server.waits = [], [], []
         server.released = threading.Event()
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         monkeypatch.setenv("BINANCE_API_URL", f"http://127.0.0.1:{server.server_port}")
@@ -64,20 +68,113 @@ def get(*flags):
     return dqn_btc.get_candles(dqn_btc.parse_args(list(flags)), may_simulate=True)
 
 
-def test_pages_and_drops_the_unfinished_candle(binance):
+def times(candles):
+    return [round(t.timestamp() * 1000) for t in candles.index]
+
+
+def day(ms):
+    return time.strftime("%Y-%m-%d", time.gmtime(ms / 1000))
+
+
+def cached(tmp_path):
+    """The times in each file of the cache, none of which may have a hole."""
+    files = {
+        p.name: times(dqn_btc.load_candles(p)) for p in (tmp_path / "cache/onefile-rl").iterdir()
+    }
+    assert all(each == list(range(each[0], each[-1] + 1, DAY)) for each in files.values())
+    return files
+
+
+def released_cache(tmp_path, binance, count):
+    """The oldest bars, as the first release stored them."""
+    rows = [",".join(["time", *dqn_btc.COLUMNS])]
+    for t in binance.times[:count]:
+        when = pd.Timestamp(t, unit="ms", tz="UTC")
+        rows.append(f"{when},10.0,12.0,9.0,10.0,5.0,{t + DAY - 1}.0,50.0,7.0,2.0,20.0")
+    (tmp_path / "cache/onefile-rl").mkdir(parents=True)
+    (tmp_path / "cache/onefile-rl" / CACHE).write_text("\n".join(rows))
+
+
+def test_pages_backwards_and_drops_the_unfinished_candle(binance, tmp_path):
     candles, source = get()
-    assert [round(t.timestamp() * 1000) for t in candles.index] == binance.times[:-1]
-    assert binance.starts[:3] == [0, binance.times[999] + 1, binance.times[1999] + 1]
+    assert times(candles) == binance.times[:-1] == cached(tmp_path)[CACHE]
+    assert binance.ends[1:] == [binance.times[i] - 1 for i in (1301, 301, 0)]
     assert candles.close.iloc[-1] == 10.2299 and len(candles.columns) == 10
     assert "Binance" in source
 
 
-def test_tops_up_from_where_the_cache_ends(binance):
-    everything, binance.times = binance.times, binance.times[:700]
-    get()
-    binance.times, binance.starts = everything, []
-    assert len(get()[0]) == 2300
-    assert binance.starts[0] == everything[699] + 1
+def test_what_is_cached_is_not_fetched_again(binance, tmp_path):
+    released_cache(tmp_path, binance, 2200)
+    assert times(get()[0]) == binance.times[:-1] == cached(tmp_path)[CACHE]
+    assert binance.ends[1:] == [binance.times[0] - 1]
+
+
+@pytest.mark.parametrize("stop", [418, KeyboardInterrupt])
+def test_a_stop_short_of_an_old_cache_leaves_no_hole(binance, tmp_path, capsys, stop):
+    released_cache(tmp_path, binance, 100)
+    if stop == 418:
+        binance.faults = [None, 418]
+        assert times(get()[0]) == binance.times[1301:-1]
+        assert f"starts {day(binance.times[1301])}" in capsys.readouterr().err
+    else:
+        page = dqn_btc.fetch_page("BTCUSDT", "1d", pd.Timestamp.now("UTC"))
+        with (
+            mock.patch.object(dqn_btc, "fetch_page", side_effect=[page, stop]),
+            pytest.raises(stop),
+        ):
+            get()
+    assert sorted(cached(tmp_path).values()) == [binance.times[:100], binance.times[1301:-1]]
+    assert cached(tmp_path)[CACHE] == binance.times[:100]
+    binance.faults = [403]
+    assert times(get()[0]) == binance.times[1301:-1]  # offline, the newer of the two
+    assert times(get()[0]) == binance.times[:-1]
+    assert cached(tmp_path) == {CACHE: binance.times[:-1]}
+
+
+@pytest.mark.parametrize("old_bars", [0, 100, 1100])
+def test_at_the_limit_it_is_the_oldest_bars_that_go(
+    binance, tmp_path, monkeypatch, capsys, old_bars
+):
+    monkeypatch.setattr(dqn_btc, "MAX_BARS", 1100)
+    if old_bars:
+        released_cache(tmp_path, binance, old_bars)
+    everything = binance.times
+    for finished in (everything[:-50], everything[:-1]):
+        binance.times = finished
+        assert times(get()[0]) == finished[-1100:]
+        assert "the limit is 1,100 bars" in capsys.readouterr().err
+        assert max(map(len, cached(tmp_path).values())) == 1100
+    with pytest.raises(dqn_btc.UsageError, match="start later"):
+        get("--start", "2017")
+
+
+def test_dates_choose_what_is_fetched(binance, tmp_path):
+    chosen = binance.times[1100:1900]
+    assert times(get("--start", day(chosen[0]), "--end", day(chosen[-1]))[0]) == chosen
+    assert len(binance.ends) == 1
+    with pytest.raises(dqn_btc.UsageError, match="no candles for these dates"):
+        get("--end", "2001")
+
+
+def test_every_span_that_was_fetched_serves_offline(binance, tmp_path):
+    binance.times = [binance.times[-1] - DAY * i for i in range(3500, -1, -1)]
+    spans = [binance.times[first : first + 600] for first in (1600, 0, 2800)]
+    for faults in ([], [403] * 9):
+        binance.faults = faults
+        for span in spans:
+            assert times(get("--start", day(span[0]), "--end", day(span[-1]))[0]) == span
+    assert len(cached(tmp_path)) == 3
+    assert len(binance.ends) == 4 + 1  # a page each, and twice for what lies before the first bar
+
+
+def test_any_requests_and_stops_give_the_newest_bars_and_no_hole(binance, tmp_path):
+    rng, finished = np.random.default_rng(0), binance.times[:-1]
+    for _ in range(12):
+        first, last = np.sort(rng.integers(2300, size=2))
+        binance.faults = [None] * rng.integers(1, 3) + [418]
+        got = times(get("--start", day(finished[first]), "--end", day(finished[last]))[0])
+        assert got == finished[first : last + 1][-len(got) :]
+        assert len(got) >= min(last + 1 - first, 1000) and cached(tmp_path)
 
 
 @pytest.mark.parametrize(("fault", "waits"), [(429, [7]), (503, [7]), ("cut", []), ("junk", [])])
@@ -93,18 +190,18 @@ def test_a_lasting_fault_leaves_the_cache_whole(binance, tmp_path, capsys, monke
     last = get()[0].index[-1]
     (cache,) = (tmp_path / "cache/onefile-rl").iterdir()
     before = cache.read_bytes()
-    binance.times, binance.faults, binance.starts = everything, [fault] * 9, []
+    binance.times, binance.faults, binance.ends = everything, [fault] * 9, []
     if fault == "hang":
         monkeypatch.setattr(dqn_btc, "TIMEOUT", 0.2)
     assert len(get()[0]) == 700
     assert cache.read_bytes() == before
     assert f"which ends {last:%Y-%m-%d}" in capsys.readouterr().err
-    assert len(binance.starts) <= (3 if fault in (429, "cut", "junk") else 1)
+    assert len(binance.ends) <= (3 if fault in (429, "cut", "junk") else 1)
 
 
 def test_pages_before_a_refusal_are_kept(binance):
     binance.faults = [None, 418]
-    assert len(get()[0]) == 1000
+    assert times(get()[0]) == binance.times[-1000:-1]
     assert len(get()[0]) == 2300
 
 
@@ -124,9 +221,9 @@ def test_symbols(binance):
         get("--symbol", "nope")
     with pytest.raises(dqn_btc.UsageError, match="letters and digits"):
         get("--symbol", "../x&limit=1")
-    assert len(binance.starts) == 1
+    assert len(binance.ends) == 1
 
 
 def test_smoke_asks_nothing_of_the_network(binance):
     assert "SIMULATED" in get("--smoke")[1]
-    assert binance.starts == []
+    assert binance.ends == []

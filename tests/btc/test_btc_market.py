@@ -1,16 +1,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from btc_runs import bars
 from btc_synthetic import ar1_candles
 
 from dqn_btc import BUY, HOLD, SELL, Market, follow, kdj, load_candles, make_features, measure
 from dqn_btc import sharpe_interval as interval
-
-
-def bars(opens, closes):
-    times = pd.date_range("2020-01-01", periods=len(opens), tz="UTC")
-    prices = pd.DataFrame({"open": opens, "close": closes}, times, dtype=float)
-    return prices.assign(high=prices.max(axis=1), low=prices.min(axis=1), volume=1.0)
 
 
 @pytest.fixture(scope="module")

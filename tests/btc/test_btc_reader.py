@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import json
 import zipfile
 
@@ -40,6 +41,7 @@ def read(tmp_path, content):
 
 
 PLAIN = dated("%Y-%m-%d")
+ROWS = [[int(t.timestamp()) * 1000, *values] for t, *values in CANDLES.itertuples()]
 EXPORTS = {
     "plain": PLAIN,
     "utf-8 mark and CRLF": "\ufeff" + PLAIN.replace("\n", "\r\n"),
@@ -92,6 +94,28 @@ EXPORTS = {
         lambda t, *v: f"{t.timestamp() * 1000:.5E},{t:%Y-%m-%d}," + ",".join(map(str, v)),
         "Unix,Date,Open,High,Low,Close,Volume",
     ),
+    "chinese": lines(
+        lambda t, o, h, low, c, v: f"{t:%Y-%m-%d},{o},{c},{h},{low},{v}",
+        "日期,开盘,收盘,最高,最低,成交量",
+    ),
+    "chinese in gbk": lines(
+        lambda t, o, h, low, c, v: (
+            f"{t.year}/{t.month}/{t.day},'600000,测试,{c},{h},{low},{o},1,{v}"
+        ),
+        "日期,股票代码,名称,收盘价,最高价,最低价,开盘价,前收盘,成交量",
+    ).encode("gbk"),
+    "euros in cp1252": dated("%Y-%m-%d", ",", lambda x: f"\u20ac\u00a0{x}").encode("cp1252"),
+    "utf-16 with no mark": PLAIN.encode("utf-16-le"),
+    "a russian title": ("\u0426\u0435\u043d\u0430 \u0403\n" + PLAIN).encode("cp1251"),
+    "json rows": json.dumps(ROWS),
+    "json records": CANDLES.reset_index().to_json(orient="records", date_format="iso", indent=1),
+    "json in gzip": gzip.compress(json.dumps(ROWS).encode()),
+    "pandas' numbers for rows and columns": pd.DataFrame(ROWS).to_csv(),
+    "pandas' numbers for columns": pd.DataFrame(ROWS).to_csv(index=False),
+    "unnamed times beside sentiment": CANDLES.assign(sentiment=1).rename_axis(None).to_csv(),
+    "an adjusted close that adjusts nothing": CANDLES.assign(AdjClose=CANDLES.close).to_csv(),
+    "a blank adjusted close": CANDLES.assign(AdjClose=None).to_csv(),
+    "only adjusted prices": CANDLES.add_prefix("Adj ").to_csv(),
     "gzip": gzip.compress(PLAIN.encode()),
 }
 
@@ -103,6 +127,57 @@ def test_every_export_reads_to_the_same_candles(tmp_path, capsys, name):
     assert str(candles.index.tz) == "UTC"
     np.testing.assert_allclose(candles[CANDLES.columns], CANDLES)
     assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        CANDLES,
+        CANDLES.tz_convert("Asia/Tokyo").rename(columns=str.title).rename_axis(None),
+        CANDLES.tz_localize(None).reset_index(),
+        pd.concat({"X": CANDLES}, axis=1, names=["Ticker", "Price"]).swaplevel(axis=1),
+        pd.DataFrame(ROWS)[::-1],
+    ],
+)
+def test_a_data_frame_reads_like_a_file(frame):
+    before = frame.copy()
+    candles = load_candles(frame)
+    assert list(candles.index) == list(CANDLES.index) and frame.equals(before)
+    np.testing.assert_array_equal(candles, CANDLES)
+
+
+@pytest.mark.parametrize("heading", ["Adj Close", "adjusted_close", "X.Adjusted", "Adj Close_X"])
+@pytest.mark.parametrize("after", [50, 98])  # a split, and a dividend
+def test_holding_through_a_split_or_dividend_loses_nothing(tmp_path, capsys, heading, after):
+    prices = zip([13, 14, 15, 18], [100, 100, after, after], strict=True)
+    rows = [f"2024-03-{day},{after},{p},{1.01 * p},{0.99 * p},{p},1000" for day, p in prices]
+    candles = read(tmp_path, "\n".join([f"Date,{heading},Open,High,Low,X.Close,Volume", *rows]))
+    assert dqn_btc.Market(candles, "", 0, 0).equity(1, np.ones(3, int)) == pytest.approx([1000] * 3)
+    np.testing.assert_allclose(candles, [[after, 1.01 * after, 0.99 * after, after, 1000]] * 4)
+    assert capsys.readouterr().err == "Repairs: 2 bars scaled to their adjusted close\n"
+
+
+def test_an_adjustment_does_not_show_in_the_inputs():
+    """Its size would tell the agent of splits to come."""
+    plain = CANDLES.assign(quote_volume=CANDLES.volume * CANDLES.open)
+    adjusted = load_candles(plain.assign(adj_close=plain.close / 4))
+    np.testing.assert_allclose(*map(dqn_btc.make_features, [adjusted, plain]), atol=1e-12)
+
+
+@pytest.mark.parametrize("noise", [0.03, 0.0002])
+def test_unnamed_prices_in_any_other_order_are_refused(tmp_path, noise):
+    candles = ar1_candles(30, 0, seed=2, noise=noise)
+    for order in list(itertools.permutations(dqn_btc.PRICES))[1:]:
+        with pytest.raises(UsageError, match="not in the order open, high, low, close"):
+            read(tmp_path, candles[[*order, "volume"]].to_csv(header=False))
+    assert len(read(tmp_path, candles[::-1].to_csv(header=False))) == 30
+
+
+@pytest.mark.parametrize("nothing", ["NaN", "", "0"])
+def test_bars_without_trades_may_be_most_of_a_file(tmp_path, capsys, nothing):
+    rows = [f"{1325376000 + 60 * i}" + f",{nothing if i % 3 else 5}" * 5 for i in range(12)]
+    assert len(read(tmp_path, "\n".join(["Timestamp,Open,High,Low,Close,Volume", *rows]))) == 4
+    assert "8 bad rows dropped" in capsys.readouterr().err
 
 
 def test_zip_with_a_macs_litter(tmp_path):
@@ -173,6 +248,8 @@ REFUSED = {
     "one symbol": "Price,Close,Close,High,High,Low,Low,Open,Open\n2020-01-01" + ",1" * 8,
     "check the headings": PLAIN.replace("High,Low", "Low,High"),
     "decimal mark": "time;open;high;low;close\n2020-01-01;1,234;1,236;1,231;1,235\n",
+    "'close' must hold numbers": dated("%Y-%m-%d", ",", lambda x: f"{x} kr"),
+    "is not text": b"PAR1\x15\x00" + bytes(range(256)),
     "cannot be read": gzip.compress(PLAIN.encode())[:100],
 }
 

@@ -1,0 +1,121 @@
+"""What a user chooses to train on: --features, --start and --end."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from btc_runs import CANDLES, no_pictures, outputs, refusal, train  # noqa: F401
+from btc_synthetic import against_the_rule, ar1_candles
+
+import dqn_btc
+
+NOISE = np.random.default_rng(1).normal(size=800)
+MOOD = CANDLES.assign(**{"Fear & Greed": 50 + 10 * NOISE, "K": 1e-9 * NOISE[::-1]})
+FLAGS = ["--features", "Fear & Greed", "K"]
+
+
+def test_features_are_scaled_on_training_bars_and_outlive_the_run(tmp_path, capsys):
+    run = tmp_path / "run"
+    train(run, MOOD[:700], *FLAGS)
+    assert "too well" not in capsys.readouterr().err
+    (tmp_path / "run.csv").unlink()
+    dqn_btc.main(["--resume", str(run), "--epochs", "13"])
+    first = torch.load(run / "checkpoint.pt")["parts"]["agent0"]["best"]
+    seen = MOOD[FLAGS[1:]][: 350 * 4 // 5]
+    np.testing.assert_allclose(first["mean"][-2:], seen.mean(), rtol=1e-5)
+    np.testing.assert_allclose(first["std"][-2:], seen.std(), rtol=1e-5)
+
+    MOOD[MOOD.columns[::-1]].to_csv(newer := tmp_path / "newer.csv")
+    dqn_btc.main(["--evaluate", str(run), "--data", str(newer)])
+    features = dqn_btc.make_features(dqn_btc.load_candles(newer, FLAGS[1:]))
+    assert features.K.equals(dqn_btc.make_features(CANDLES).K)  # the file's K is one more input
+    policy, position = dqn_btc.load_policy(run), 0
+    for row, held in zip(
+        features[699:-1].values, outputs(run / "evaluation")[0].position, strict=True
+    ):
+        position = dqn_btc.NEXT_POSITION[position, policy([*row, position])]
+        assert position == held
+    dqn_btc.main(["--predict", str(run), "--data", str(newer)])
+    assert "if you are long" in capsys.readouterr().out
+
+    CANDLES.to_csv(newer)
+    assert "Fear & Greed" in refusal(capsys, "--predict", run, "--data", newer)
+    assert "Fear & Greed" in refusal(capsys, "--predict", run, "--symbol", "BTCUSDT")
+    assert "--features" in refusal(capsys, "--resume", run, "--features", "K")
+
+
+@pytest.mark.parametrize("values", ["bullish", "", "2024-03-17", ["1.5"] * 39 + ["(1.5)"]])
+def test_a_feature_that_is_not_numbers_is_refused_by_name(values):
+    with pytest.raises(dqn_btc.UsageError, match="'my mood' must hold numbers"):
+        dqn_btc.load_candles(CANDLES[:40].assign(**{"my mood": values}), ["my mood"])
+
+
+def test_features_as_sites_write_them():
+    cells = ["4.96%", "\N{MINUS SIGN}0.5%", "-1,200.5", "", "n/a", "#N/A", "-", "2K"]
+    candles = dqn_btc.load_candles(CANDLES[:8].assign(**{"Change %": cells}), ["Change %"])
+    expected = [4.96, -0.5, -1200.5, *[np.nan] * 4, 2000]
+    np.testing.assert_array_equal(candles["feature:Change %"], expected)
+
+
+@pytest.mark.parametrize("leak", ["move", "direction", "price", "mean price's move"])
+def test_a_feature_from_the_future_gets_a_warning(capsys, leak):
+    move = CANDLES.close.diff()
+    columns = {"move": move, "direction": np.sign(move), "price": CANDLES.close}
+    column = columns.get(leak, (CANDLES.high + CANDLES.low).diff()).shift(-1)
+    dqn_btc.warn_of_leaks(dqn_btc.load_candles(CANDLES.assign(Next=column), ["Next"]))
+    assert "Next predicts the next move too well" in capsys.readouterr().err
+
+
+def test_only_the_real_files_leak_gets_a_warning(real_data, capsys):
+    path, columns = (
+        real_data / "candles/BTCUSDT-1d-2017-2024.csv",
+        ["PriceChange", "MeanPrice", "K"],
+    )
+    dqn_btc.warn_of_leaks(dqn_btc.load_candles(path, columns))
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "PriceChange" in warning
+
+
+@pytest.mark.slow
+def test_it_learns_from_a_feature():
+    mood = np.random.default_rng(0).choice([-1, 1], 800)
+    candles = ar1_candles(800, 0, seed=1, noise=0.02)
+    trend = np.exp(np.cumsum(np.append([0, 0], 0.015 * mood[:-1])))
+    prices = pd.DataFrame({"open": candles.open * trend[:-1], "close": candles.close * trend[1:]})
+    candles = prices.assign(high=prices.max(axis=1), low=prices.min(axis=1), sentiment=mood)
+    results, _ = against_the_rule(candles, ["--features", "sentiment", "--folds", "1"])
+    rule = (mood[399:-1] > 0).astype(int)
+    equity = dqn_btc.Market(candles, "", 0.001, 0.0005).equity(400, rule)
+    best = dqn_btc.measure(equity, rule, 365)["sharpe"]
+    assert results["strategies"]["dqn"]["sharpe"] > 0.8 * best > 4
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "first", "last"),
+    [
+        ("2015-01-02", "2015-01-03", "2015-01-02 00:00", "2015-01-03 23:00"),
+        ("2015", "2015-01", "2015-01-01 00:00", "2015-01-31 23:00"),
+        ("2015-01-02 08:00", "2015-01-02T10:00", "2015-01-02 08:00", "2015-01-02 10:00"),
+    ],
+)
+def test_both_dates_are_included(tmp_path, start, end, first, last):
+    ar1_candles(800, 0, seed=1, bar="h").to_csv(data := tmp_path / "hours.csv")
+    args = dqn_btc.parse_args(["--data", str(data), "--start", start, "--end", end])
+    times = dqn_btc.get_candles(args, may_simulate=True)[0].index
+    assert times[[0, -1]].strftime("%Y-%m-%d %H:%M").tolist() == [first, last]
+
+
+@pytest.mark.parametrize(
+    "dates", ["--start=01/02/2020", "--end=2020-13", "--start=2021 --end=2020"]
+)
+def test_dates_in_doubt_are_refused(capsys, dates):
+    assert dates.split("=")[0] in refusal(capsys, *dates.split())
+
+
+def test_a_run_with_an_end_is_evaluated_and_predicts_past_it(tmp_path, capsys):
+    _, results = train(run := tmp_path / "run", CANDLES, "--start", "2015-02", "--end", "2016")
+    assert (results["test_bars"], results["test_end"][:10]) == (350, "2016-12-31")
+    dqn_btc.main(["--evaluate", str(run)])
+    assert outputs(run / "evaluation")[1]["test_start"][:10] == "2017-01-01"
+    dqn_btc.main(["--predict", str(run)])
+    assert f"after {CANDLES.index[-1]:%Y-%m-%d}" in capsys.readouterr().out
