@@ -667,6 +667,8 @@ COLUMNS = list(ALIASES)[1:]  # all but the time, which is the index
 LOOSE_ALIASES = {"time": "date|time(?!nt)|start|snapped", "volume": "volume", "open": "open"}
 LOOSE_ALIASES |= {"adjusted": "(?<!un)adj(.*clos|usted$)|closeadj", "high": "high", "low": "low"}
 LOOSE_ALIASES |= {"close": "(?<!time)clos|last"}
+# Within a number: any dash is a minus, and a suffix is a power of ten.
+SIGNS = {"[\u2010-\u2015\u2212]": "-", "K": "e3", "M": "e6", "B": "e9", "万": "e4", "亿": "e8"}
 ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "gb18030", "cp1252", "latin_1"]
 PRICES = ["open", "high", "low", "close"]
 EXTRA = "feature:"  # before the heading of a --features column, which may be "K" or "volume"
@@ -735,7 +737,7 @@ def find_table(data: bytes) -> tuple[int, str, list[str], bool]:
     for line in data[:100_000].split(b"\n")[:100]:
         text = line.decode(errors="replace")
         for separator in "\t;|,":
-            row = next(csv.reader([text], delimiter=separator), [])
+            row = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
             found = match_headings(row)
             if "close" in found and len(found) > 1:
                 return offset + len(line) + 1, separator, row, True
@@ -815,12 +817,12 @@ def parse_numbers(cells: pd.DataFrame) -> pd.DataFrame:
                 return column.astype(float)
             except ValueError:
                 pass  # not all plain numbers, so take the slow way
-        text = column.str.replace("\N{MINUS SIGN}", "-")
+        text = column.str.normalize("NFKC")  # full-width digits
+        for sign, plain in SIGNS.items():
+            text = text.str.replace(sign, plain, case=False, regex=True)
         text = text.str.replace(r"[\s'$%]|[^\d -~]|USDT?|EUR", "", regex=True)
         text = text.str.replace(rf"\{group}(?=\d{{3}}(\D|$))", "", regex=True)
         text = text.mask(text.str.contains(group, regex=False), "").str.replace(point, ".")
-        for suffix, power in {"K": "e3", "M": "e6", "B": "e9"}.items():
-            text = text.str.replace(suffix, power, case=False)
         return pd.to_numeric(text, errors="coerce").astype(float)
 
     numbers = cells.apply(parse).replace([np.inf, -np.inf], np.nan)

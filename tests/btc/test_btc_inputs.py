@@ -52,8 +52,9 @@ def test_a_feature_that_is_not_numbers_is_refused_by_name(values):
 
 def test_features_as_sites_write_them():
     cells = ["4.96%", "\N{MINUS SIGN}0.5%", "-1,200.5", "", "n/a", "#N/A", "-", "2K"]
-    candles = dqn_btc.load_candles(CANDLES[:8].assign(**{"Change %": cells}), ["Change %"])
-    expected = [4.96, -0.5, -1200.5, *[np.nan] * 4, 2000]
+    cells += ["\N{EN DASH}3", "1.5万", "2亿", "\uff11\uff0e5"]
+    candles = dqn_btc.load_candles(CANDLES[:12].assign(**{"Change %": cells}), ["Change %"])
+    expected = [4.96, -0.5, -1200.5, *[np.nan] * 4, 2000, -3, 15e3, 2e8, 1.5]
     np.testing.assert_array_equal(candles["feature:Change %"], expected)
 
 

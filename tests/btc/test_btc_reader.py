@@ -111,6 +111,7 @@ EXPORTS = {
     "json records": CANDLES.reset_index().to_json(orient="records", date_format="iso", indent=1),
     "json in gzip": gzip.compress(json.dumps(ROWS).encode()),
     "pandas' numbers for rows and columns": pd.DataFrame(ROWS).to_csv(),
+    "spaces after the commas": pd.DataFrame(ROWS).to_csv().replace(",", ", "),
     "pandas' numbers for columns": pd.DataFrame(ROWS).to_csv(index=False),
     "unnamed times beside sentiment": CANDLES.assign(sentiment=1).rename_axis(None).to_csv(),
     "an adjusted close that adjusts nothing": CANDLES.assign(AdjClose=CANDLES.close).to_csv(),
