@@ -15,11 +15,11 @@
 """MADDPG on the particle environments, or on any PettingZoo parallel environment.
 
     python maddpg_mpe.py                                    # three predators learn simple_tag
-    python maddpg_mpe.py --env-id simple_spread --env-kwargs N=4
+    python maddpg_mpe.py --env-id simple_spread --env-kwargs N=6 --share-weights
     python maddpg_mpe.py --evaluate runs/NAME --capture-video
 
 Papers: MADDPG (Lowe et al. 2017), Gumbel-softmax (Jang et al. 2017), the particle world
-(Mordatch and Abbeel 2018).
+(Mordatch and Abbeel 2018), critics that pool (Liu et al. 2019).
 
 Agents are an axis, not a loop: arrays are (batch, agents, features), padded with zeros to the
 widest agent. To change it, start at `Actors`, `Critics`, `td_target` or `actor_loss`.
@@ -53,9 +53,9 @@ from contextlib import (
     redirect_stdout,
     suppress,
 )
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import datetime
-from functools import partial
+from functools import lru_cache, partial
 from importlib.metadata import version
 from itertools import compress
 from pathlib import Path
@@ -65,10 +65,10 @@ import filelock
 import numpy as np
 import torch
 import torch.nn.functional as F
-from gymnasium.spaces import Box, Discrete
+from gymnasium import spaces
 from mpe2.all_modules import mpe_environments
-from pettingzoo import ParallelEnv
-from pettingzoo.utils.conversions import aec_to_parallel_wrapper
+from pettingzoo import AECEnv, ParallelEnv
+from pettingzoo.utils.conversions import aec_to_parallel_wrapper, turn_based_aec_to_parallel_wrapper
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -77,22 +77,6 @@ __all__ = ["Actors", "Critics", "load_policy", "main"]
 MAY_CHANGE = ["total_timesteps", "eval_episodes"]  # the settings that a resumed run may change
 SMOKE = {"total_timesteps": 200, "learning_starts": 64, "num_envs": 4, "train_frequency": 4}
 SMOKE |= {"hidden_size": 16, "batch_size": 32, "check_every": 100, "eval_episodes": 4}
-
-# Steps of the batched physics are nearly free, so those runs take far more of them per update.
-PACE = {"total_timesteps": 100_000, "num_envs": 16, "train_frequency": 8, "check_every": 10_000}
-BATCHED_PACE = {"num_envs": 128, "train_frequency": 128}
-BATCHED_BUDGETS = {
-    "simple_tag": {"total_timesteps": 1_536_000, "check_every": 64_000},
-    "simple_spread": {"total_timesteps": 1_920_000, "check_every": 32_000},
-}
-
-
-def task_defaults(args: Namespace) -> dict[str, Any]:
-    task = task_name(args)
-    pace = BATCHED_PACE | BATCHED_BUDGETS[task] if simulator(args) == "batched" else PACE
-    # Predators share their reward. If they act on what they learn at once, the first to succeed
-    # earns nearly all of it, and another can settle for keeping out of the way.
-    return pace | {"random_fraction": 0.25 if task in PREDATOR_TASKS else 0.0}
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
@@ -115,6 +99,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     flag = parser.add_argument_group("learning").add_argument
     flag("--critic", choices=["central", "local"], default="central", help="MADDPG or DDPG")
+    flag("--share-weights", action="store_true", help="one actor and critic for each kind of agent")
+    flag("--features", choices=FEATURES, default="raw", help="how networks see observations")
     flag("--hidden-size", type=count, default=64, help="width of the two hidden layers")
     flag("--learning-rate", type=rate, default=8e-3, help="of the critics, at the start")
     flag("--actor-learning-rate", type=rate, default=3e-3, help="of the actors, at the start")
@@ -132,6 +118,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     args = parser.parse_run(argv, task_defaults)
     if args.total_timesteps < args.learning_starts + args.train_frequency:
         parser.error("the budget ends before learning starts: raise --total-timesteps")
+    if args.features == "nearby" and not Nearby.fits(args):
+        parser.error("--features nearby is for simple_spread with everything in sight")
     if args.buffer_size < max(args.batch_size, args.num_envs):
         parser.error("--buffer-size must be at least --batch-size and --num-envs")
     return args
@@ -141,28 +129,36 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
 
 class Linears(nn.Module):
-    """A separate linear layer for each agent, all applied in one batched product."""
+    """A linear layer for each of `count` agents, all applied in one batched product."""
 
-    def __init__(self, count: int, inputs: int, outputs: int) -> None:
+    def __init__(self, count: int, inputs: int, outputs: int, kinds: Tensor | None = None) -> None:
         super().__init__()
+        self.kinds: Tensor | None  # agents with the same number here share their weights
+        self.register_buffer("kinds", kinds, persistent=False)
+        count = count if kinds is None else len(kinds.unique())
         bound = inputs**-0.5  # as nn.Linear starts
         self.weight = nn.Parameter(torch.empty(count, outputs, inputs).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(count, outputs, 1).uniform_(-bound, bound))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, self.weight, x)
+        if self.kinds is None:
+            return torch.baddbmm(self.bias, self.weight, x)
+        bias, weight = (each.index_select(0, self.kinds) for each in (self.bias, self.weight))
+        return torch.baddbmm(bias, weight, x)
 
 
 class MLPs(nn.Sequential):
-    """A separate network for each agent: (batch, count, inputs) to (batch, count, outputs)."""
+    """A network for each agent: (batch, count, inputs) to (batch, count, outputs)."""
 
-    def __init__(self, count: int, inputs: int, hidden: int, outputs: int, act: nn.Module) -> None:
+    def __init__(
+        self, count: int, inputs: int, hidden: int, outputs: int, act: nn.Module, kinds: Any = None
+    ) -> None:
         super().__init__(
-            Linears(count, inputs, hidden),
+            Linears(count, inputs, hidden, kinds),
             act,
-            Linears(count, hidden, hidden),
+            Linears(count, hidden, hidden, kinds),
             act,
-            Linears(count, hidden, outputs),
+            Linears(count, hidden, outputs, kinds),
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -183,31 +179,37 @@ class Team(nn.Module):
         sizes = torch.tensor([agent.action_size for agent in agents])[:, None]
         discrete = torch.tensor([agent.kind == "discrete" for agent in agents])[:, None]
         self.any_discrete = bool(discrete.any())
+        self.obs_width, self.action_width = widths(agents)
         self.seats = nn.Buffer(torch.tensor(seats, dtype=torch.long), persistent=False)
-        self.used = nn.Buffer(torch.arange(widths(agents)[1]) < sizes[seats], persistent=False)
+        self.used = nn.Buffer(torch.arange(self.action_width) < sizes[seats], persistent=False)
         self.discrete = nn.Buffer(discrete[seats], persistent=False)
 
     def logits(self, obs: Tensor) -> Tensor:
         uniform = 2 * torch.rand(len(obs), *self.used.shape) - 1
         return uniform.atanh().clamp(-10, 10).to(obs.device)  # uniform again after `squash`
 
-    def squash(self, logits: Tensor, sample: bool = False) -> Tensor:
-        """Logits to actions: in [-1, 1] if continuous, one-hot if discrete, and 0 on padding."""
-        action = logits.tanh() * self.used
+    def legal(self, obs: Tensor) -> Tensor:
+        """`used`, without masked actions, and all False for a member that has finished."""
+        flags = obs[..., self.obs_width :]  # see `Features`
+        return self.used & (flags[:, self.seats] > 0) if flags.numel() else self.used
+
+    def squash(self, logits: Tensor, legal: Tensor, sample: bool = False) -> Tensor:
+        """Logits to actions: in [-1, 1] if continuous, one-hot if discrete, and 0 if illegal."""
         if not self.any_discrete:
-            return action
-        logits = logits.masked_fill(~self.used, -math.inf)
+            return logits.tanh() * legal
+        masked = logits.masked_fill(~legal, -1e30)  # not -inf, since all may be illegal
         if sample:  # one-hot, but with the gradient of a softmax
-            choice = F.gumbel_softmax(logits, hard=True)
+            choice = F.gumbel_softmax(masked, hard=True)
         else:
-            choice = torch.zeros_like(logits).scatter(2, logits.argmax(dim=2, keepdim=True), 1)
-        return torch.where(self.discrete, choice, action)
+            choice = torch.zeros_like(masked).scatter(2, masked.argmax(dim=2, keepdim=True), 1)
+        return torch.where(self.discrete, choice, logits.tanh()) * legal
 
     def forward(self, obs: Tensor, noise: float | None = None) -> Tensor:
         """Everyone's observations to the members' actions: greedy, unless `noise` is given."""
-        action = self.squash(self.logits(obs), sample=noise is not None)
+        legal = self.legal(obs)
+        action = self.squash(self.logits(obs), legal, sample=noise is not None)
         if noise:
-            jitter = noise * torch.randn_like(action) * (self.used & ~self.discrete)
+            jitter = noise * torch.randn_like(action) * (legal & ~self.discrete)
             action = (action + jitter).clamp(-1, 1)
         return action
 
@@ -215,19 +217,30 @@ class Team(nn.Module):
 class Actors(Team):
     """A policy for each member, which sees only that member's observation."""
 
-    def __init__(self, agents: list[Agent], seats: list[int], hidden_size: int) -> None:
+    def __init__(
+        self,
+        agents: list[Agent],
+        seats: list[int],
+        hidden_size: int,
+        share_weights: bool = False,
+        features: str = "raw",
+    ) -> None:
         super().__init__(agents, seats)
-        obs_width, action_width = widths(agents)
-        self.net = MLPs(len(seats), obs_width, hidden_size, action_width, nn.ReLU(inplace=True))
-        self.hidden_size = hidden_size
+        self.hidden_size, self.options = hidden_size, (share_weights, features)  # for `export`
+        self.share_weights, self.features = share_weights, FEATURES[features](agents, share_weights)
+        sizes = self.features.width, hidden_size, self.action_width
+        kinds = kinds_of(self.members, share_weights)
+        self.net = MLPs(len(seats), *sizes, nn.ReLU(inplace=True), kinds)
 
     def logits(self, obs: Tensor) -> Tensor:
-        return self.net(obs.index_select(1, self.seats))
+        seen, heading = self.features(obs)
+        logits = self.net(seen.index_select(1, self.seats))
+        return logits if heading is None else turn(logits, heading[:, self.seats])
 
 
 @torch.no_grad()
 def joint_action(obs: Tensor, team: Team, opponents: Team, noise: float | None = None) -> Tensor:
-    action = obs.new_zeros(len(obs), len(team.agents), team.used.shape[1])
+    action = obs.new_zeros(len(obs), len(team.agents), team.action_width)
     action[:, team.seats] = team(obs, noise)
     if opponents.members:
         action[:, opponents.seats] = opponents(obs)
@@ -237,20 +250,34 @@ def joint_action(obs: Tensor, team: Team, opponents: Team, noise: float | None =
 class Critics(nn.Module):
     """A Q-function for each learner. A central one also sees what all the others see and do."""
 
-    def __init__(self, team: Team, hidden_size: int, central: bool) -> None:
+    def __init__(self, team: Actors, hidden_size: int, central: bool) -> None:
         super().__init__()
-        watched = others(team.seats.tolist(), len(team.agents))
+        n, width = len(team.agents), team.features.width + team.action_width
+        watched = others(team.seats.tolist(), n)
         self.watched = nn.Buffer(watched if central else watched[:, :0], persistent=False)
-        self.seats = nn.Buffer(team.seats, persistent=False)
-        inputs = (1 + self.watched.shape[1]) * sum(widths(team.agents))
+        self.seats, self.features = nn.Buffer(team.seats, persistent=False), team.features
+        self.encode, rest = None, self.watched.shape[1] * width
+        if central and team.share_weights:
+            self.encode = Linears(n, width, hidden_size, kinds_of(team.agents, True))
+            rest = hidden_size
+        kinds = kinds_of(team.members, team.share_weights)
         # An actor follows its critic's slope, which SiLU keeps smooth.
-        self.net = MLPs(len(self.seats), inputs, hidden_size, 1, nn.SiLU())
+        self.net = MLPs(len(self.seats), width + rest, hidden_size, 1, nn.SiLU(), kinds)
 
     def forward(self, obs: Tensor, action: Tensor, own: Tensor | None = None) -> Tensor:
         """Values (batch, learners). Each critic takes its own agent's action from `own`."""
         own = action.index_select(1, self.seats) if own is None else own
-        rest = torch.cat([obs, action], dim=2).index_select(1, self.watched.flatten())
-        x = torch.cat([obs.index_select(1, self.seats), own, rest.view(*own.shape[:2], -1)], dim=2)
+        seen, heading = self.features(obs)
+        if heading is not None:  # each agent's force, as it looks to that agent
+            action, own = turn(action, heading.conj()), turn(own, heading[:, self.seats].conj())
+        pairs = torch.cat([seen, action], dim=2)
+        if self.encode is None:  # the others end to end, as in the paper
+            rest = pairs.index_select(1, self.watched.flatten()).view(*own.shape[:2], -1)
+        else:  # the others pooled: one sum over everyone, less oneself
+            codes = F.silu(self.encode(pairs.permute(1, 2, 0))).permute(2, 0, 1)
+            codes = codes * self.features.playing(obs) / obs.shape[1]
+            rest = codes.sum(dim=1, keepdim=True) - codes.index_select(1, self.seats)
+        x = torch.cat([seen.index_select(1, self.seats), own, rest], dim=2)
         return self.net(x).squeeze(2)
 
 
@@ -276,9 +303,10 @@ def td_target(batch: Batch, target: Networks, opponents: Team) -> Tensor:
 
 def actor_loss(batch: Batch, online: Networks) -> Tensor:
     """-Q_i(x, a_1, ..., mu_i(o_i), ..., a_N), with the others' actions from replay."""
-    logits = online.actors.logits(batch.obs)
-    q = online.critics(batch.obs, batch.action, own=online.actors.squash(logits, sample=True))
-    return LOGIT_PENALTY * (logits * online.actors.used).square().mean(dim=2) - q
+    logits, legal = online.actors.logits(batch.obs), online.actors.legal(batch.obs)
+    own = online.actors.squash(logits, legal, sample=True)
+    q = online.critics(batch.obs, batch.action, own) * legal.any(dim=-1)
+    return LOGIT_PENALTY * (logits * legal).square().mean(dim=2) - q
 
 
 def update(
@@ -292,9 +320,10 @@ def update(
     """One gradient step for every critic and every actor; then the target networks follow."""
     online.train()  # only here: BatchNorm and Dropout rest while it acts and gives targets
     q = online.critics(batch.obs, batch.action)
-    td_loss = (q - td_target(batch, target, opponents)).square().mean()
+    playing = online.actors.legal(batch.obs).any(dim=-1)  # False once an agent has finished
+    td_loss = ((q - td_target(batch, target, opponents)) * playing).square().mean()
     optimizer.zero_grad()
-    # Agents share no weights, so a mean over agents still gives each only its own gradient.
+    # A mean over agents still gives each network only the gradient of those who use it.
     td_loss.backward()
     actor_loss(batch, online).mean().backward(inputs=list(online.actors.parameters()))
     optimizer.step()
@@ -302,9 +331,9 @@ def update(
     with torch.no_grad():
         for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
             follower.lerp_(leader, tau)
-        for follower, leader in zip(target.buffers(), online.buffers(), strict=True):
-            follower.copy_(leader)
-    return {"td_loss": td_loss.detach(), "q_values": q.detach().mean()}
+        for statistic, latest in zip(target.buffers(), online.buffers(), strict=True):
+            statistic.copy_(latest)
+    return {"td_loss": td_loss.detach(), "q_values": q.detach().masked_select(playing).mean()}
 
 
 # ---- Replay --------------------------------------------------------------------------------------
@@ -322,7 +351,7 @@ class ReplayBuffer:
     """One ring of joint transitions, from which every agent learns."""
 
     def __init__(self, size: int, team: Team) -> None:
-        obs, action = ((len(team.agents), width) for width in widths(team.agents))
+        obs, action = pad({}, team.agents)[0].shape, (len(team.agents), team.action_width)
         shapes = obs, action, team.seats.shape, obs, team.seats.shape
         columns = (np.empty((size, *shape), np.float32) for shape in shapes)
         self.columns = [torch.as_tensor(column, device=team.seats.device) for column in columns]
@@ -333,8 +362,8 @@ class ReplayBuffer:
 
     def add(self, batch: Batch) -> None:
         rows = torch.arange(self.added, self.added + len(batch.obs)) % self.size
-        for column, field in zip(self.columns, batch, strict=True):
-            column[rows] = field.to(column)
+        for column, values in zip(self.columns, batch, strict=True):
+            column[rows] = values.to(column)
         self.added += len(rows)
 
     def take(self, rows: Tensor) -> Batch:
@@ -347,7 +376,10 @@ class ReplayBuffer:
         return self.take(torch.arange(self.added - len(self), self.added) % self.size)._asdict()
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.add(Batch(**state))
+        # Older runs have no flags after their observations, and everything was legal.
+        more = self.columns[0].shape[2] - state["obs"].shape[2]
+        flagged = {key: F.pad(state[key], (0, more), value=1) for key in ("obs", "next_obs")}
+        self.add(Batch(**state | flagged))
 
 
 # ---- Training ------------------------------------------------------------------------------------
@@ -358,9 +390,9 @@ def train(args: Namespace) -> tuple[Path, dict[str, Any]]:
     seats, opponents = pick_sides(args, agents)
     device = pick_device(args.device, auto="cpu")  # networks this small are fastest there
     seed_all(args.seed)
-    actors, novices = Actors(agents, seats, args.hidden_size), Team(agents, seats)
+    actors = Actors(agents, seats, args.hidden_size, args.share_weights, args.features)
     critics = Critics(actors, args.hidden_size, args.critic == "central")
-    online = Networks(actors, critics)
+    online, novices = Networks(actors, critics), Team(agents, seats)
     for module in (online, novices, opponents):
         module.to(device).eval()
     target, best = copy.deepcopy(online), copy.deepcopy(actors)
@@ -393,7 +425,7 @@ def train(args: Namespace) -> tuple[Path, dict[str, Any]]:
             replay.add(Batch(*map(torch.as_tensor, (seen, action, reward, next_obs, discount))))
             state.steps += len(obs)
             returns += reward.mean(axis=1).sum() / args.num_envs
-            obs = next_obs[~done]
+            obs = envs.obs
             if done.all():
                 latest["episodic_return"], returns = returns, 0.0  # start the next round
                 obs = envs.reset(args.num_envs, seed=int(rng.integers(2**31)))
@@ -429,7 +461,6 @@ TEAMS = {  # who faces the opponent, by the start of their names; elsewhere, eve
     "simple_push": ["agent"],
     "simple_crypto": ["alice", "bob"],
 }
-LONGEST_EPISODE = 10_000  # without any time limit, a greedy check might never end
 NO_PICTURES = "leave out --render and --capture-video"
 
 
@@ -457,7 +488,7 @@ def make_env(args: Namespace, **extra: Any) -> ParallelEnv:
         if "" not in sys.path:
             sys.path.append("")  # a user's module may be in the current folder
         maker = pkgutil.resolve_name(args.env_id)
-        env = getattr(maker, "parallel_env", maker)(**kwargs)
+        env = getattr(maker, "parallel_env", getattr(maker, "env", maker))(**kwargs)
     except Exception as error:  # an environment refuses its arguments in any way it likes
         where = traceback.extract_tb(error.__traceback__)[-1]
         mend = f"check --env-id, --env-kwargs and {Path(where.filename).name}, line {where.lineno}"
@@ -465,12 +496,15 @@ def make_env(args: Namespace, **extra: Any) -> ParallelEnv:
             mend = "install it, or check --env-id: it is module:name, with no .py"
         mend = NO_PICTURES if extra else mend
         raise UsageError(f"cannot make {args.env_id}: {error}; {mend}") from error
+    if isinstance(env, AECEnv | turn_based_aec_to_parallel_wrapper):
+        raise UsageError(f"{args.env_id} is turn-based: name a ParallelEnv, where all move at once")
     if not isinstance(env, ParallelEnv):
         raise UsageError(f"{args.env_id} gives no ParallelEnv: name a function or class that does")
     return env
 
 
-class Agent(NamedTuple):
+@dataclass
+class Agent:
     """One agent's sizes, and how an action of the networks becomes one of the environment."""
 
     name: str
@@ -481,6 +515,10 @@ class Agent(NamedTuple):
     low: Any = 0  # the first discrete action, or a box's bounds as lists
     high: Any = 1
     dtype: str = "float32"
+    layout: Any = None  # of its observations, for `flatten`
+    # Older runs lack these two, and no network depends on them. No agent of mpe2 has either.
+    limited: bool = field(default=False, compare=False)  # it may have a mask, or finish early
+    mask_in_info: bool = field(default=False, compare=False)
 
     def to_env(self, action: np.ndarray) -> Any:
         action = action[: self.action_size]
@@ -494,42 +532,6 @@ class Agent(NamedTuple):
         return np.array((low + share.reshape(low.shape) * (high - low)).clip(low, high), self.dtype)
 
 
-def describe_agent(env: ParallelEnv, seat: int, is_mpe: bool) -> Agent:
-    name = env.possible_agents[seat]
-    sees, does = env.observation_space(name), env.action_space(name)
-    if not isinstance(sees, Box) or len(sees.shape) != 1:
-        kind = f"{type(sees).__name__} of shape {sees.shape}"
-        raise UsageError(f"observations must be flat vectors, but {name} gets a {kind}")
-    plain_name = name.item() if isinstance(name, np.generic) else name  # so that it can be saved
-    common = plain_name, seat, int(sees.shape[0])
-    if isinstance(does, Discrete):
-        return Agent(*common, int(does.n), "discrete", int(does.start))
-    if not (isinstance(does, Box) and does.is_bounded() and does.low.dtype.kind == "f"):
-        raise UsageError(f"actions must be Discrete or a bounded float Box, but {name} has {does}")
-    if is_mpe and env.unwrapped.world.agents[seat].movable:
-        return Agent(*common, does.low.size - 3, "force")
-    bounds = does.low.tolist(), does.high.tolist()
-    return Agent(*common, does.low.size, "box", *bounds, str(does.dtype))
-
-
-def inspect_env(args: Namespace) -> list[Agent]:
-    """Refuse what MADDPG cannot play or show, and describe the agents."""
-    env = make_env(args)
-    agents = [describe_agent(env, seat, args.env_id in MPE) for seat in range(env.max_num_agents)]
-    env.close()
-    if args.env_id in MPE and not isinstance(env.unwrapped.max_cycles, int | float):
-        raise UsageError("--env-kwargs max_cycles must be a number of steps")
-    if args.env_id in MPE and args.env_kwargs.get("continuous_actions", True) not in (True, False):
-        raise UsageError("--env-kwargs continuous_actions must be true or false")
-    if args.capture_video or args.render:
-        with closing(make_env(args, render_mode="rgb_array")) as env:
-            env.reset(seed=args.seed)
-            draws = type(env).render is not ParallelEnv.render
-            if not draws or (args.capture_video and env.render() is None):
-                raise UsageError(f"{args.env_id} draws no frames: {NO_PICTURES}")
-    return agents
-
-
 def widths(agents: list[Agent]) -> tuple[int, int]:
     return max(agent.obs_size for agent in agents), max(agent.action_size for agent in agents)
 
@@ -539,19 +541,145 @@ def others(seats: list[int], n: int) -> Tensor:
     return torch.tensor([[j for j in range(n) if j != i] for i in seats], dtype=torch.long)
 
 
-def pad(observations: dict[str, Any], agents: list[Agent]) -> np.ndarray:
-    obs = np.zeros((len(agents), widths(agents)[0]), np.float32)
-    for agent in agents:
-        if agent.name not in observations:
-            raise UsageError(f"{agent.name} has no observation: MADDPG needs a fixed set of agents")
-        if (size := len(observations[agent.name])) != agent.obs_size:
-            raise UsageError(f"{agent.name} must observe {agent.obs_size} numbers, but has {size}")
-        obs[agent.seat, : agent.obs_size] = observations[agent.name]
-    return obs
+def kinds_of(agents: list[Agent], share_weights: bool) -> Tensor | None:
+    """Agents are of one kind if their spaces are the same, and their names but for a number."""
+    keys = [repr(replace(a, name=str(a.name).rstrip("0123456789"), seat=0)) for a in agents]
+    return torch.tensor(np.unique(keys, return_inverse=True)[1]) if share_weights else None
+
+
+# ---- Defaults that depend on the task ------------------------------------------------------------
+
+# Steps of the batched physics are nearly free, so those runs take far more of them per update.
+PACE = {"total_timesteps": 100_000, "num_envs": 16, "train_frequency": 8, "check_every": 10_000}
+BATCHED_PACE = {"num_envs": 128, "train_frequency": 128}
+BATCHED_BUDGETS = {
+    "simple_tag": {"total_timesteps": 1_536_000, "check_every": 64_000},
+    "simple_spread": {"total_timesteps": 1_920_000, "check_every": 32_000},
+}
+# `Nearby` makes spread a small problem, which is learnt fastest in long strides from fresh play.
+NEARBY_PACE = {"total_timesteps": 192_000, "buffer_size": 16_000, "batch_size": 128, "tau": 0.4}
+NEARBY_PACE |= {"learning_rate": 0.015, "exploration_noise": 0.3, "eval_episodes": 200}
+# Other environments may have long episodes, which take a longer view and smaller steps.
+OWN_PACE = {"gamma": 0.98, "tau": 0.02, "learning_rate": 2e-3, "actor_learning_rate": 5e-4}
+OWN_PACE |= {"features": "standard", "check_every": 20_000, "eval_episodes": 100}
+
+
+def task_defaults(args: Namespace) -> dict[str, Any]:
+    task, batched = task_name(args), simulator(args) == "batched"
+    defaults: dict[str, Any] = BATCHED_PACE | BATCHED_BUDGETS[task] if batched else PACE
+    if args.env_id not in MPE:
+        defaults = defaults | OWN_PACE
+    elif args.share_weights and Nearby.fits(args):
+        defaults = defaults | (NEARBY_PACE if batched else {}) | {"features": "nearby"}
+    # Predators share their reward. If they act on what they learn at once, the first to succeed
+    # earns nearly all of it, and another can settle for keeping out of the way.
+    return defaults | {"random_fraction": 0.25 if task in PREDATOR_TASKS else 0.0}
+
+
+# ---- Features: what the networks make of observations -------------------------------------------
+
+
+class Features(nn.Module):
+    """Observations as they come.
+
+    Outside mpe2, each is followed by a flag for each action, 1 if it is legal. An agent that has
+    finished has only zeros.
+    """
+
+    def __init__(self, agents: list[Agent], share_weights: bool = False) -> None:
+        super().__init__()
+        self.width = self.obs_width = widths(agents)[0]
+
+    def playing(self, obs: Tensor) -> Tensor:
+        """(batch, agents, 1)"""
+        flags = obs[..., self.obs_width :]
+        return flags.amax(dim=2, keepdim=True) if flags.numel() else torch.ones_like(obs[..., :1])
+
+    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor | None]:
+        """(batch, agents, width) and, if these are turned, the way that each agent faces."""
+        return obs[..., : self.obs_width], None
+
+
+class Standard(Features):
+    """Observations in any units, brought to mean 0 and deviation 1 over all updates so far."""
+
+    def __init__(self, agents: list[Agent], share_weights: bool = False) -> None:
+        super().__init__(agents)
+        kinds = kinds_of(agents, share_weights)
+        alike = torch.eye(len(agents)) if kinds is None else (kinds[:, None] == kinds).float()
+        self.alike = nn.Buffer(alike, persistent=False)  # who shares weights shares these too
+        self.count = nn.Buffer(torch.full((len(agents), 1), 1e-20))
+        self.mean, self.var = (nn.Buffer(torch.zeros(len(agents), self.width)) for _ in range(2))
+
+    def forward(self, obs: Tensor) -> tuple[Tensor, None]:
+        x, playing = obs[..., : self.obs_width], self.playing(obs)
+        if self.training:
+            self.count.add_(self.alike @ playing.sum(dim=0))
+            self.mean.add_(self.alike @ ((x - self.mean) * playing).sum(dim=0) / self.count)
+            excess = (x - self.mean).square() - self.var
+            self.var.add_(self.alike @ (excess * playing).sum(dim=0) / self.count)
+        floor = 1e-4 * self.mean.abs() + 1e-20  # or a constant's rounding would be magnified
+        return ((x - self.mean) / (self.var.sqrt() + floor)).clamp(-5, 5) * playing, None
+
+
+class Nearby(Features):
+    """simple_spread, the same in whatever order its landmarks and team-mates are listed.
+
+    An agent keeps its velocity, its nearest team-mates, and the landmarks to which it has the best
+    claim. It faces the first of them, so one lesson serves for every direction.
+    """
+
+    MATES, LANDMARKS = 2, 2
+    CONSIDERED = 10  # the nearest so many of each, or the cost would grow with the cube of the team
+
+    def __init__(self, agents: list[Agent], share_weights: bool = False) -> None:
+        super().__init__(agents)
+        mates, landmarks = min(self.MATES, len(agents) - 1), min(self.LANDMARKS, len(agents))
+        self.width = 5 * (1 + mates + landmarks) + landmarks
+        self.turns = agents[0].kind == "force"  # the five discrete moves cannot be turned
+
+    @staticmethod
+    def fits(args: Namespace) -> bool:
+        hides = any(key == "radius" or "neighbors" in key for key in args.env_kwargs)
+        return task_name(args) == "simple_spread" and not hides
+
+    @lru_cache(maxsize=2)  # an update asks five times about two tensors  # noqa: B019
+    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor | None]:
+        # Points are complex, and on the first axis, where sums over so few are fastest.
+        n, points = obs.shape[1], torch.complex(obs[..., ::2], obs[..., 1::2]).permute(2, 0, 1)
+        velocity, _, landmarks, mates, _ = points.split([1, 1, n, n - 1, n - 1])
+        landmarks, mates = self.nearest(landmarks), self.nearest(mates)
+        team = torch.cat([torch.zeros_like(velocity), mates])[: len(landmarks)]  # itself first
+        gaps = team[:, None] - landmarks
+        claims = (-10 * (gaps.real.square() + gaps.imag.square())).softmax(dim=1) + 1e-20
+        for _ in range(10):  # Sinkhorn: every landmark's claims sum to 1, and so do every agent's
+            claims /= claims.sum(dim=0)
+            claims /= claims.sum(dim=1, keepdim=True)
+        claim, best = claims[0].topk(min(self.LANDMARKS, n), dim=0)
+        points = torch.cat([velocity, landmarks.gather(0, best), mates[: self.MATES]])
+        heading = points[1].sgn() if self.turns else None
+        points = points if heading is None else points * heading.conj()
+        # Each point comes with its length and its direction, which fades out at short range.
+        length = points.abs()
+        direction = points / (length + 0.2)
+        parts = points.real, points.imag, length, direction.real, direction.imag, claim
+        return torch.cat(parts).permute(1, 2, 0), heading
+
+    def nearest(self, points: Tensor) -> Tensor:
+        return points.gather(0, points.abs().argsort(dim=0)[: self.CONSIDERED])
+
+
+def turn(points: Tensor, by: Tensor) -> Tensor:
+    """Points (..., 2), each turned about the origin by the angle of a complex number."""
+    return torch.view_as_real(torch.complex(*points.unbind(dim=-1)) * by)
+
+
+FEATURES = {"raw": Features, "standard": Standard, "nearby": Nearby}
 
 
 # ---- Evaluation ----------------------------------------------------------------------------------
 
+CHECK_EPISODES = {"batched": 512, "mpe2": 64, "pettingzoo": 16}
 FPS = 10  # a step is a tenth of a second
 REACHED = 0.4  # an agent succeeds if it ends this near its goal; the paper gives no threshold
 
@@ -591,13 +719,13 @@ def play(
             action = joint_action(torch.as_tensor(obs, device=team.seats.device), team, opponents)
             outcome = envs.step(action.cpu().numpy())
             total += outcome.reward.sum(axis=0)
-            obs = outcome.obs[~outcome.done]
+            obs = envs.obs
             on_step()
     return total / episodes
 
 
 def check_episodes(args: Namespace) -> int:
-    return min(args.eval_episodes, 512 if simulator(args) == "batched" else 64)
+    return min(args.eval_episodes, CHECK_EPISODES[simulator(args)])
 
 
 def check(
@@ -652,7 +780,7 @@ def evaluate(args: Namespace, actors: Team, opponents: Team) -> dict[str, Any]:
 SCRIPT = "maddpg_mpe"
 PACKAGES = ["torch", "numpy", "pettingzoo", "mpe2"]  # their versions go into config.json
 SAVE_EVERY = 30  # seconds
-OLD_SETTINGS: dict[str, Any] = {}  # for a run that is older than a flag: the value that it had then
+OLD_SETTINGS = {"share_weights": False, "features": "raw"}  # of runs older than these flags
 
 
 class Keywords(argparse.Action):
@@ -673,7 +801,93 @@ class Keywords(argparse.Action):
             setattr(args, self.dest, getattr(args, self.dest) | given)
 
 
-# ---- Environments side by side -------------------------------------------------------------------
+# ---- PettingZoo's spaces and dicts, as arrays ----------------------------------------------------
+
+LONGEST_EPISODE = 10_000  # without any time limit, a greedy check might never end
+LARGEST_PICTURE = 10_000  # numbers; a larger one, flattened, would fill the memory
+NO_TURNS = "MADDPG cannot play a turn-based game, since every agent must act at every step"
+MASK = "action_mask"
+
+
+def layout_of(space: spaces.Space) -> Any:
+    """A space as plain data, so that a saved policy can flatten without the environment."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        return {key: layout_of(part) for key, part in parts}
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        return [np.ravel(sizes).tolist(), np.ravel(space.start).tolist()]
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return None
+    raise UsageError(f"observations must be arrays or choices of fixed size, not {space}")
+
+
+def flatten(layout: Any, obs: Any) -> Any:
+    """What `spaces.flatten` gives for the space that has this layout."""
+    if isinstance(layout, dict):
+        return np.concatenate([flatten(part, obs[key]) for key, part in layout.items()])
+    if layout:
+        return spaces.flatten(spaces.MultiDiscrete(layout[0], start=layout[1]), np.ravel(obs))
+    return np.ravel(obs)
+
+
+def describe_agent(env: ParallelEnv, seat: int, is_mpe: bool) -> Agent:
+    name = env.possible_agents[seat]
+    sees, does = env.observation_space(name), env.action_space(name)
+    layout, size = layout_of(sees), spaces.flatdim(sees)
+    if size > LARGEST_PICTURE and sees.shape != (size,):
+        raise UsageError(f"{name} sees {size:,} numbers: shrink them to {LARGEST_PICTURE:,}")
+    plain_name = name.item() if isinstance(name, np.generic) else name  # so that it can be saved
+    make = partial(Agent, plain_name, seat, size, layout=layout, limited=not is_mpe)
+    if isinstance(does, spaces.Discrete):
+        return make(int(does.n), "discrete", int(does.start))
+    if not (isinstance(does, spaces.Box) and does.is_bounded() and does.low.dtype.kind == "f"):
+        raise UsageError(f"actions must be Discrete or a bounded float Box, but {name} has {does}")
+    if is_mpe and env.unwrapped.world.agents[seat].movable:
+        return make(does.low.size - 3, "force")
+    return make(does.low.size, "box", does.low.tolist(), does.high.tolist(), str(does.dtype))
+
+
+def inspect_env(args: Namespace) -> list[Agent]:
+    """Refuse what MADDPG cannot play or show, and describe the agents."""
+    with closing(make_env(args)) as env:
+        agents = [describe_agent(env, i, args.env_id in MPE) for i in range(env.max_num_agents)]
+        _, infos = env.reset(seed=args.seed)
+    if args.env_id in MPE and not isinstance(env.unwrapped.max_cycles, int | float):
+        raise UsageError("--env-kwargs max_cycles must be a number of steps")
+    if args.env_id in MPE and args.env_kwargs.get("continuous_actions", True) not in (True, False):
+        raise UsageError("--env-kwargs continuous_actions must be true or false")
+    if args.capture_video or args.render:
+        with closing(make_env(args, render_mode="rgb_array")) as env:
+            env.reset(seed=args.seed)
+            draws = type(env).render is not ParallelEnv.render
+            if not draws or (args.capture_video and env.render() is None):
+                raise UsageError(f"{args.env_id} draws no frames: {NO_PICTURES}")
+    return [replace(each, mask_in_info=MASK in infos.get(each.name, {})) for each in agents]
+
+
+def pad(observations: dict, agents: list[Agent], infos: dict | None = None) -> tuple[Any, Any]:
+    """A row for each agent, as `Features` describes, and which agents could act on theirs."""
+    (width, action_width), able = widths(agents), np.zeros(len(agents), bool)
+    obs = np.zeros((len(agents), width + action_width * agents[0].limited), np.float32)
+    for agent in (agent for agent in agents if agent.name in observations):
+        seen, mask = observations[agent.name], (infos or {}).get(agent.name, {}).get(MASK)
+        try:
+            if isinstance(seen, dict):  # PettingZoo's guide wraps it so, whatever the space says
+                mask = seen.get(MASK, mask)
+                seen = seen if isinstance(agent.layout, dict) else seen["observation"]
+            obs[agent.seat, : agent.obs_size] = flatten(agent.layout, seen).reshape(agent.obs_size)
+        except (LookupError, TypeError, ValueError) as error:
+            wanted = f"observe {agent.obs_size} numbers, as its space says"
+            raise UsageError(f"{agent.name} must {wanted}: {error!r}") from error
+        if mask is None or agent.kind != "discrete":
+            mask = [1] * agent.action_size
+        if np.shape(mask) != (agent.action_size,):
+            raise UsageError(f"{agent.name} must have {agent.action_size} entries in its {MASK}")
+        if agent.limited:
+            obs[agent.seat, width : width + agent.action_size] = np.not_equal(mask, 0)
+        able[agent.seat] = any(mask)
+    return obs, able
 
 
 class Outcome(NamedTuple):
@@ -702,27 +916,44 @@ class Copies:
         np.random.seed(seed)
         self.playing = list(range(count))
         self.infos: list[list[dict]] = [[] for _ in self.playing]  # of each episode, by step
-        firsts = (self.envs[i].reset(seed=seed + i)[0] for i in range(count))
-        return finite(np.array([pad(obs, self.agents) for obs in firsts]))
+        firsts = [self.envs[i].reset(seed=seed + i) for i in self.playing]
+        self.acting = [set(self.envs[i].agents) for i in self.playing]
+        return np.array([self.see(i, *first)[0] for i, first in enumerate(firsts)])
 
     def step(self, action: np.ndarray) -> Outcome:
+        """Also sets `obs`, to act on next: without the episodes and the agents that are done."""
         if not np.isfinite(action).all():
             raise FloatingPointError("the actions are not finite")
         steps = [self.step_one(i, row) for i, row in zip(self.playing, action, strict=True)]
-        outcome = Outcome(*map(np.array, zip(*steps, strict=True)))
-        self.playing = list(compress(self.playing, ~outcome.done))
-        return outcome
+        obs, reward, terminated, acting = map(np.array, zip(*steps, strict=True))
+        done = acting.sum(axis=1) == 0
+        self.playing = list(compress(self.playing, ~done))
+        self.obs = (obs * acting[..., None])[~done]
+        return Outcome(obs, finite(reward), terminated, done)
 
     def step_one(self, i: int, action: np.ndarray) -> tuple:
-        actions = {agent.name: agent.to_env(action[agent.seat]) for agent in self.agents}
-        obs, reward, terminated, truncated, info = self.envs[i].step(actions)
+        env, acted = self.envs[i], self.acting[i]
+        actions = {a.name: a.to_env(action[a.seat]) for a in self.agents if a.name in acted}
+        obs, reward, terminated, truncated, info = env.step(actions)
         self.infos[i].append(info)
-        ended = {bool(terminated.get(name) or truncated.get(name)) for name in actions}
-        if len(ended) > 1 or not actions.keys() <= reward.keys() & terminated.keys():
-            raise UsageError("an agent left in mid-episode: MADDPG needs a fixed set of agents")
-        done = ended.pop() or len(self.infos[i]) == LONGEST_EPISODE
-        reward, terminated = ([each[name] for name in actions] for each in (reward, terminated))
-        return finite(pad(obs, self.agents)), finite(reward), terminated, done
+        ended, cut = ({name for name in each if each[name]} for each in (terminated, truncated))
+        if new := set(env.agents) - acted - ended - cut:
+            raise UsageError(f"{new.pop()} arrived in mid-episode: agents may leave, but not join")
+        # An agent that a time limit cuts short has a future, for which its observation stands.
+        alive = (acted - ended) & {*env.agents, *cut}
+        self.acting[i] = alive - cut if len(self.infos[i]) < LONGEST_EPISODE else set()
+        if unpaid := self.acting[i] - reward.keys():
+            raise UsageError(f"{unpaid.pop()} got no reward: {NO_TURNS}")
+        row, able = self.see(i, {name: obs[name] for name in alive & obs.keys()}, info)
+        rewards = [reward.get(a.name, 0) if a.name in acted else 0 for a in self.agents]
+        return row, rewards, ~able, [a.name in self.acting[i] for a in self.agents]
+
+    def see(self, i: int, observations: dict, infos: dict) -> tuple[np.ndarray, np.ndarray]:
+        obs, able = pad(observations, self.agents, infos)
+        for agent in self.agents:
+            if agent.name in self.acting[i] and not able[agent.seat]:
+                raise UsageError(f"{agent.name} has no observation or legal action: {NO_TURNS}")
+        return finite(obs), able
 
 
 # ---- Batched physics: simple_tag and simple_spread, in many worlds at once -----------------------
@@ -763,7 +994,9 @@ class Particles:
         self.vel /= np.maximum(abs(self.vel) / self.max_speed, 1)
         self.steps += 1
         done = np.full(len(action), self.steps >= self.max_cycles)
-        return Outcome(self.observe(), self.reward(), np.zeros(self.pos.shape, bool), done)
+        outcome = Outcome(self.observe(), self.reward(), np.zeros(self.pos.shape, bool), done)
+        self.obs = outcome.obs[~done]
+        return outcome
 
     def contact_force(self) -> np.ndarray:
         """Bodies that overlap push each other apart, like springs with a soft onset."""
@@ -841,7 +1074,7 @@ BATCHED: dict[str, type[Particles]] = {"simple_tag": Tag, "simple_spread": Sprea
 def simulator(args: Namespace) -> str:
     """What training runs on."""
     task = BATCHED.get(task_name(args))
-    if task and args.env_kwargs.keys() <= {field.name for field in fields(task)}:
+    if task and args.env_kwargs.keys() <= {each.name for each in fields(task)}:
         return "batched"
     return "mpe2" if args.env_id in MPE else "pettingzoo"
 
@@ -874,9 +1107,10 @@ def export(team: Team) -> dict[str, Any] | None:
     if not isinstance(team, Actors):
         return None
     return {
-        "agents": [agent._asdict() for agent in team.agents],
+        "agents": [asdict(agent) for agent in team.agents],
         "seats": team.seats.tolist(),
         "hidden_size": team.hidden_size,
+        "options": team.options,
         "weights": team.state_dict(),
     }
 
@@ -887,7 +1121,7 @@ def load_actors(run_dir: str | Path, side: str = "actors") -> Actors:
     with restoring(path):
         team = saved[side]
         agents = [Agent(**agent) for agent in team["agents"]]
-        actors = Actors(agents, team["seats"], team["hidden_size"])
+        actors = Actors(agents, team["seats"], team["hidden_size"], *team.get("options", ()))
         actors.load_state_dict(team["weights"])
     return actors.eval()
 
@@ -944,18 +1178,20 @@ def load_sides(args: Namespace, folder: Path) -> tuple[Team, Team]:
     return select(trained, agents, seats, folder), opponents
 
 
-def load_policy(run_dir: str | Path) -> Callable[[dict[str, Any]], dict[str, Any]]:
+def load_policy(run_dir: str | Path) -> Callable[..., dict[str, Any]]:
     """The best policy of a run, from PettingZoo's observations to the learners' greedy actions."""
     actors = load_actors(run_dir)
-    blank = {agent.name: np.zeros(agent.obs_size) for agent in actors.agents}  # for those left out
+    names = [agent.name for agent in actors.agents]
 
     @torch.no_grad()
-    def policy(observations: dict[str, Any]) -> dict[str, Any]:
-        if observations and not observations.keys() & blank.keys():
-            raise UsageError(f"this policy is for another environment, with agents {list(blank)}")
-        obs = torch.as_tensor(pad(blank | observations, actors.agents))
-        pairs = zip(actors.members, actors(obs[None])[0].numpy(), strict=True)
-        return {agent.name: agent.to_env(row) for agent, row in pairs if agent.name in observations}
+    def policy(observations: dict[str, Any], infos: dict | None = None) -> dict[str, Any]:
+        if observations and not observations.keys() & names:
+            raise UsageError(f"this policy is for another environment, with agents {names}")
+        if infos is None and any(agent.mask_in_info for agent in actors.members):
+            raise UsageError(f"this environment's {MASK} is in its infos: call policy(obs, infos)")
+        obs, able = pad(observations, actors.agents, infos)
+        pairs = zip(actors.members, actors(torch.as_tensor(obs[None]))[0].numpy(), strict=True)
+        return {agent.name: agent.to_env(row) for agent, row in pairs if able[agent.seat]}
 
     return policy
 

@@ -8,7 +8,7 @@ import time
 from typing import ClassVar
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Discrete, MultiDiscrete, Text
 from pettingzoo import ParallelEnv
 
 import maddpg_mpe as m
@@ -24,7 +24,7 @@ class Echo(ParallelEnv):
         self.steps, self.terminate, self.flaw = steps, terminate, flaw
 
     def observation_space(self, agent):
-        flawed = {"image": Box(0, 1, (4, 4)), "dict": Dict({"x": Discrete(2)})}
+        flawed = {"photo": Box(0, 1, (200, 200, 3)), "text": Text(5), "untrue": Box(0, 1, (4,))}
         return flawed.get(self.flaw, Box(-1, 1, (1 if agent == "picker" else 3,)))
 
     def action_space(self, agent):
@@ -51,7 +51,6 @@ class Echo(ParallelEnv):
             del rewards["slider"]
         self.left -= 1
         over = dict.fromkeys(self.agents, self.left == 0)
-        over["picker"] |= self.flaw == "leaves"
         never = dict.fromkeys(self.agents, False)
         ends = (over, never) if self.terminate else (never, over)
         return self.observe(), rewards, *ends, {name: {} for name in self.agents}
@@ -85,7 +84,7 @@ class Endless(Echo):
     """In a greedy check, which plays seed 1, it sends this process SIGTERM and takes 20 s."""
 
     def reset(self, seed=None, options=None):
-        if seed == 1:
+        if seed == 1 and signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
             Endless.signalled = time.monotonic()
             signal.raise_signal(signal.SIGTERM)
             time.sleep(20)

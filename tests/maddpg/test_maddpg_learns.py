@@ -10,7 +10,7 @@ import maddpg_mpe as m
 
 def test_unlike_agents_learn_a_discrete_and_a_continuous_choice(tmp_path):
     flags = ["--total-timesteps", 2400, "--check-every", 1200, "--eval-episodes", 20]
-    results = smoke(tmp_path, "--env-id", "maddpg_toys:Echo", *flags)
+    results = smoke(tmp_path, "--env-id", "maddpg_toys:Echo", "--hidden-size", 64, *flags)
     assert results["agent_returns"]["picker"] == 2 and results["agent_returns"]["slider"] > 1.5
     assert results["random_return"] < 0.8 < float(metrics(tmp_path)[-1]["episodic_return"]) < 2
 

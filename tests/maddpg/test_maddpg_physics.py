@@ -61,7 +61,7 @@ def test_whole_episodes_agree_with_mpe2(task, kwargs):
 def test_episodes_start_as_in_mpe2(task):
     args, agents, _, _ = setup("--env-id", task)
     ours, env = m.make_envs(args, agents, 0).reset(20_000, seed=0), m.make_env(args)
-    theirs = np.array([m.pad(env.reset(seed=seed)[0], agents) for seed in range(1500)])
+    theirs = np.array([m.pad(env.reset(seed=seed)[0], agents)[0] for seed in range(1500)])
     np.testing.assert_allclose(ours.mean(axis=0), theirs.mean(axis=0), atol=0.09)
     spreads = [obs.var(axis=0).mean(axis=0) for obs in (ours, theirs)]
     np.testing.assert_allclose(*spreads, rtol=0.1)
