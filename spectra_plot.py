@@ -629,6 +629,7 @@ def signal_to_noise(spectrum: Spectrum) -> float:
 
 
 def flux_label(unit: str, power: int) -> str:
+    unit = re.sub(r"(?i)^flux *\((.*)\)$", r"\1", unit)
     unit = f"10^{power} {unit}" if power else unit
     unit = re.sub(r"(?i)\b1(\.0)?e(-?\d+)", r"10^\2", unit)
     unit = re.sub(r"(?i)\bang(stroms?)?\b", "Å", unit)
@@ -744,7 +745,7 @@ class Sheet:
         style: dict[str, Any] = {"color": ACCENT, "transform": ax.get_xaxis_transform()}
         marks = [((x, 0), (x, 1)) for _, x in shown]
         dashes = "-" if trusted else "--"
-        ax.add_collection(LineCollection(marks, alpha=0.4, lw=0.8, ls=dashes, zorder=1, **style))
+        ax.add_artist(LineCollection(marks, alpha=0.4, lw=0.8, ls=dashes, zorder=1, **style))
 
         style |= {"transform": self.figure.transFigure, "size": 8.5, "ha": "center"}
         placed: list[tuple[float, float, str]] = []
@@ -1139,11 +1140,15 @@ def guess_noise(flux: Array, second: Array, named: str | None = None) -> str | N
     def levels(values: Array) -> Array:
         return np.log([np.median(part) for part in np.array_split(values, 16)])
 
+    # Near 1, any power of it fits. But sky lines are spikes in an error, and dips in its inverse.
+    low, high = np.percentile(np.log(second / ndimage.median_filter(second, 101)), (2, 98))
+    spikes = (high + low) / (high - low + 0.1)
+
     scatter, costs = levels(pixel_scatter(flux)), {}
     for kind in (named, "relative") if named else NOISE_POWERS:
         miss = scatter - levels(as_sigma(kind, second, flux))
         # Resampling and real lines bias the level of the scatter, so its shape counts for more.
-        cost = miss.std() + abs(miss.mean()) / 3
+        cost = miss.std() + abs(miss.mean()) / 3 + (kind == "ivar") * spikes / 2
         if kind == named or (cost < 1 and abs(miss.mean()) < 1.6):
             # Fractions are rare, so they must fit several times better: ten, against a name.
             costs[kind] = cost + (kind == "relative") * (0.75 if named else 0.4)
@@ -1297,9 +1302,9 @@ def fits_spectra(hdus: fits.HDUList, cards: Cards) -> list[Candidate]:
             elif i in images and holds_flux(images[i], first=not found):
                 found += image_spectra(images[i], list(images.values()), headers[0])
         except UsageError as error:
-            causes.append(error)
+            causes.append(str(error))
     if not found:
-        raise causes[0] if causes else UsageError("it holds no spectrum; try --set 1:EXTNAME=FLUX")
+        raise UsageError(causes[0] if causes else "it holds no spectrum; try --set 1:EXTNAME=FLUX")
     return found
 
 
@@ -1316,18 +1321,19 @@ TRUNCATED = "it is truncated; copy or download it again"
 # Tables that astropy reads, by what they hold near the start.
 TEXT_FORMATS = {"ascii.ecsv": "# %ECSV", "ascii.cds": "Byte-by-byte Desc", "votable": "<VOTABLE"}
 COMMENTS = "#%!\\"
-# These work in vacuum, and their files need not say so.
-IN_VACUUM = re.compile(r"(?i)\b(pype?it|sdss|apogee|desi|lamost|hst|jwst)\b")
+# The cards that tell who made a file, and the makers who work in vacuum without saying so.
+MAKER_CARDS = ("TELESCOP", "INSTRUME", "ORIGIN", "PIPELINE", "PYP", "DEPNAM")
+IN_VACUUM = re.compile(r"(?i)\b(pyp\w+|sdss|apogee|desi(spec)?|lamost|hst|jwst)\b")
 
 
 def described_spectra(text: str, form: str, cards: Cards) -> list[Candidate]:
     """A table in one of TEXT_FORMATS, with its own names and units."""
     if form != "votable":
         table = Table.read(text.splitlines(), format=form)
-    elif re.search(r"<STREAM[^>]*href", text):  # astropy would fetch it
+    elif re.search(r"STREAM[^>]*href", text):  # astropy would fetch it
         raise UsageError("its data are at another address; save a VOTable that holds them")
     else:
-        table = Table.read(io.BytesIO(text.encode()), format=form, table_id=0)
+        table = Table.read(io.BytesIO(text.encode()), format=form, table_id=0, use_names_over_ids=True)
     data, ucds = {}, {}
     for n, (name, column) in enumerate(table.columns.items(), 1):
         gaps = np.ma.is_masked(column) and column.dtype.kind in "fiu"
@@ -1444,7 +1450,9 @@ def open_fits(raw: bytes) -> fits.HDUList:
     if len(raw) < end - padding or raw[end : end + 1] == b"X":
         raise UsageError(TRUNCATED)
     check_size(sum(hdu.size for hdu in hdus))  # a tile-compressed image counts as unpacked
-    return fits.HDUList.fromstring(raw[:end], ignore_missing_simple=True)  # copies no array
+    with hdus:  # closing lets go of `raw`, so that a field is not held twice
+        _ = [hdu.data for hdu in hdus]
+    return hdus
 
 
 def graded_bad(cards: Any) -> bool:
@@ -1543,10 +1551,9 @@ def assemble(candidates: list[Candidate], index: Any, hdus: Any, medium: str | N
     media |= {"f": "air", "false": "air", "air": "air"}
     stated = media.get(text_card(header, "VACUUM", "AIRORVAC").lower()) or axis.medium
     # Optical spectra from the ground are by custom in air, all others in vacuum.
-    usual = "air" if 2900 < wavelength[0] < 9500 and wavelength[-1] < 26000 else "vacuum"
-    makers = (text_card(header, key) for key in ("TELESCOP", "INSTRUME", "ORIGIN", "PIPELINE"))
-    if "PYPELINE" in header or any(map(IN_VACUUM.search, makers)):
-        usual = "vacuum"
+    optical = 2900 < wavelength[0] < 9500 and wavelength[-1] < 26000
+    makers = " ".join(f"{key} {header[key]}" for key in header if key.startswith(MAKER_CARDS))
+    usual = "air" if optical and not IN_VACUUM.search(makers) else "vacuum"
 
     spectrum = Spectrum(
         wavelength,
@@ -1563,7 +1570,7 @@ def assemble(candidates: list[Candidate], index: Any, hdus: Any, medium: str | N
         sigma = as_sigma(noise.kind, noise.row(i)[order], spectrum.flux)
         spectrum.noise = sigma if np.any(np.isfinite(sigma) & (sigma > 0)) else None
     # Only a mask of yes and no: of a mask of bits, most bits do no harm.
-    if mask and mask.row(i).itemsize == 1 and mask.row(i).max() == 1:
+    if mask and set(np.unique(mask.row(i))) == {0, 1}:
         marked = mask.row(i)[order] == 1
         marks_good = marked[spectrum.good].mean() > 0.75  # as PypeIt's does, and astropy's not
         spectrum.masked = marked != marks_good
@@ -1865,10 +1872,7 @@ def sheet_paths(rows: list[Row], folder: Path) -> list[Path]:
     return list(map(choose, stems, rows))
 
 
-@functools.cache
-def own_sheet() -> Sheet:
-    """The one sheet on which this process draws everything."""
-    return Sheet()
+own_sheet = functools.cache(Sheet)  # the one on which this process draws everything
 
 
 def render(row: Row, save: Callable[[Row, Figure], None], options: Options) -> Row | str:
@@ -1963,7 +1967,7 @@ def run_batch(rows: list[Row], out: Path, options: Options, workers: int | None)
     summary = summary_path(out)
     to_pdf = summary.parent != out
     summary.parent.mkdir(parents=True, exist_ok=True)
-    left_by_a_kill = [] if to_pdf else list(out.glob(".*.png.*.partial"))
+    left_by_a_kill = list(summary.parent.glob(f".{out.name if to_pdf else '*.png'}.*.partial"))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     workers = min(workers or cores or 1, len(rows), 61)  # Windows allows no more
     results = render_pdf(rows, out, options) if to_pdf else render_pngs(rows, out, options, workers)
@@ -2070,7 +2074,8 @@ class Review:
             canvas = pyplot.figure(figsize=SIZE, dpi=96).canvas
         if not canvas or not canvas.required_interactive_framework:
             raise UsageError("--review needs a display and Tk or Qt; without them, use --out")
-        pyplot.rc("text", hinting="no_hinting")  # which is a fifth of a redraw
+        # Most of a redraw is text, and these two are its dearest frills.
+        pyplot.rcParams.update({"text.hinting": "no_hinting", "font.enable_last_resort": False})
         self.sheet = Sheet(canvas.figure)
         self.close = functools.partial(pyplot.close, canvas.figure)
         canvas.mpl_disconnect(canvas.manager.key_press_handler_id)  # it has its own s, q and 1
@@ -2152,9 +2157,7 @@ class Review:
             cz = as_float(self.typed.replace(",", ".")) * (C if self.asked == "z" else 1)
             if -C / 2 < cz < 100 * C:
                 return self.choose(Velocity(cz))
-            return self.show(
-                f"{self.asked} = {self.typed}_   give a number, for z from -0.5 to 100"
-            )
+            return self.show(f"{self.asked} = {self.typed}_   give a number, from z = -0.5 to 100")
         if key == "backspace":
             self.typed = self.typed[:-1]
         elif len(key) == 1:

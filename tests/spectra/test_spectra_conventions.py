@@ -72,6 +72,18 @@ def test_a_second_spectrum_is_not_taken_for_the_variance(path, scale):
         np.testing.assert_array_equal(read_spectrum(path, 1).flux, other)
 
 
+@pytest.mark.parametrize("power", [2, -2])
+def test_sky_lines_tell_a_variance_near_one_from_its_inverse(path, power):
+    sigma = np.where(np.arange(N) % 20, 1.0, 2.0)
+    flux = 50 + sigma * np.random.default_rng(0).normal(size=N)
+    noise = read_spectrum(write(path, [flux, sigma**power], AXIS)).noise
+    assert noise[0] > 1.9 * noise[1]
+
+
+def test_a_target_from_a_survey_says_nothing_of_the_medium(path):
+    assert read_spectrum(write(path, FLUX, AXIS | {"OBJECT": "SDSS J1200+01"})).medium == "air"
+
+
 def test_only_the_standards_types_state_a_medium(path):
     write(path, FLUX, AXIS | {"CTYPE1": "WAVE-WAV", "CUNIT1": "Angstrom"})
     spectrum = read_spectrum(path)
@@ -80,7 +92,13 @@ def test_only_the_standards_types_state_a_medium(path):
     assert read_spectrum(path, medium="vacuum").medium == "vacuum"
 
 
-@pytest.mark.parametrize("cards", [{"PYPELINE": "MultiSlit"}, {"TELESCOP": "SDSS 2.5-M"}])
+@pytest.mark.parametrize(
+    "cards",
+    [
+        *({"PYPELINE": "MultiSlit"}, {"PYP_SPEC": "keck_deimos"}),
+        *({"TELESCOP": "SDSS 2.5-M"}, {"DEPNAM09": "desispec"}),
+    ],
+)
 def test_a_pipeline_that_works_in_vacuum(path, cards):
     columns = {"OPT_WAVE": WAVE, "OPT_COUNTS": star(rest=to_vacuum), "OPT_COUNTS_SIG": SIGMA}
     spectrum = read_spectrum(write(path, None, cards, table(**columns)))
@@ -147,6 +165,12 @@ def test_an_ipac_table_need_not_be_aligned(tmp_path):
     spectrum = read_spectrum(tmp_path / "a.tbl")
     assert_usual(spectrum)
     assert (spectrum.flux_unit, spectrum.assumed_unit) == ("Jy", None)
+
+
+def test_a_votables_columns_go_by_name_and_not_by_id(tmp_path):
+    Table({"wave": WAVE, "flux": FLUX}).write(path := tmp_path / "a.xml", format="votable")
+    path.write_text(path.read_text().replace('ID="wave', 'ID="c1').replace('ID="flux', 'ID="c2'))
+    assert_usual(read_spectrum(path))
 
 
 def test_a_votable_is_never_fetched(tmp_path):
@@ -236,14 +260,15 @@ def test_each_flux_has_its_own_error(path):
     assert read_spectrum(write(path, None, {}, table(WAVE=WAVE, **columns))).noise[0] == 5
 
 
-@pytest.mark.parametrize("layout", ["table", "image", "csv", "true is good"])
+@pytest.mark.parametrize("layout", ["table", "image", "csv", "0 and 1", "true is good"])
 def test_a_mask_of_yes_and_no(path, layout):
     bad = abs(np.arange(N) - 729.5) < 30
     flux = np.where(bad, 9, 1) * FLUX
     mask = ~bad if layout == "true is good" else bad
     if layout == "image":
         write(path, flux, AXIS, image(mask.astype("u1"), "MASK"))
-    elif layout == "csv":
+    elif layout in ("csv", "0 and 1"):
+        mask = mask if layout == "csv" else mask.astype(int)
         Table({"wavelength": WAVE, "flux": flux, "mask": mask}).write(path, format="csv")
     else:
         write(path, None, {}, hdu_of(wavelength=WAVE, flux=flux, uncertainty=SIGMA, mask=mask))
@@ -281,6 +306,7 @@ def test_a_refusal_names_the_cards_that_mend_it(path, contents, cards):
     [
         ((FLUX, {"CRVAL1": 4000.0, "CD1_1": 3.0}), {"cdelt1": 2}),
         ((FLUX, AXIS | {"CRPIX1": 500}), {"CRPIX1": ""}),
+        ((WAVE, {}, image(FLUX)), {"0:EXTNAME": "WAVE"}),
         ((None, AXIS | {"CRVAL1": 5000.0}, image(FLUX)), {"CRVAL1": 4000}),
         ((None, {}, table({"wave": "um"}, wave=WAVE, flux=FLUX)), {"TUNIT1": "Angstrom"}),
         ((None, {}, table(wave=WAVE, flux=-FLUX, raw=FLUX)), {"TTYPE2": "", "TTYPE3": "flux"}),

@@ -97,12 +97,17 @@ def test_a_field_is_read_once_and_again_when_it_changes(monkeypatch):
     assert fibres(rows[:1]) == [6]
 
 
-def test_a_field_takes_little_more_memory_than_its_file():
-    size = os.path.getsize(field("f.fits", [f"T{i}" for i in range(2000)]))
+@pytest.mark.parametrize("layout", ["rows", "HDUs"])
+def test_a_field_takes_little_more_memory_than_its_file(layout):
+    if layout == "rows":
+        field("f.fits", [f"T{i}" for i in range(1000)])
+    else:
+        write("f.fits", None, LINEAR, *(image(np.tile(FLUX, 50) * n, "SCI") for n in range(1, 41)))
     gc.collect()
     tracemalloc.start()
     try:
-        assert fibres(objects("f.fits")[::500]) == [0, 500, 1000, 1500]
-        assert tracemalloc.get_traced_memory()[1] < 1.5 * size
+        assert fibres(objects("f.fits")[10:40:10]) == [10, 20, 30]
+        held, peak = np.array(tracemalloc.get_traced_memory()) / os.path.getsize("f.fits")
+        assert held < 1.5 and peak < 3
     finally:
         tracemalloc.stop()
