@@ -520,8 +520,8 @@ class BossFight:
         self.game.wait(2.25, self.idle)  # until the knight can move
         self.expect(healthy, 2, f"{self.total_masks} full masks: check --masks with --calibrate")
         seen = read_masks(self.frame, len(MASK_X), *self.offset)
-        if seen > self.total_masks and not self.fights:  # only a warning: it may be pale scenery
-            tqdm.write(f"Warning: {seen} masks show, but --masks is {self.total_masks}.")
+        if seen > self.total_masks and not self.fights:  # or the first wounds would cost nothing
+            self.fail(f"the knight has {seen} masks: give --masks {seen}")
         self.referee, self.jump_steps = Referee(self.total_masks), 0
         self.fights, self.unfinished = self.fights + 1, self.unfinished + 1
         return observe(self.frame)
@@ -613,12 +613,16 @@ def play(env: BossFight, policy: Policy, limit: int = MAX_FIGHT_STEPS) -> Episod
 
 
 def evaluate(env: BossFight, policy: Policy, fights: int) -> dict[str, Any]:
+    """A dropped fight has no outcome, so it is counted apart, and another takes its place."""
     scores: list[tuple[bool, float]] = []
+    counts = {"eval_episodes": fights, "dropped_fights": 0}
     while len(scores) < fights:
         if episode := play(env, policy):
             scores.append((episode.won, sum(episode.rewards)))
+        else:
+            counts["dropped_fights"] += 1
     win_rate, mean_return = np.mean(scores, axis=0).tolist()
-    return {"win_rate": win_rate, "eval_return": mean_return, "eval_episodes": fights}
+    return {"win_rate": win_rate, "eval_return": mean_return, **counts}
 
 
 # ==== Nothing below this line needs reading in order to change what is above it ===================
@@ -672,32 +676,31 @@ def read_hud(frame: np.ndarray, total_masks: int, offset: tuple[int, int] = (0, 
 
 
 def read_masks(frame: np.ndarray, total: int, dx: int, dy: int) -> int:
-    spread = np.arange(-3, 4)
-    xs = MASK_X[:total, None] + spread + dx
-    foreheads = sample_pixels(frame, xs.ravel(), MASK_Y + spread + dy)
+    spread, xs = np.arange(-3, 4), MASK_X[:total, None] + dx
+    foreheads = sample_pixels(frame, (xs + spread).ravel(), MASK_Y + spread + dy)
     colour = foreheads.reshape(len(spread), total, len(spread), 3).mean(axis=(0, 2))
     # A mask is bright and has little hue, which tells it from sunlit scenery.
     paleness = colour.min(axis=1) - np.ptp(colour, axis=1)
-    # A flash lifts the empty masks too, so the threshold rises with the blackest of the eyes.
-    eyes = sample_pixels(frame, np.arange(180, MASK_X[total - 1] + 12) + dx, np.array([78 + dy]))
-    black = eyes.min()
-    full = paleness > max(100, black + 0.28 * (255 - black))
+    # Its eyes are much darker, which tells it from pale scenery, and from an empty one in a flash.
+    eyes = sample_pixels(frame, (xs + np.arange(-12, 13)).ravel(), np.array([78 + dy]))
+    black = eyes.reshape(total, -1).min(axis=1)
+    full = paleness > np.maximum(100, black + 0.28 * (255 - black))
     return int(full.cumprod().sum())  # masks empty from the right, so a stray glint is not one
 
 
 def read_bar(frame: np.ndarray) -> float | None:
-    rows = sample_pixels(frame, BAR_X, BAR_Y + np.array([0, -16]))
-    line, above = rows.transpose(0, 2, 1).copy()  # each is (3, columns)
-    darkest, brightest = line.min(axis=0), line.max(axis=0)
+    rows = sample_pixels(frame, BAR_X, BAR_Y + np.array([0, -10, -3, 2])).transpose(0, 2, 1).copy()
+    line, above, brightest = rows[0], rows[1], rows[0].max(axis=0)  # a row is (3, columns)
     # The stock skin is red, then scenery at half of its brightness. A red floor is red above too.
     red, red_above = (np.abs(each - STOCK_RED.T).max(axis=0) < 11 for each in (line, above))
     filled = filled_columns(red, ~red & (brightest < 140))
     if filled and red_above[:filled].mean() < 0.5:
         return filled / len(BAR_X)
-    # The other is black, then white. Without any white, it is only a dark floor.
-    white = darkest > 200
-    filled = filled_columns(brightest < 30, white)
-    return filled / len(BAR_X) if filled and white[filled:].sum() >= 2 else None
+    # The other is black, then a white box up to its end. A dark floor, or a speck on one, is not.
+    white = rows.min(axis=1) > 200
+    filled = filled_columns(brightest < 30, white[0])
+    box = (white[2] & white[3] & ~white[1])[filled:-4]
+    return filled / len(BAR_X) if filled and box.sum() > 0.9 * len(box) else None
 
 
 def filled_columns(full: np.ndarray, empty: np.ndarray) -> int:

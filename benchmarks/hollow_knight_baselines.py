@@ -1,17 +1,21 @@
 """How hard the practice fight is, for players that do not learn.
 
     python benchmarks/hollow_knight_baselines.py
+    python benchmarks/hollow_knight_baselines.py --hard   # in the arena of hollow_knight_hard.py
 
 The scripted players read the arena's true state, which the agent never sees.
 """
 
 import argparse
+import copy
+import dataclasses
 import itertools
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from hollow_knight_hard import HardArena
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import dqn_hollow_knight as hk
@@ -48,13 +52,22 @@ def dodge(duel: hk.Duel, rng: np.random.Generator) -> tuple[str, str]:
     return stop_in_reach(duel, rng)
 
 
+def dodge_ahead(duel: hk.Duel, rng: np.random.Generator) -> tuple[str, str]:
+    """Dodges in the duel as it would be a step from now, for keys that act that much late."""
+    soon = copy.copy(duel)
+    for name in ("knight", "boss", "ball"):
+        if body := getattr(duel, name):
+            setattr(soon, name, dataclasses.replace(body, x=body.x + body.vx * hk.STEP_SECONDS))
+    return dodge(soon, rng)
+
+
 def always(move: str, act: str) -> Player:
     return lambda duel, rng: (move, act)
 
 
-def score(player: Player, fights: int, seed: int = 0) -> dict[str, float]:
+def score(player: Player, fights: int, hard: bool = False) -> dict[str, float]:
     args = hk.parse_args(["--practice"])
-    arena, rng = hk.Arena(seed, args.masks), np.random.default_rng(seed)
+    arena, rng = (HardArena if hard else hk.Arena)(0, args.masks), np.random.default_rng(0)
 
     def policy(obs: np.ndarray) -> hk.Action:
         move, act = player(arena.duel, rng)
@@ -66,15 +79,19 @@ def score(player: Player, fights: int, seed: int = 0) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fights", type=int, default=100)
-    fights = parser.parse_args().fights
+    parser.add_argument("--hard", action="store_true")
+    args = parser.parse_args()
+    easy = [random_play, walk_and_slash, stop_in_reach, dodge]
     print("| Player | Wins | Mean return |\n|---|---|---|")
-    for player in (random_play, walk_and_slash, stop_in_reach, dodge):
-        result = score(player, fights)
+    for player in [random_play, dodge, dodge_ahead] if args.hard else easy:
+        result = score(player, args.fights, args.hard)
         print(f"| {player.__name__} | {result['win_rate']:.1%} | {result['eval_return']:.1f} |")
+    if args.hard:
+        return
     # Shown only blank frames, a greedy agent must repeat one action, whatever it has learnt.
-    actions = itertools.product(hk.MOVES, hk.ACTS["basic"])
-    rates = [score(always(*action), fights // 5)["win_rate"] for action in actions]
-    print(f"| best constant action, of {fights // 5} fights each | {max(rates):.1%} | |")
+    actions, fights = itertools.product(hk.MOVES, hk.ACTS["basic"]), args.fights // 5
+    rates = [score(always(*action), fights)["win_rate"] for action in actions]
+    print(f"| best constant action, of {fights} fights each | {max(rates):.1%} | |")
 
 
 if __name__ == "__main__":

@@ -224,9 +224,22 @@ def test_a_menu_that_opens_on_another_difficulty_is_moved_to_the_first():
     ]
 
 
-def test_more_masks_than_the_flag_says_get_a_warning(capsys):
-    fight(Watched(masks=11)).reset()
-    assert "11 masks show, but --masks is 9" in capsys.readouterr().out
+@pytest.mark.parametrize("masks", [10, 11])
+def test_more_masks_than_the_flag_says_stop_the_run(masks):
+    with pytest.raises(hk.UsageError, match=f"the knight has {masks} masks: give --masks {masks}"):
+        fight(Watched(masks)).reset()
+
+
+def test_an_evaluation_counts_the_fights_that_it_dropped():
+    env, steps = fight(Watched(masks=1), "--practice", "--masks", "1"), iter(range(10**6))
+
+    def policy(obs):
+        if next(steps) in (2, 4):
+            raise hk.BrokenFight
+        return 2, 0
+
+    results = hk.evaluate(env, policy, fights=3)
+    assert (results["eval_episodes"], results["dropped_fights"], env.fights) == (3, 2, 5)
 
 
 def test_a_dark_arena_is_not_taken_for_the_menu():

@@ -45,8 +45,9 @@ def test_every_count_of_masks_at_every_size(size):
         assert read(scene(masks, total), total, size) == (masks, None)
 
 
-def test_sunlit_scenery_is_not_a_mask():
-    assert read(scene(8, 8, SUNLIT), total=11).masks == 8
+@pytest.mark.parametrize("backdrop", [SUNLIT, (200, 200, 205)])
+def test_sunlit_or_pale_scenery_is_not_a_mask(backdrop):
+    assert read(scene(8, 8, backdrop), total=11).masks == 8
 
 
 def test_a_glint_on_an_empty_slot_is_not_a_mask():
@@ -75,6 +76,17 @@ def test_the_bar_in_both_skins(skin, backdrop):
 @pytest.mark.parametrize("colour", ["black", "white", "grey", (75, 6, 16), (96, 0, 5)])
 def test_a_flat_screen_has_no_hud(colour):
     assert read(Image.new("RGB", (1280, 720), colour)) == (0, None)
+
+
+@pytest.mark.parametrize("size", [3, 6, 10, 24, 40])
+def test_a_white_speck_on_a_black_floor_is_no_bar(size):
+    """Only a larger patch that lies just where the bar ends can pass for one."""
+    for x in [330, 640, *range(900, 975, 2)]:
+        for y in (688, 693, 698):
+            speck, frame = Image.new("L", (1280, 720)), (720, 1280, 3)
+            ImageDraw.Draw(speck).circle((x, y), size / 2, 255)
+            if size <= 10 or not speck.getpixel((955, 693)):
+                assert hk.read_bar(np.broadcast_to(np.asarray(speck)[..., None], frame)) is None
 
 
 def test_an_offset_moves_the_masks_and_not_the_bar():
@@ -149,7 +161,7 @@ def test_real_screens(screens, size):
     assert len(played) == 6
     for picture, truth in played:
         hud = read(picture, truth["total_masks"], size)
-        assert hud.masks == truth["full_masks"], truth["file"]
+        assert hud.masks == read(picture, 11, size).masks == truth["full_masks"], truth["file"]
         assert hud.boss == pytest.approx(truth["boss_bar_fraction"], abs=0.005), truth["file"]
         assert not hk.shows_loading(np.asarray(picture))
     assert read(screens["worldmap_nohud_1080p"][0], 9, size) == (0, None)

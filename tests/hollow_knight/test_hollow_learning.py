@@ -164,6 +164,14 @@ def test_the_learning_rate_settles_and_a_resume_does_not_raise_it(tmp_path, monk
     assert rates[10:] == pytest.approx([0.1] * 10)
 
 
+def test_a_graphics_card_is_left_to_the_game_unless_it_is_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    devices = []
+    monkeypatch.setattr(hk, "update", lambda batch, *_: devices.append(batch.obs.device) or {})
+    train(tmp_path, "--total-timesteps", "20", "--learning-starts", "0")
+    assert set(devices) == {CPU}
+
+
 def test_a_broken_fight_stays_out_of_replay(tmp_path):
     train(tmp_path, "--buffer-size", "500", blink=40)
     lengths = [float(row["episodic_length"]) for row in metrics(tmp_path)]
