@@ -1333,7 +1333,9 @@ def described_spectra(text: str, form: str, cards: Cards) -> list[Candidate]:
     elif re.search(r"STREAM[^>]*href", text):  # astropy would fetch it
         raise UsageError("its data are at another address; save a VOTable that holds them")
     else:
-        table = Table.read(io.BytesIO(text.encode()), format=form, table_id=0, use_names_over_ids=True)
+        table = Table.read(
+            io.BytesIO(text.encode()), format=form, table_id=0, use_names_over_ids=True
+        )
     data, ucds = {}, {}
     for n, (name, column) in enumerate(table.columns.items(), 1):
         gaps = np.ma.is_masked(column) and column.dtype.kind in "fiu"
@@ -2085,7 +2087,7 @@ class Review:
         pyplot.show()
 
     def grade_of(self, row: Row) -> str:
-        return self.grades.rows.get(identity(row), {}).get("GRADE", "")
+        return self.grades.rows.get(identity(row), {}).get("GRADE", "").removesuffix(".0")
 
     def graded(self) -> int:
         return sum(bool(self.grades.rows.get(key, {}).get("GRADE")) for key in self.keys)

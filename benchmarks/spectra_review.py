@@ -2,7 +2,8 @@
 
     python benchmarks/spectra_review.py [--graded 10 10000]   # needs a display
 
-Each figure is from the key to the painted window, in CPU seconds: the median of 15, and the most.
+Each figure is from the key to the painted window, in CPU seconds: the median of 11, and the most.
+The windows are open together and take turns, so that a busy machine slows them alike.
 """
 
 import argparse
@@ -27,10 +28,11 @@ ACTIONS = {
     "original": ("p", "o"),
     "grade, save and next": ("", "3"),
 }
-REPEATS = 15
+REPEATS = 11
 
 
 def open_review(folder: Path, graded: int) -> Review:
+    folder.mkdir()
     write_synthetic(folder / "a.fits", "cool", 1400, 20, seed=1)
     rows = []
     for i in range(graded + REPEATS + 1):
@@ -59,14 +61,15 @@ def seconds(review: Review, before: str, key: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--graded", type=int, nargs="+", default=[10, 10_000])
-    print(f"| Already graded | {' | '.join(ACTIONS)} |\n{'|---' * (len(ACTIONS) + 1)}|")
-    for graded in parser.parse_args().graded:
-        with tempfile.TemporaryDirectory() as folder:
-            review = open_review(Path(folder), graded)
-            times = [[seconds(review, *keys) for _ in range(REPEATS)] for keys in ACTIONS.values()]
-            review.close()
-        cells = (f"{statistics.median(each):.2f} ({max(each):.2f})" for each in times)
-        print(f"| {graded:,} | {' | '.join(cells)} |")
+    counts = parser.parse_args().graded
+    print(f"| Key | {' | '.join(f'{n:,} graded' for n in counts)} |\n|---{'|---' * len(counts)}|")
+    with tempfile.TemporaryDirectory() as folder:
+        reviews = [open_review(Path(folder, str(count)), count) for count in counts]
+        for name, keys in ACTIONS.items():
+            turns = [[seconds(review, *keys) for review in reviews] for _ in range(REPEATS)]
+            times = zip(*turns, strict=True)
+            cells = (f"{statistics.median(each):.2f} ({max(each):.2f})" for each in times)
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

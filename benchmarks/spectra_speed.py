@@ -1,7 +1,7 @@
 """A batch of spectra_plot.py against a plain loop over plot_spectrum and savefig.
 
     python benchmarks/spectra_speed.py [--count 80] [--measure]   # speed, as a ratio in one run
-    python benchmarks/spectra_speed.py --memory                    # peak memory, 100 and 1000 files
+    python benchmarks/spectra_speed.py --memory                    # files, a field and a PDF
 
 Both sides are whole processes, start-up included, and draw the same table. Needs Linux or macOS.
 """
@@ -14,6 +14,9 @@ import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
+from astropy.io import fits
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
@@ -67,13 +70,34 @@ def speed(folder: Path, count: int, flags: list[str]) -> None:
     print(f"| ratio | {loop.wall / batch.wall:.2f} | {loop.cpu / batch.cpu:.2f} |")
 
 
-def memory(folder: Path, flags: list[str]) -> None:
-    print("| Files | Output | Peak MB |\n|---|---|---|")
-    for count in (100, 1000):
-        table = write_survey(folder, count)
-        for name in ("sheets", "sheets.pdf"):
-            cost = run("spectra_plot.py", "--table", table, "--out", folder / name, *flags)
-            print(f"| {count} | {name} | {cost.peak_mb:.0f} |", flush=True)
+def write_field(folder: Path, count: int) -> None:
+    """The same spectra twice: as field.fits, and one to a file in fibres/."""
+
+    def write(path: Path, flux: np.ndarray) -> None:
+        header = fits.Header({"CRVAL1": 4000.0, "CDELT1": 2.0, "Z": 0.01})
+        variance = fits.ImageHDU(np.full_like(flux, 25), name="VARIANCE")
+        fits.HDUList([fits.PrimaryHDU(flux, header), variance]).writeto(path)
+
+    flux = np.random.default_rng(0).normal(100, 5, (count, 2048)).astype("f4")
+    write(folder / "field.fits", flux)
+    (folder / "fibres").mkdir()
+    for i, row in enumerate(flux):
+        write(folder / "fibres" / f"{i}.fits", row)
+
+
+def memory(root: Path, flags: list[str]) -> None:
+    print("| Spectra | Job | CPU s | Peak MB |\n|---|---|---|---|")
+    for count in (40, 400):
+        (folder := root / str(count)).mkdir()
+        write_field(folder, count)
+        jobs: dict[str, list[str | Path]] = {
+            "files": [folder / "fibres"],
+            "field": [folder / "field.fits", "--index", "all"],
+            "survey.pdf": ["--table", write_survey(folder, count)],
+        }
+        for name, source in jobs.items():
+            cost = run("spectra_plot.py", *source, "--out", folder / name, "--workers", "1", *flags)
+            print(f"| {count} | {name} | {cost.cpu:.1f} | {cost.peak_mb:.0f} |", flush=True)
 
 
 def main() -> None:

@@ -48,6 +48,11 @@ def test_regrading_ungrading_and_what_others_wrote(tmp_path, rows):
     assert rows_of(path)[0]["My remark"] == "odd sky"
 
 
+def test_grades_that_pandas_has_saved_as_floats(tmp_path, rows):
+    (tmp_path / "grades.csv").write_text("ID,ORIGINALFILE,GRADE\n001,night/001.fits,4.0")
+    assert windowless(rows, tmp_path / "grades.csv").grade_of(rows[0]) == "4"
+
+
 def test_a_grade_that_cannot_be_saved_is_said_and_the_sheet_stays(tmp_path, rows, monkeypatch):
     def full(_):
         raise OSError("No space left on device")
