@@ -959,7 +959,7 @@ def iraf_unit(header: Header, axis: int = 1) -> str:
 
 def says_wavelength(header: Header, k: int) -> bool:
     labels = f"{text_card(header, f'CTYPE{k}')} {iraf_text(header, k)}"
-    return bool(re.search(r"(?i)(^|label\s*=\s*)(wave(?!n)|awav|lambda)", labels))
+    return bool(re.search(r"(?i)(^|label\s*=\s*)(wave(?!n)|awav|lambda)|angstrom", labels))
 
 
 def spectral_axis(header: Header, dimensions: int) -> int:
@@ -1133,8 +1133,8 @@ def guess_noise(flux: Array, second: Array, named: str | None = None) -> str | N
 
     # A second spectrum is about as rough as the first, but not at the same pixels.
     ours, theirs = roughness(flux), roughness(second)
-    as_rough = 0.5 < np.median(abs(theirs)) / np.median(abs(ours)) < 5
-    if as_rough and abs(np.mean(np.sign(ours) * np.sign(theirs))) < 0.15:
+    in_step = np.mean(np.sign(ours) * np.sign(theirs))
+    if 0.5 < np.median(abs(theirs)) / np.median(abs(ours)) < 5 and abs(in_step) < 0.15:
         return named
 
     def levels(values: Array) -> Array:
@@ -1150,8 +1150,9 @@ def guess_noise(flux: Array, second: Array, named: str | None = None) -> str | N
         # Resampling and real lines bias the level of the scatter, so its shape counts for more.
         cost = miss.std() + abs(miss.mean()) / 3 + (kind == "ivar") * spikes / 2
         if kind == named or (cost < 1 and abs(miss.mean()) < 1.6):
-            # Fractions are rare, so they must fit several times better: ten, against a name.
-            costs[kind] = cost + (kind == "relative") * (0.75 if named else 0.4)
+            # Fractions are rare, so they must fit several times better. Against a name that is
+            # ten times, or less if the array falls wherever the flux rises, as a fraction would.
+            costs[kind] = cost + (kind == "relative") * (0.75 + 0.6 * in_step if named else 0.4)
     return min(costs, key=lambda kind: costs[kind], default=None)
 
 
@@ -1221,13 +1222,15 @@ def table_spectra(data: Any, columns: dict[str, str], header: Header) -> list[Ca
         flux.guess = f"{flux.name} is the flux, since {fluxes[0].name} is blank"
 
     step = next((part for part in parts if part.kind == "step"), None)
+    # Beside a WAVE_AIR, a plain WAVE is in vacuum.
+    medium = "vacuum" if any("air" in name_words(wave.name) for wave in waves) else ""
     axes: list[Any] = []
     for wave in waves:
         if step and wave.values.shape == step.values.shape == flux.values.shape[:-1]:
             pixels = np.arange(flux.values.shape[-1])
             wave.values = wave.values[..., None] + step.values[..., None] * pixels
         if not axes and wave.values.shape == flux.values.shape:
-            axes = listed_axes(wave, ucds[wave.name])
+            axes = listed_axes(wave, f"{ucds[wave.name]} {medium}")
     return pair_up(axes, flux, find_noise(flux, parts), companion(flux, parts, "mask"))
 
 
@@ -1362,7 +1365,8 @@ def text_spectra(text: str, cards: Cards) -> list[Candidate]:
         return [cell.strip(" \"'") for cell in re.split(separator, line.lstrip("#%! "))]
 
     def numbers(line: str) -> list[float]:
-        return [as_float(cell.replace(",", ".").replace("D", "E")) for cell in cells(line)]
+        texts = ({"true": "1", "false": "0"}.get(cell.lower(), cell) for cell in cells(line))
+        return [as_float(cell.replace(",", ".").replace("D", "E")) for cell in texts]
 
     width = len(cells(sample))
     parsed = {i: numbers(line) for i, line in enumerate(lines) if line[0] not in COMMENTS}
@@ -1371,10 +1375,7 @@ def text_spectra(text: str, cards: Cards) -> list[Candidate]:
         if find_header(lines):
             raise UsageError("it is a results table: give it with --table")
         raise UsageError("it is neither FITS nor a text table of wavelength and flux")
-    data = list(np.array(list(rows.values())).T)
-    for n, cell in enumerate(cells(sample)):
-        if cell.lower() in ("true", "false"):
-            data[n] = np.array([cells(lines[i])[n].lower() == "true" for i in rows])
+    data = np.array(list(rows.values())).T
 
     header, names = Header({}, cards), [f"column {n}" for n in range(1, width + 1)]
     if not any(key.startswith("TTYPE") for key in header):

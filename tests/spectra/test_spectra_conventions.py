@@ -58,6 +58,18 @@ def test_the_noise_is_found_and_a_guess_is_owned_up_to(path, second, guess):
     assert spectrum.choice == "" and spectrum.guesses == ([guess] if guess else [])
 
 
+def test_a_fraction_of_a_faint_flux_is_known_by_falling_where_the_flux_rises(path):
+    spectrum = read_spectrum(write(path, FLUX / 25, AXIS, image(SIGMA / FLUX, "SIGMA")))
+    np.testing.assert_allclose(spectrum.noise, 0.2)
+
+
+@pytest.mark.parametrize(("step", "medium"), [(1, "vacuum"), (-1, "air")])
+def test_a_column_in_air_tells_the_medium_of_the_other(path, step, medium):
+    columns = [("wavelength", to_vacuum(WAVE)), ("wavelength_air", WAVE)][::step]
+    spectrum = read_spectrum(write(path, None, {}, table(**dict(columns), flux=FLUX)))
+    assert (spectrum.medium, spectrum.wavelength[0]) == (medium, columns[0][1][0])
+
+
 @pytest.mark.parametrize("error", [0.01, 0.25, 25])
 def test_an_error_that_is_merely_off_is_no_fraction(path, error):
     spectrum = read_spectrum(write(path, FLUX / 20, AXIS, image(np.full(N, error / 4), "ERR")))
@@ -188,6 +200,7 @@ NM = {"CRVAL1": 400.0, "CDELT1": 0.2}
     "contents",
     [
         (FLUX, AXIS | {"CUNIT1": "pixel", "CTYPE1": "LINEAR", "WAT1_001": IRAF_LABEL}),
+        (FLUX, AXIS | {"CUNIT1": "pixel", "WAT1_001": "wtype=linear units=Angstroms"}),
         ([FLUX] * 8, AXIS | {"CUNIT1": "deg", "CTYPE1": "WAVE"}),
         (FLUX, NM | {"CUNIT1": "deg", "CTYPE1": "LAMBDA"}),
         (FLUX, {"CRVAL": 4002.0, "CDELT": 2.0, "CRPIX": 2.0, "CUNIT": "Angstroms"}),
