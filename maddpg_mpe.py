@@ -557,11 +557,12 @@ BATCHED_BUDGETS = {
     "simple_spread": {"total_timesteps": 1_920_000, "check_every": 32_000},
 }
 # `Nearby` makes spread a small problem, which is learnt fastest in long strides from fresh play.
-NEARBY_PACE = {"total_timesteps": 192_000, "buffer_size": 16_000, "batch_size": 128, "tau": 0.4}
-NEARBY_PACE |= {"learning_rate": 0.015, "exploration_noise": 0.3, "eval_episodes": 200}
+NEARBY_PACE = {"total_timesteps": 192_000, "learning_starts": 2000, "eval_episodes": 200}
+NEARBY_PACE |= {"buffer_size": 16_000, "batch_size": 128, "exploration_noise": 0.3}
+NEARBY_PACE |= {"gamma": 0.8, "tau": 0.3, "learning_rate": 0.02, "actor_learning_rate": 0.006}
 # Other environments may have long episodes, which take a longer view and smaller steps.
-OWN_PACE = {"gamma": 0.98, "tau": 0.02, "learning_rate": 2e-3, "actor_learning_rate": 5e-4}
-OWN_PACE |= {"features": "standard", "check_every": 20_000, "eval_episodes": 100}
+OWN_PACE = {"gamma": 0.95, "tau": 0.05, "learning_rate": 5e-3, "actor_learning_rate": 1e-3}
+OWN_PACE |= {"exploration_noise": 0.3, "features": "standard", "eval_episodes": 100}
 
 
 def task_defaults(args: Namespace) -> dict[str, Any]:
@@ -740,7 +741,8 @@ def check(
     each = play(envs, actors, opponents, check_episodes(args), args.seed)
     greedy_return = float(each[actors.seats.tolist()].mean())
     # Where learners may be each other's opponents, their mean return says nothing of skill.
-    keep_latest = args.opponent == "learning" or not (args.env_id in MPE or opponents.members)
+    allies = args.env_id in MPE or opponents.members or getattr(envs, "one_reward", False)
+    keep_latest = args.opponent == "learning" or not allies
     if state.best_return is None or greedy_return > state.best_return or keep_latest:
         state.best_return = greedy_return
         best.load_state_dict(actors.state_dict())
@@ -910,6 +912,7 @@ class Copies:
 
     def __init__(self, envs: list[ParallelEnv], agents: list[Agent]) -> None:
         self.envs, self.agents = envs, agents
+        self.one_reward = True  # until two agents are paid differently for a step
 
     def reset(self, count: int, seed: int) -> np.ndarray:
         random.seed(seed)  # an environment may draw from these two, and ignore its seed
@@ -945,7 +948,9 @@ class Copies:
         if unpaid := self.acting[i] - reward.keys():
             raise UsageError(f"{unpaid.pop()} got no reward: {NO_TURNS}")
         row, able = self.see(i, {name: obs[name] for name in alive & obs.keys()}, info)
-        rewards = [reward.get(a.name, 0) if a.name in acted else 0 for a in self.agents]
+        paid = {name: float(reward.get(name, 0)) for name in acted}
+        self.one_reward &= len(set(paid.values())) == 1
+        rewards = [paid.get(agent.name, 0.0) for agent in self.agents]
         return row, rewards, ~able, [a.name in self.acting[i] for a in self.agents]
 
     def see(self, i: int, observations: dict, infos: dict) -> tuple[np.ndarray, np.ndarray]:

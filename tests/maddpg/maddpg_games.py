@@ -71,6 +71,17 @@ class Aim(Signs):
         return 1 - abs(action.item() - self.signs[name])
 
 
+class Common(Signs):
+    """Everyone who is still playing gets the team's earnings."""
+
+    def __init__(self):
+        super().__init__(lives=(1, 3))
+
+    def step(self, actions):
+        obs, rewards, *rest = super().step(actions)
+        return obs, dict.fromkeys(rewards, sum(rewards.values())), *rest
+
+
 class Masked(Signs):
     """The action that is the sign is barred. The highest legal one earns 1."""
 

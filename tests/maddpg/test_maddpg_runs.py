@@ -248,12 +248,17 @@ def test_a_run_that_failed_at_once_leaves_its_folder_free(tmp_path):
     assert smoke(tmp_path, *ECHO)["updates"] > 0
 
 
-def test_your_own_game_with_no_team_keeps_the_latest_policy(tmp_path, monkeypatch):
-    """It may be zero-sum, and then the mean return never rises."""
-    monkeypatch.setattr(m, "play", lambda *_: np.zeros(2))
-    m.train(m.parse_args(["--smoke", *ECHO, "--run-dir", str(tmp_path)]))
-    saved = parts(tmp_path)
-    assert saved["best"]["net.0.weight"].equal(saved["online"]["actors.net.0.weight"])
+@pytest.mark.parametrize(("game", "kept"), [("Signs", 3), ("Common", 5)])
+def test_your_own_game_keeps_its_best_policy_only_if_all_get_one_reward(
+    tmp_path, monkeypatch, game, kept
+):
+    """Otherwise it may be zero-sum, and then the mean return never rises."""
+    play, scores = m.play, iter([5, 3])
+    monkeypatch.setattr(m, "play", lambda *given: 0 * play(*given) + next(scores))
+    args = m.parse_args(["--smoke", "--env-id", f"maddpg_games:{game}", "--run-dir", str(tmp_path)])
+    assert m.train(args)[1]["best_check_return"] == kept
+    best, online = (parts(tmp_path)[name] for name in ("best", "online"))
+    assert best["net.0.weight"].equal(online["actors.net.0.weight"]) == (kept == 3)
 
 
 def test_a_stop_saves_at_once_without_a_check(tmp_path, monkeypatch):
