@@ -76,6 +76,8 @@ SMOKE = {"epochs": 2, "folds": 2, "num_envs": 2, "hidden_size": 8}
 BUY, HOLD, SELL, SHORT = 0, 1, 2, 3
 # [position, action]. A position is 0 in cash, 1 when long, and -1 (the last row) when short.
 NEXT_POSITION = np.array([[1, 0, 0, -1], [1, 1, 0, -1], [1, -1, 0, -1]])
+PRICES = ["open", "high", "low", "close"]
+EXTRA = "feature:"  # before the heading of a --features column, which may be "K" or "volume"
 CASH = 1000.0
 EPISODE_BARS = 200
 CHECK_EVERY = 10  # epochs between scores on the validation bars
@@ -159,7 +161,7 @@ class QNetwork(nn.Module):
             self.biases.append(torch.zeros(ensemble, 1, outputs))
 
     def forward(self, features: Tensor, position: Tensor) -> Tensor:
-        """(batch, features) and (batch,) to (ensemble, batch, action), or to (batch, action)."""
+        """(batch, features) and (batch,) to (ensemble, batch, action). Yours needs no ensemble."""
         x = torch.cat([features, 2 * position[:, None] - 1], dim=1)
         x = x.expand(len(self.weights[0]), -1, -1)
         for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
@@ -358,7 +360,7 @@ def train(args: Namespace) -> tuple[Path, dict[str, Any]]:
                 due = epoch == args.epochs or epoch % CHECK_EVERY == 0
                 if due and agent.train_end < test_start:
                     held = trade(agent.online, features, agent.train_end, test_start, position=0)
-                    score = math.log(max(market.equity(agent.train_end, held)[-1] / CASH, 1e-300))
+                    score = math.log(max(market.equity(agent.train_end, held)[-1] / CASH, 1e-6))
                     if agent.best_score is None or score >= agent.best_score:
                         agent.best_score = score
                         agent.best.load_state_dict(agent.online.state_dict())
@@ -393,7 +395,7 @@ def kdj(candles: pd.DataFrame) -> pd.DataFrame:
 
 def make_features(candles: pd.DataFrame) -> pd.DataFrame:
     """The agent's inputs. A row may use its own bar and earlier ones, and must have no scale."""
-    bar = candles.reindex(columns=COLUMNS)  # what the file lacks is NaN
+    bar = candles.reindex(columns=COLUMNS)  # all of Binance's: what the file lacks is NaN
 
     def usual(column: pd.Series) -> pd.Series:
         return column.rolling(20, min_periods=1).mean()
@@ -430,7 +432,8 @@ class Market:
         borrow_rate: float = 0,
     ) -> None:
         self.candles, self.source, self.features = candles, source, make_features(candles)
-        self.fee, self.slippage, self.short, self.num_actions = fee, slippage, short, 3 + short
+        self.fee, self.slippage, self.short = fee, slippage, short
+        self.num_actions = 4 if short else 3
         self.open, self.high, _, self.close = (candles[name].to_numpy() for name in PRICES)
         self.gap = np.log(self.open[1:] / self.close[:-1])  # from close t to open t + 1
         self.move = np.log(self.close[1:] / self.open[1:])  # from there to close t + 1
@@ -448,7 +451,8 @@ class Market:
             return growth
         growth += self.short_growth(t, position < 0, next_position < 0)
         ruin = np.isneginf(growth)
-        return np.where(ruin.cumsum(axis=-1) > ruin, 0, growth)  # the account is then closed
+        closed = ruin.cumsum(axis=-1) - ruin > 0  # ruined in an earlier bar
+        return np.where(closed, 0, growth)
 
     @np.errstate(divide="ignore", invalid="ignore")
     def short_growth(self, t: np.ndarray, was_short: np.ndarray, short: np.ndarray) -> np.ndarray:
@@ -605,6 +609,8 @@ def judge(
     }
     finding = next(words for words, true in findings.items() if true)
     figures = f"Sharpe difference {lead:+.2f}, 95% interval {low:+.2f} to {high:+.2f}"
+    suspects = list(find_leaks(market))
+    doubt = f" But {', '.join(suspects)} may know the future." if suspects else ""
 
     test = market.candles[start:][["open", "close"]]
     test = test.assign(position=positions, equity=equity["dqn"])
@@ -621,8 +627,9 @@ def judge(
         "win_rate": float((trips["return"] > 0).mean()) if len(trips) else None,
         "sharpe_difference": {"estimate": lead, "low": low, "high": high},
         "timing_p": p,
+        "suspect_inputs": suspects,
         "beats_hold": finding == win,
-        "verdict": f"{finding}: {figures}, timing p {p:.2g}.",
+        "verdict": f"{finding}: {figures}, timing p {p:.3g}.{doubt}",
     }
     with locked(folder):
         for name, table in {"backtest.csv": test.reset_index(), "trades.csv": trips}.items():
@@ -665,13 +672,11 @@ ALIASES = {
 COLUMNS = list(ALIASES)[1:]  # all but the time, which is the index
 # Failing those, a heading that holds one of these patterns, such as "Volume BTC" or "trade_date".
 LOOSE_ALIASES = {"time": "date|time(?!nt)|start|snapped", "volume": "volume", "open": "open"}
-LOOSE_ALIASES |= {"adjusted": "(?<!un)adj(.*clos|usted$)|closeadj", "high": "high", "low": "low"}
-LOOSE_ALIASES |= {"close": "(?<!time)clos|last"}
-# Within a number: any dash is a minus, and a suffix is a power of ten.
+LOOSE_ALIASES |= {"high": "high", "low": "low", "close": "(?<!time)clos|last"}
+# Within a number: any dash is a minus, a suffix is a power of ten, and a flag is 1 or 0.
 SIGNS = {"[\u2010-\u2015\u2212]": "-", "K": "e3", "M": "e6", "B": "e9", "万": "e4", "亿": "e8"}
+SIGNS |= {"^true$": "1", "^false$": "0"}
 ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "gb18030", "cp1252", "latin_1"]
-PRICES = ["open", "high", "low", "close"]
-EXTRA = "feature:"  # before the heading of a --features column, which may be "K" or "volume"
 
 
 def load_candles(path: str | Path | pd.DataFrame, features: Sequence[str] = ()) -> pd.DataFrame:
@@ -718,16 +723,20 @@ def read_bytes(path: Path) -> bytes:
 def match_headings(row: list[str]) -> dict[str, list[int]]:
     """The columns that each name may mean, best first. Case, units and digits are ignored."""
     words = [re.sub(r"\(.*?\)|\[.*?\]|\b\d\w*|[\W\d_]", "", cell.lower()) for cell in row]
+    # "Close" goes before "close_1", "Close (ETH)" and "Adj Close", wherever they stand.
+    order = sorted(range(len(row)), key=lambda i: bool(re.search(r"(?i)[\d(\[]|adj", row[i])))
     found = {
-        name: [i for alias in aliases.split() for i, word in enumerate(words) if word == alias]
+        name: [i for alias in aliases.split() for i in order if words[i] == alias]
         for name, aliases in ALIASES.items()
     }
     for name, pattern in LOOSE_ALIASES.items():
         taken = {columns[0] for columns in found.values() if columns}
-        loose = [i for i, word in enumerate(words) if re.search(pattern, word) and i not in taken]
-        found[name] = found.get(name) or loose
-    if not found["close"]:
-        found["close"] = found.pop("adjusted")
+        loose = [i for i in order if re.search(pattern, words[i]) and i not in taken]
+        found[name] = found[name] or loose
+    for close in found["close"][:1]:  # "X.Adjusted" adjusts "X.Close", and not plain "Close"
+        before, _, after = words[close].partition("close")
+        pattern = f"({before})?(adj(usted)?close|closeadj(usted)?|adjusted)({after})?"
+        found["adjusted"] = [i for i in order if re.fullmatch(pattern, words[i])]
     return {name: columns for name, columns in found.items() if columns}
 
 
@@ -767,13 +776,15 @@ def read_cells(
 ) -> tuple[pd.DataFrame, list[pd.Series], bool]:
     """As text: the wanted columns, and those that may hold the time. Last, if it has headings."""
     offset, separator, headings, named = find_table(data)
-    found = match_headings(headings)
+    names = [cell.strip().removeprefix(EXTRA) for cell in headings]
+    others = ["" if name in features else name for name in names]
+    found = match_headings(headings) | match_headings(others)  # a feature is a price only at need
     if missing := [name for name in PRICES if name not in found]:
         raise ValueError(f"no {missing[0]} prices, so no honest fill: export whole OHLC candles")
     if headings.count(headings[found["open"][0]]) > 1:
         raise ValueError("has several columns of open prices: export one symbol")
     for name in features:
-        found[EXTRA + name] = [i for i, cell in enumerate(headings) if cell.strip() == name.strip()]
+        found[EXTRA + name] = [i for i, heading in enumerate(names) if heading == name.strip()]
         if len(found[EXTRA + name]) != 1:
             raise ValueError(f"--features needs one column headed {name!r}, among {headings}")
     table = pd.read_csv(
@@ -913,9 +924,11 @@ def repair(candles: pd.DataFrame) -> pd.DataFrame:
     outside = (top > candles.high) | (bottom < candles.low)
     if (top > 1.001 * candles.high).mean() + (bottom < 0.999 * candles.low).mean() > 0.2:
         raise ValueError("open and close often lie outside low and high: check the headings")
-    adjusted = candles.get("adjusted", candles.close)  # for splits and dividends
-    factor = (adjusted if adjusted.any() else candles.close) / candles.close
-    good = candles.index.notna() & (candles[PRICES] > 0).all(axis=1) & (factor > 0)
+    factor = candles.get("adjusted", candles.close) / candles.close  # for splits and dividends
+    factor = factor.where(factor.between(0, np.inf, "neither")).ffill().bfill().fillna(1)
+    if (factor.pct_change().abs() > 1e-6 + candles.close.pct_change().abs() / 2).mean() > 0.5:
+        raise ValueError("its adjusted close does not move with its close: rename that column")
+    good = candles.index.notna() & (candles[PRICES] > 0).all(axis=1)
     good &= (top < 1.1 * candles.high) & (bottom > 0.9 * candles.low)  # further is no rounding
     if good.sum() <= 0.5 * (candles[PRICES] > 0).any(axis=1).sum():  # of bars that had any trade
         raise ValueError("most rows have no usable prices: check the headings and separators")
@@ -1074,7 +1087,7 @@ def get_candles(args: Namespace, may_simulate: bool) -> tuple[pd.DataFrame, str]
         candles = download_candles(symbol, args.interval, args.start, args.end)
         return candles, f"{symbol} {args.interval}, from Binance"
     except ConnectionError as error:
-        problem = f"cannot download {symbol} ({error}) and there is no cache"
+        problem = f"cannot download {symbol} ({error}) and there is no cache of these bars"
         if not may_simulate or args.start or args.end:
             raise UsageError(f"{problem}: try later, or use --data FILE") from error
         warn(f"Warning: {problem}. Running on a {SIMULATED}; --data FILE reads real candles.")
@@ -1101,21 +1114,29 @@ def open_market(args: Namespace) -> tuple[Market, dict[str, Any]]:
             f"{saved['source']} is too short: it has {len(candles):,} bars, and --folds "
             f"{args.folds} needs {needed:,}. Use more dates or shorter bars"
         )
-    warn_of_leaks(candles)
-    terms = args.fee, args.slippage, args.short, args.borrow_rate
-    return Market(candles, saved["source"], *terms), saved
+    market = Market(candles, saved["source"], args.fee, args.slippage, args.short, args.borrow_rate)
+    for name, reason in find_leaks(market).items():
+        warn(f"Warning: {name} {reason}")
+    for name in args.features:
+        if candles[EXTRA + name][: int(0.8 * (len(candles) // 2))].nunique() < 2:
+            warn(f"Warning: the first agent ignores {name}: it is blank or constant in its bars")
+    return market, saved
 
 
-def warn_of_leaks(candles: pd.DataFrame) -> None:
-    """No honest input foretells the next move well. A future price does so by its changes."""
-    for name, column in candles.filter(like=EXTRA).items():
-        table = {"move": candles.close.pct_change().shift(-1), "x": column, "dx": column.diff()}
-        fit = pd.DataFrame(table).corr("spearman", min_periods=100).move[1:].abs().max()
-        if fit > 0.3:
-            warn(
-                f"Warning: {name.removeprefix(EXTRA)} predicts the next move too well to be true "
-                f"(rank correlation {fit:.2f}). Was it known at its bar's close?"
-            )
+def find_leaks(market: Market) -> dict[str, str]:
+    """The inputs that seem to know the future, each with the reason."""
+    leaks, move = {}, market.candles.close.pct_change().shift(-1)
+    early = make_features(market.candles[: len(move) // 2][:5000])
+    for name in early:
+        if not np.allclose(early[name], market.features[name][: len(early)], equal_nan=True):
+            leaks[name] = "changes when later bars are added: see make_features"
+    for name, column in market.features.filter(like=EXTRA).items():
+        table = pd.DataFrame({"move": move, "value": column, "change": column.diff()})
+        fit = table.corr("spearman", min_periods=100).move[1:].abs().max()
+        if fit > 0.3:  # a future price shows by its changes
+            reason = f"predicts the next move too well to be true (rank correlation {fit:.2f})"
+            leaks[name.removeprefix(EXTRA)] = reason + ". Was it known at its bar's close?"
+    return leaks
 
 
 # ---- Evaluation and prediction, with the last model ----------------------------------------------
@@ -1163,6 +1184,7 @@ def market_for(saved: dict[str, Any], args: Namespace) -> tuple[Market, Tensor]:
         candles, source = simulate_candles(3000), SIMULATED
     else:
         candles, source = get_candles(args, may_simulate=False)
+        source += ", by a SIMULATED model" if saved["simulated"] else ""  # the report's title
     if len(candles) <= MIN_TEST_BARS:
         raise UsageError(f"{source} is too short: the inputs need over {MIN_TEST_BARS} bars")
     market = Market(candles, source, args.fee, args.slippage, args.short, args.borrow_rate)
@@ -1170,7 +1192,7 @@ def market_for(saved: dict[str, Any], args: Namespace) -> tuple[Market, Tensor]:
         wanted, given = pd.to_timedelta([saved["bar_seconds"], market.bar_seconds], unit="s")
         raise UsageError(f"the model needs bars of {wanted}, but {source} has bars of {given}")
     if missing := [name for name in saved["features"] if name not in market.features]:
-        warn(f"Warning: {source} lacks {', '.join(missing)}; the model sees their training means")
+        warn(f"Warning: {source} or make_features lacks {', '.join(missing)}; using training means")
     features = market.features.reindex(columns=saved["features"])
     return market, torch.tensor(features.to_numpy(np.float32))
 
@@ -1178,9 +1200,10 @@ def market_for(saved: dict[str, Any], args: Namespace) -> tuple[Market, Tensor]:
 def evaluate(args: Namespace) -> tuple[Path, dict[str, Any]]:
     """Backtest a run's last model on the bars after its training ended."""
     network, saved = load_network(args.evaluate)
-    market, features = market_for(saved, args)
+    history = {"start": saved["settings"].get("start")}  # the inputs need the bars before --start
+    market, features = market_for(saved, Namespace(**vars(args) | history))
     until, bars = pd.Timestamp(saved["trained_until"]), len(market.candles)
-    start = max(int(market.candles.index.searchsorted(until, side="right")), 1)
+    start = max(bars - int((market.candles.loc[args.start :].index > until).sum()), 1)
     if bars - start < MIN_TEST_BARS:
         raise UsageError(
             f"{market.source} has {bars - start} bars after training ended on {until:%Y-%m-%d}, "
@@ -1190,8 +1213,6 @@ def evaluate(args: Namespace) -> tuple[Path, dict[str, Any]]:
     if (folder / "config.json").exists():
         raise UsageError(f"{folder} holds a run: pick another --run-dir")
     positions = trade(network, features, start, bars, position=0)
-    if saved["simulated"] and market.source != SIMULATED:
-        market.source += ", by a SIMULATED model"  # the report's title
     results = judge(market, [start, bars], positions, args.seed, folder)
     return folder, results | {"simulated": saved["simulated"]}
 
@@ -1201,6 +1222,8 @@ def predict(args: Namespace) -> None:
     if saved["simulated"]:
         raise UsageError(f"{args.predict} learnt on a {SIMULATED}: train on real candles first")
     market, features = market_for(saved, args)
+    if blank := [name for name in args.features if np.isnan(market.candles[EXTRA + name].iloc[-1])]:
+        warn(f"Warning: the last bar has no {', '.join(blank)}; using training means")
     print(f"{market.source}: for the bar after {market.candles.index[-1]:%Y-%m-%d %H:%M} UTC")
     names = {0: "in cash:", 1: "long:", -1: "short:"}
     leave, enter = {1: "sell", -1: "buy back"}, {1: "buy", -1: "sell short"}
@@ -1243,7 +1266,8 @@ def draw_report(
     title = f"DQN on bars that it never saw: {results['source']}"
     title = title.encode(errors="replace").decode()
     figure.text(0.08, 0.955, title, size=15, weight="bold", parse_math=False)
-    figure.text(0.08, 0.922, results["verdict"], size=10.5, color="0.25")
+    verdict = results["verdict"].replace(". ", ".\n", 1)
+    figure.text(0.08, 0.938, verdict, size=10.5, color="0.25", va="top", parse_math=False)
     times = test.index.tz_localize(None).to_numpy()
     shown = np.unique(np.linspace(0, len(test) - 1, 4000).astype(int))  # more would not show
 
@@ -1283,7 +1307,7 @@ def draw_report(
         evenly = MaxNLocator(8, steps=[1, 2, 5])
         ticks = evenly if high < 15 * low else LogLocator(subs=(1, 3), numticks=20)
         axes.yaxis.set_major_locator(ticks)
-        axes.yaxis.set_major_formatter("{x:,.7g}")
+        axes.yaxis.set_major_formatter("{x:,.10g}")
         axes.minorticks_off()
         axes.legend(loc=(0, 1), ncols=4, fontsize=8, frameon=False, columnspacing=1, handlelength=1)
     for axes, name in zip(panels, ["Price", "Equity after costs", "Drawdown"], strict=True):

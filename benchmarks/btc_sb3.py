@@ -155,7 +155,7 @@ def main() -> None:
     if args.job == "one":
         print(json.dumps(run(*args.run)))
     elif args.job == "tune":
-        tune(tries=40)
+        tune(tries=25)
     else:
         race()
 

@@ -1,5 +1,7 @@
 """What a user chooses to train on: --features, --start and --end."""
 
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,6 +14,10 @@ import dqn_btc
 NOISE = np.random.default_rng(1).normal(size=800)
 MOOD = CANDLES.assign(**{"Fear & Greed": 50 + 10 * NOISE, "K": 1e-9 * NOISE[::-1]})
 FLAGS = ["--features", "Fear & Greed", "K"]
+
+
+def leaks(source, *features):
+    return dqn_btc.find_leaks(dqn_btc.Market(dqn_btc.load_candles(source, features), "", 0, 0))
 
 
 def test_features_are_scaled_on_training_bars_and_outlive_the_run(tmp_path, capsys):
@@ -59,22 +65,48 @@ def test_features_as_sites_write_them():
 
 
 @pytest.mark.parametrize("leak", ["move", "direction", "price", "mean price's move"])
-def test_a_feature_from_the_future_gets_a_warning(capsys, leak):
+def test_a_feature_from_the_future_gets_a_warning(leak):
     move = CANDLES.close.diff()
     columns = {"move": move, "direction": np.sign(move), "price": CANDLES.close}
     column = columns.get(leak, (CANDLES.high + CANDLES.low).diff()).shift(-1)
-    dqn_btc.warn_of_leaks(dqn_btc.load_candles(CANDLES.assign(Next=column), ["Next"]))
-    assert "Next predicts the next move too well" in capsys.readouterr().err
+    assert "predicts the next move too well" in leaks(CANDLES.assign(Next=column), "Next")["Next"]
 
 
-def test_only_the_real_files_leak_gets_a_warning(real_data, capsys):
-    path, columns = (
-        real_data / "candles/BTCUSDT-1d-2017-2024.csv",
-        ["PriceChange", "MeanPrice", "K"],
-    )
-    dqn_btc.warn_of_leaks(dqn_btc.load_candles(path, columns))
-    (warning,) = capsys.readouterr().err.splitlines()
-    assert "PriceChange" in warning
+def test_a_suspect_input_is_named_in_the_verdict_too(tmp_path, capsys):
+    leaky = CANDLES.assign(Next=CANDLES.close.diff().shift(-1))
+    _, results = train(tmp_path / "run", leaky, "--features", "Next", "--epochs", "1")
+    assert "Warning: Next predicts" in capsys.readouterr().err
+    assert results["suspect_inputs"] == ["Next"] and "Next may know" in results["verdict"]
+
+
+@pytest.mark.parametrize("peek", [lambda x: x.shift(-1) / x, lambda x: x / x.mean()])
+def test_an_edit_that_looks_ahead_is_suspect(monkeypatch, peek):
+    assert not leaks(CANDLES)
+    stock = dqn_btc.make_features
+    monkeypatch.setattr(dqn_btc, "make_features", lambda x: stock(x).assign(mine=peek(x.close)))
+    assert list(leaks(CANDLES)) == ["mine"]
+
+
+def test_a_feature_that_goes_unheeded_gets_a_warning(tmp_path, capsys):
+    late = CANDLES.assign(late=pd.Series(NOISE, CANDLES.index)[500:-1])
+    train(tmp_path / "run", late, "--features", "late", "--epochs", "1")
+    assert "ignores late" in capsys.readouterr().err
+    dqn_btc.main(["--predict", str(tmp_path / "run")])
+    assert "the last bar has no late" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("heading", ["close_1", "Volume (ETH)", "price", "SPY Adj Close", "up"])
+def test_a_feature_takes_no_other_role_and_survives_a_saved_frame(tmp_path, heading):
+    frame = CANDLES.add_prefix("X." if heading == "price" else "")
+    frame.insert(0, heading, values := NOISE > 0 if heading == "up" else 50 + NOISE)
+    dqn_btc.load_candles(frame, [heading]).to_csv(tmp_path / "saved.csv")
+    candles = dqn_btc.load_candles(tmp_path / "saved.csv", [heading])
+    np.testing.assert_array_equal(candles, CANDLES.assign(last=1.0 * values))
+
+
+def test_only_the_real_files_leak_gets_a_warning(real_data):
+    path = real_data / "candles/BTCUSDT-1d-2017-2024.csv"
+    assert list(leaks(path, "PriceChange", "MeanPrice", "K")) == ["PriceChange"]
 
 
 @pytest.mark.slow
@@ -118,5 +150,9 @@ def test_a_run_with_an_end_is_evaluated_and_predicts_past_it(tmp_path, capsys):
     assert (results["test_bars"], results["test_end"][:10]) == (350, "2016-12-31")
     dqn_btc.main(["--evaluate", str(run)])
     assert outputs(run / "evaluation")[1]["test_start"][:10] == "2017-01-01"
+    with mock.patch.object(dqn_btc, "trade", wraps=dqn_btc.trade) as trade:
+        dqn_btc.main(["--evaluate", str(run), "--start", "2017-02"])
+    assert outputs(run / "evaluation")[1]["test_start"][:10] == "2017-02-01"
+    assert len(trade.call_args.args[1]) == 800 - 31  # the indicators had the bars before it
     dqn_btc.main(["--predict", str(run)])
     assert f"after {CANDLES.index[-1]:%Y-%m-%d}" in capsys.readouterr().out

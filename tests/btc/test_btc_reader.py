@@ -116,6 +116,10 @@ EXPORTS = {
     "unnamed times beside sentiment": CANDLES.assign(sentiment=1).rename_axis(None).to_csv(),
     "an adjusted close that adjusts nothing": CANDLES.assign(AdjClose=CANDLES.close).to_csv(),
     "a blank adjusted close": CANDLES.assign(AdjClose=None).to_csv(),
+    "columns that only sound adjusted": CANDLES.assign(
+        **dict.fromkeys(["SPY Adj Close", "split_adjusted", "adj_close_return"], 1)
+    ).to_csv(),
+    "a lagged close first": CANDLES.assign(close_1=7).iloc[:, ::-1].to_csv(),
     "only adjusted prices": CANDLES.add_prefix("Adj ").to_csv(),
     "gzip": gzip.compress(PLAIN.encode()),
 }
@@ -147,7 +151,7 @@ def test_a_data_frame_reads_like_a_file(frame):
     np.testing.assert_array_equal(candles, CANDLES)
 
 
-@pytest.mark.parametrize("heading", ["Adj Close", "adjusted_close", "X.Adjusted", "Adj Close_X"])
+@pytest.mark.parametrize("heading", ["Adj Close", "adjusted_close", "X.Adjusted", "X.adjClose"])
 @pytest.mark.parametrize("after", [50, 98])  # a split, and a dividend
 def test_holding_through_a_split_or_dividend_loses_nothing(tmp_path, capsys, heading, after):
     prices = zip([13, 14, 15, 18], [100, 100, after, after], strict=True)
@@ -156,6 +160,11 @@ def test_holding_through_a_split_or_dividend_loses_nothing(tmp_path, capsys, hea
     assert dqn_btc.Market(candles, "", 0, 0).equity(1, np.ones(3, int)) == pytest.approx([1000] * 3)
     np.testing.assert_allclose(candles, [[after, 1.01 * after, 0.99 * after, after, 1000]] * 4)
     assert capsys.readouterr().err == "Repairs: 2 bars scaled to their adjusted close\n"
+
+
+def test_a_blank_adjusted_close_takes_its_neighbours_factor():
+    candles = load_candles(CANDLES.assign(adj_close=CANDLES.close[5:30] / 2))
+    np.testing.assert_allclose(candles.close, CANDLES.close / 2)
 
 
 def test_an_adjustment_does_not_show_in_the_inputs():
@@ -250,6 +259,7 @@ REFUSED = {
     "check the headings": PLAIN.replace("High,Low", "Low,High"),
     "decimal mark": "time;open;high;low;close\n2020-01-01;1,234;1,236;1,231;1,235\n",
     "'close' must hold numbers": dated("%Y-%m-%d", ",", lambda x: f"{x} kr"),
+    "does not move with its close": CANDLES.assign(**{"Adj Close (SPY)": 400}).to_csv(),
     "is not text": b"PAR1\x15\x00" + bytes(range(256)),
     "cannot be read": gzip.compress(PLAIN.encode())[:100],
 }
