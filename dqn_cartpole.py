@@ -13,7 +13,7 @@
 """Double DQN with n-step returns, and one setting for Gymnasium's tasks with discrete actions.
 
     python dqn_cartpole.py                                  # solves CartPole-v1 in seconds
-    python dqn_cartpole.py --env-id LunarLander-v3          # about a minute; pip install box2d
+    python dqn_cartpole.py --env-id LunarLander-v3          # two minutes; pip install box2d
     python dqn_cartpole.py --evaluate runs/NAME --capture-video
 
 Papers: DQN (Mnih et al. 2015), double targets (van Hasselt et al. 2016), returns that stop at
@@ -79,14 +79,14 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("--max-episode-steps", type=count, help="time limit, in place of the environment's own")
     flag("--total-timesteps", type=count, default=160_000, help="budget, over all environments")
     flag("--target-return", type=number(float), help="stop here; on CartPole, its time limit")
-    flag("--check-every", type=count, default=16_000, help="steps between greedy checks")
+    flag("--check-every", type=count, default=20_000, help="steps between greedy checks")
     flag("--check-episodes", type=count, default=10, help="in a check; 50 if there is a target")
     flag("--eval-episodes", type=count, default=FINAL_EPISODES, help="behind the final score")
 
     flag = parser.add_argument_group("learning", "CartPole alone differs: see QUICK").add_argument
-    flag("--num-envs", type=count, default=64, help="environments stepped together")
+    flag("--num-envs", type=count, default=32, help="environments stepped together")
     flag("--hidden-size", type=count, default=128, help="width of the two hidden layers")
-    flag("--learning-rate", type=rate, default=0.004, help="of Adam, at the start")
+    flag("--learning-rate", type=rate, default=0.002, help="of Adam, at the start")
     flag("--end-rate", type=share, default=0.03, help="share of that rate left at the end")
     flag("--buffer-size", type=count, default=100_000, help="transitions in replay")
     flag("--batch-size", type=count, default=256, help="transitions in an update")
@@ -94,7 +94,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("--n-step", type=count, default=8, help="rewards in a target before it bootstraps")
     flag("--cut-returns", action=switch, default=True, help="bootstrap before a random action")
     flag("--reward-unit", type=rate, help="rewards are divided by this; None measures it")
-    flag("--tau", type=share, default=0.4, help="how far the target network moves per update")
+    flag("--tau", type=share, default=0.2, help="how far the target network moves per update")
     flag("--start-e", type=share, default=1.0, help="first share of actions that are random")
     flag("--end-e", type=share, default=0.07, help="last share of actions that are random")
     flag("--exploration-fraction", type=share, default=0.2, help="of the budget, to reach end-e")
@@ -183,10 +183,13 @@ class Batch(NamedTuple):
 class ReplayBuffer:
     """A ring of n-step transitions. A step goes in once the n - 1 after it are known."""
 
-    def __init__(self, size: int, obs_size: int, n_step: int, gamma: float, actions: int = 1):
-        obs, scalar = partial(np.zeros, (size, obs_size), "f4"), partial(np.zeros, size, "f4")
+    def __init__(
+        self, size: int, obs_size: int, n_step: int, gamma: float, actions: int = 1, kind: str = "f"
+    ) -> None:
+        obs, next_obs = np.zeros((2, size, obs_size), dtype=kind)
+        reward, discount = np.zeros((2, size), np.float32)
         action, mask = np.zeros(size, np.int64), np.ones((size, actions), bool)
-        self.columns: list[np.ndarray] = [obs(), action, scalar(), obs(), scalar(), mask]
+        self.columns: list[np.ndarray] = [obs, action, reward, next_obs, discount, mask]
         self.window: deque[Step] = deque(maxlen=n_step)
         self.size, self.gamma, self.added = size, gamma, 0
 
@@ -219,12 +222,13 @@ class ReplayBuffer:
 
     def sample(self, count: int, rng: np.random.Generator, device: torch.device) -> Batch:
         rows = rng.integers(len(self), size=count)
-        return Batch(*(torch.from_numpy(column[rows]).to(device) for column in self.columns))
+        batch = Batch(*(torch.from_numpy(column[rows]).to(device) for column in self.columns))
+        return batch._replace(obs=batch.obs.float(), next_obs=batch.next_obs.float())
 
     def reward_size(self) -> float | None:
-        """The mean size of the rewards that are not 0, once there are any."""
+        """The usual size of the rewards that are not 0, once there are any."""
         rewards = self.columns[2][: len(self)]
-        return float(np.abs(rewards[rewards != 0]).mean()) if rewards.any() else None
+        return float(np.median(np.abs(rewards[rewards != 0]))) if rewards.any() else None
 
     def state_dict(self) -> dict[str, Tensor]:
         oldest_first = np.arange(self.added - len(self), self.added) % self.size
@@ -296,11 +300,12 @@ def train(args: Namespace) -> tuple[Path, dict[str, Any]]:
     seed_all(args.seed)
     envs, check_envs = Envs(args, args.num_envs), Envs(args, args.check_episodes)
     device = pick_device(args.device, auto="cpu")  # a network this small is fastest there
-    obs_size, num_actions = envs.obs_size, envs.num_actions
-    online = QNetwork(obs_size, num_actions, args.hidden_size).to(device).eval()
+    online = QNetwork(envs.obs_size, envs.num_actions, args.hidden_size).to(device).eval()
     target, best = copy.deepcopy(online), copy.deepcopy(online)
     optimizer = torch.optim.Adam(online.parameters(), args.learning_rate, fused=True)
-    replay = ReplayBuffer(args.buffer_size, obs_size, args.n_step, args.gamma, num_actions)
+    replay = ReplayBuffer(
+        args.buffer_size, envs.obs_size, args.n_step, args.gamma, envs.num_actions, envs.dtype
+    )
     parts = {"online": online, "target": target, "best": best, "adam": optimizer, "replay": replay}
     state = Namespace(steps=0, updates=0, epsilon=args.start_e, best_return=None, unit=None)
     run = Run(args, args.env_id, parts, state, partial(describe_policy, args, envs, best))
@@ -370,7 +375,7 @@ def worth_keeping(args: Namespace, returns: np.ndarray, best_return: float | Non
 
 # ---- Task ----------------------------------------------------------------------------------------
 
-# The one exception to the general setting, which takes a minute where this takes seconds.
+# The one exception to the general setting, which takes a minute or two where this takes seconds.
 QUICK = {
     "total_timesteps": 400_000,
     "check_every": 5120,
@@ -568,6 +573,8 @@ class Envs:
         if (args.render or args.capture_video) and not draws:
             raise UsageError(f"{args.env_id} draws nothing: leave out --render and --capture-video")
         self.num_actions, self.first_action = int(actions.n), int(actions.start)
+        small = isinstance(self.space, gym.spaces.Discrete) or self.space.dtype in (np.uint8, bool)
+        self.dtype = "uint8" if small else "float32"  # in replay, where bytes save three quarters
         mode = self.envs.metadata.get("autoreset_mode", "NextStep")
         self.mode = gym.vector.AutoresetMode(mode).name
         self.recent: deque[tuple[float, bool]] = deque(maxlen=100)  # episodes: (return, completed)

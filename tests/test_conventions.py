@@ -104,7 +104,7 @@ def test_a_lone_copy_passes_its_smoke_run(script, tmp_path):
 @pytest.mark.parametrize("diff", ["dueling_head", "new_indicator", "twin_critics"])
 def test_the_changes_in_the_docs_apply_and_run(diff, tmp_path):
     text = (ROOT / f"docs/changes/{diff}.diff").read_text(encoding="utf-8")
-    assert text in (ROOT / "docs/changing.md").read_text(encoding="utf-8")
+    assert f"(changes/{diff}.diff)" in (ROOT / "docs/changing.md").read_text(encoding="utf-8")
     script = re.search(r"\+\+\+ b/(\w+)\.py", text)[1]
     changed = source(script)
     for hunk in re.split(r"(?m)^@@.*\n", text)[1:]:
