@@ -94,6 +94,7 @@ LINES = (
 )
 ZOOMS = ((5800, 6700), (8400, 8750), (4800, 5300), (3680, 4400), (1170, 1600))  # best first
 GRADES = {"1": "bad", "2": "doubtful", "3": "good", "4": "certain"}  # any keys not in KEYS
+TRUSTED = ("3", "4")  # the grades that make a reviewer's own velocity RELIABLE
 
 # What a column, an HDU or a row of an image holds, by the words in its name. The first match wins.
 ROLES = {
@@ -875,6 +876,9 @@ class Header(ChainMap[str, Any]):
         prefix = f"{number}:"
         self.told = {key.upper().removeprefix(prefix): cards[key] for key in cards}
         super().__init__(self.told, own)
+        for key, value in self.told.items():
+            if re.match("CR|CD|PC|LT|COEFF", key) and value != "" and math.isnan(as_float(value)):
+                raise UsageError(f"--set {key}={value} needs a number")
 
     def __getitem__(self, key: str) -> Any:
         with suppress(fits.VerifyError):  # a card that cannot be parsed counts as missing
@@ -966,9 +970,9 @@ def spectral_axis(header: Header, dimensions: int) -> int:
     """The FITS axis that says it is wavelength, or else DISPAXIS, or else the first."""
 
     def evidence(k: int) -> tuple[bool, bool]:
-        # A spectrum that was extracted along its rows may keep its frame's DISPAXIS.
-        calibrated = card(header, f"CRVAL{k}", default=0) not in (0, 1)
-        return says_wavelength(header, k), calibrated and card(header, "DISPAXIS") == k
+        # A spectrum that was extracted and calibrated along its rows may keep its frame's DISPAXIS.
+        this, first = (card(header, f"CRVAL{n}", default=0) not in (0, 1) for n in (k, 1))
+        return says_wavelength(header, k), card(header, "DISPAXIS") == k and (this or not first)
 
     return max(range(1, dimensions + 1), key=evidence)
 
@@ -995,7 +999,8 @@ def header_axis(header: Header, k: int, size: int) -> Axis:
     counts_pixels = step in (1, 2, 4) and (0 <= start <= step or (ctype + unit == "PIXEL" and flat))
     square_pixels = abs(step) < 0.01 and abs(step) == abs(card(header, "CD2_2", "CDELT2"))
     if not math.isfinite(start + step) or counts_pixels or (square_pixels and not ctype + unit):
-        raise UsageError(f"it is a plain image, with no wavelength axis; {SET_AXIS} gives one")
+        mend = SET_AXIS.replace("1=", f"{k}=")
+        raise UsageError(f"it is a plain image, with no wavelength axis; {mend} gives one")
     # The standard's default for CRPIX is 0, but the programs that leave it out mean 1.
     offset = step * (np.arange(1, size + 1) - card(header, f"CRPIX{k}", "CRPIX", default=1))
 
@@ -1157,12 +1162,13 @@ def guess_noise(flux: Array, second: Array, named: str | None = None) -> str | N
 
 
 def companion(flux: Part, parts: list[Part], *roles: str) -> Part | None:
-    """The next part that has one of these roles; but R_IVAR is R_FLUX's, not B_FLUX's."""
+    """The next part that has one of these roles; but R_IVAR is R_FLUX's, and ERR,2 is SCI,2's."""
     at, shapes = parts.index(flux), (flux.values.shape, flux.row(0).shape)
     nearest = parts[at + 1 :] + parts[:at][::-1]
     matches = [part for part in nearest if part.kind in roles and part.values.shape in shapes]
     theirs = {word for part in parts if part.kind == "flux" for word in name_words(part.name)}
     theirs -= {*name_words(flux.name)}
+    matches.sort(key=lambda part: part.header.get("EXTVER") != flux.header.get("EXTVER"))
     return min(matches, key=lambda part: len(theirs & {*name_words(part.name)}), default=None)
 
 
@@ -1178,6 +1184,8 @@ def find_noise(flux: Part, parts: list[Part]) -> Part | None:
         return None
     if role(stated) in NOISE_POWERS:
         noise.kind = role(stated)
+    elif noise.header.told.get("ERRTYPE"):
+        raise UsageError(f"--set ERRTYPE takes {', '.join(NOISE_POWERS)} or none")
     elif noise.kind in (None, "error"):  # some surveys call a fraction of the flux an error
         i = flux.first_filled or 0
         if (kind := guess_noise(flux.row(i), noise.row(i), noise.kind)) != noise.kind:
@@ -1202,18 +1210,19 @@ def listed_axes(wave: Part, label: str) -> list[Any]:
 
 def table_spectra(data: Any, columns: dict[str, str], header: Header) -> list[Candidate]:
     """A table has a pixel in each row or a spectrum in each row. `columns` maps name to unit."""
-    parts, ucds = [], {}
+    parts, ucds, told = [], {}, header.told
+    taken = {role(told[key]) for key in told if key.startswith("TTYPE")} - {None}
     for n, (key, unit) in enumerate(columns.items(), 1):
-        name, unit = header.told.get(f"TTYPE{n}", key), header.told.get(f"TUNIT{n}", unit)
+        name = told.get(f"TTYPE{n}", "" if role(key) in taken else key)
         if role(name) or NAMELESS.fullmatch(name):
             values, ucds[name] = np.asarray(data[key]), text_card(header, f"TUCD{n}")
             if values.size and values.dtype.kind not in "SU":
                 values = values if values.dtype == object else values.squeeze()
-                parts.append(Part(name, values, unit, header, role(name)))
+                parts.append(Part(name, values, told.get(f"TUNIT{n}", unit), header, role(name)))
 
     fluxes = [part for part in parts if part.kind == "flux"]
     waves = [part for part in parts if part.kind in ("wave", "loglam")]
-    if not fluxes or not (waves or "CRVAL1" in header.told):
+    if not fluxes or not (waves or "CRVAL1" in told):
         problem = f"no columns of wavelength and flux among {', '.join(columns)[:80]}"
         raise UsageError(f"{problem}; name them by number, as in --set TTYPE1=wave TTYPE2=flux")
     fluxes.sort(key=lambda part: part.name.lower() != "flux")
@@ -1252,7 +1261,7 @@ def split_bands(image: Part) -> tuple[Part, Part | None]:
     return (flux, noise) if labelled or noise else (image, None)
 
 
-def image_spectra(flux: Part, parts: list[Part], primary: Header) -> list[Candidate]:
+def image_spectra(flux: Part, parts: list[Part], hdus: fits.HDUList) -> list[Candidate]:
     """A spectrum for each row of flux. Axis and noise are in the same HDU or in `parts`."""
     header, shape = flux.header, flux.values.shape
     k = spectral_axis(header, len(shape))
@@ -1273,10 +1282,10 @@ def image_spectra(flux: Part, parts: list[Part], primary: Header) -> list[Candid
         axes = listed_axes(Part("", flux.values[0], text_card(header, "XUNITS"), header, None), "")
         flux = replace(flux, values=flux.values[1:])
     else:
-        if bare and len(shape) == 1 and not primary["NAXIS"]:
-            header.maps.append(primary)
+        if bare and len(shape) == 1 and not hdus[0].shape:
+            header.maps.append(hdus[0].header)
         axes = [functools.partial(header_axis, header, k, shape[-k])]
-    if not noise and not (wave and len(axes) > 1):
+    if not (noise or (wave and len(axes) > 1) or any(fibre_names(hdus, shape[0]))):
         flux, noise = split_bands(flux)
     return pair_up(axes, flux, noise, mask)
 
@@ -1303,7 +1312,7 @@ def fits_spectra(hdus: fits.HDUList, cards: Cards) -> list[Candidate]:
                 columns = {column.name: column.unit or "" for column in hdu.columns}
                 found += table_spectra(hdu.data, columns, headers[i])
             elif i in images and holds_flux(images[i], first=not found):
-                found += image_spectra(images[i], list(images.values()), headers[0])
+                found += image_spectra(images[i], list(images.values()), hdus)
         except UsageError as error:
             causes.append(str(error))
     if not found:
@@ -1378,8 +1387,11 @@ def text_spectra(text: str, cards: Cards) -> list[Candidate]:
     data = np.array(list(rows.values())).T
 
     header, names = Header({}, cards), [f"column {n}" for n in range(1, width + 1)]
-    if not any(key.startswith("TTYPE") for key in header):
+    try:
         names = text_names(lines[: min(rows)], cells, data[0], names)
+    except UsageError:
+        if not any(key.startswith("TTYPE") for key in header):
+            raise
     columns = {name: "".join(re.findall(r"[(\[](.*)[)\]]", name)) for name in names}
     return table_spectra(dict(zip(names, data, strict=True)), columns, header)
 
@@ -1470,14 +1482,14 @@ def graded_bad(cards: Any) -> bool:
     )
 
 
-def header_row(hdus: Any, header: Any) -> Row:
+def header_row(hdus: Any, header: Header) -> Row:
     """The file's own redshift and statistics: in a header, or in a table of one row."""
     catalogues = [
-        {name.upper(): table[name][0] for name in table.names if name[0] in "zZ"}
+        {name.upper(): table[name][0] for name in table.names if name[0] in "zZ"} | header.told
         for table in tables_of(hdus, 1)
     ]
     row = {name: card(header, name) for name in ("SN1", "SN2", "SG")}
-    for cards in (header, *catalogues):
+    for cards in (header.told, header, *catalogues):
         velocity = card(cards, "VREL", default=C * card(cards, "Z", "REDSHIFT"))
         if velocity > -C / 2 and velocity != 0:  # -1, -9 and an exact 0 are placeholders
             error = card(cards, "VERR", default=C * card(cards, "Z_ERR", "ZERR"))
@@ -1545,14 +1557,15 @@ def assemble(candidates: list[Candidate], index: Any, hdus: Any, medium: str | N
         raise UsageError(f"it has no spectrum {index}; --index goes from 0 to {count - 1}")
     make, flux, noise, mask, i = candidates[index]
     axis = make()
-    header = ChainMap(flux.header, Header(hdus[0].header if hdus else {}, flux.header.told))
+    header = Header(ChainMap(flux.header, hdus[0].header if hdus else {}), flux.header.told)
     order = np.argsort(axis.angstrom, kind="stable")
     order = order[np.isfinite(axis.angstrom[order]) & (axis.angstrom[order] > 0)]
     wavelength = axis.angstrom[order]
 
     media = {"t": "vacuum", "true": "vacuum", "vac": "vacuum", "vacuum": "vacuum"}
     media |= {"f": "air", "false": "air", "air": "air"}
-    stated = media.get(text_card(header, "VACUUM", "AIRORVAC").lower()) or axis.medium
+    said = (text_card(cards, "VACUUM", "AIRORVAC").lower() for cards in (header.told, header))
+    stated = next(filter(None, map(media.get, said)), axis.medium)
     # Optical spectra from the ground are by custom in air, all others in vacuum.
     optical = 2900 < wavelength[0] < 9500 and wavelength[-1] < 26000
     makers = " ".join(f"{key} {header[key]}" for key in header if key.startswith(MAKER_CARDS))
@@ -1575,10 +1588,9 @@ def assemble(candidates: list[Candidate], index: Any, hdus: Any, medium: str | N
     # Only a mask of yes and no: of a mask of bits, most bits do no harm.
     if mask and set(np.unique(mask.row(i))) == {0, 1}:
         marked = mask.row(i)[order] == 1
-        marks_good = marked[spectrum.good].mean() > 0.75  # as PypeIt's does, and astropy's not
+        marks_good = "PYP" in makers or marked[spectrum.good].mean() > 0.75  # astropy's, the bad
         spectrum.masked = marked != marks_good
-        if marks_good:
-            spectrum.guesses.append(f"{mask.name} marks the good pixels")
+        spectrum.guesses.append(f"{mask.name} marks the {'good' if marks_good else 'bad'} pixels")
     if spectrum.good.sum() < MIN_PIXELS:
         raise UsageError("its flux is all zero, NaN or without a valid error (--set ERRTYPE=none)")
 
@@ -1612,10 +1624,11 @@ def every_spectrum(row: Row, cards: Cards) -> list[Row]:
         names = functools.cache(functools.partial(fibre_names, hdus))
         for index, (_, flux, _, _, i) in enumerate(candidates):
             name = names(len(flux.rows))[i] or text_card(flux.header, f"APID{i + 1}")
-            # A table's figures hold for every order of one object, but not for other objects.
-            own = tidy_row({"ORIGINALFILE": path}) if name else row
             if not is_blank(flux.row(i)):
-                rows.append(own | {"ID": name or f"{row['ID']}-index{index}", INDEX: index})
+                name = name or f"{row['ID']}-index{index}"
+                rows.append(tidy_row({"ORIGINALFILE": path}) | {"ID": name, INDEX: index})
+    if 0 < len(rows) < len(candidates):
+        print(f"{path}: {len(candidates) - len(rows)} of {len(candidates)} spectra are blank")
     # A file that yields nothing stays in the list, so that its fault is reported in its turn.
     return rows if rows and len(candidates) > 1 else [row]
 
@@ -1804,10 +1817,14 @@ def complete(row: Row, options: Options) -> tuple[Row, Spectrum]:
         with reading(path):
             candidates, hdus = read_field(path, file_stamp(path), *options.cards.items())
             spectrum = assemble(candidates, row[INDEX], hdus, options.medium)
+        # A redshift that is given once, for many fibres, is none of theirs.
+        flux = candidates[row[INDEX]].flux
+        own = header_row([], flux.header if len(flux.rows) == 1 else Header({}, flux.header.told))
     else:
         spectrum = read_spectrum(path, index, options.medium, options.cards)
+        own = spectrum.header_row
 
-    own, caveats = spectrum.header_row, []
+    caveats = []
     row = row | {name: own[name] for name in ("SN1", "SN2", "SG") if math.isnan(row[name])}
     if math.isfinite(row["VREL"]) and not options.measure:
         # With no verdict in the table, keep the customary limit on r.
@@ -1983,7 +2000,7 @@ def run_batch(rows: list[Row], out: Path, options: Options, workers: int | None)
             else:
                 done.append(result)
     except BaseException:
-        if to_pdf:  # it is written whole or not at all
+        if to_pdf or summary.exists():  # a part never replaces a whole, which may be the input
             done.clear()
         raise
     finally:
@@ -2051,6 +2068,8 @@ class GradeFile:
         key = identity(row)
         row = self.rows.get(key, {}) | {name: row[name] for name in columns_of([row])}
         row["GRADE"] = grade
+        if row["SOURCE"] == "reviewer":
+            row["RELIABLE"] = grade in TRUSTED
         lines = self.lines | {key: self.line(row)}
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with atomic(self.path) as file:
@@ -2067,6 +2086,7 @@ class Review:
         self.at = next((i for i, row in enumerate(rows) if not self.grade_of(row)), 0)
         self.skipped = 0
         self.unsaved: dict[str, Velocity | None] = {}  # by identity; None is the original
+        self.peaks: Iterator[Velocity] = iter(())  # those that `p` steps through
         self.menu: dict[str, tuple[Text, Velocity]] = {}  # what a feature could be, by key
 
     def run(self) -> None:
@@ -2096,12 +2116,14 @@ class Review:
     @property
     def row(self) -> Row:
         """The object as it is shown: with the reviewer's velocity, if there is one."""
-        saved = self.grades.rows.get(key := self.keys[self.at], {})
-        chosen = saved.get("SOURCE") == "reviewer" and math.isfinite(saved["VREL"])
-        before = Velocity(saved["VREL"], saved["VERR"], saved["TDR"]) if chosen else None
-        if velocity := self.unsaved.get(key, before):
-            return with_velocity(self.original, velocity._replace(reliable=True), "reviewer")
-        return self.original
+        velocity = self.unsaved.get(self.keys[self.at], self.saved_choice())
+        return with_velocity(self.original, velocity, "reviewer") if velocity else self.original
+
+    def saved_choice(self) -> Velocity | None:
+        row = self.grades.rows.get(self.keys[self.at], self.rows[self.at])
+        if row.get("SOURCE") != "reviewer" or math.isnan(row["VREL"]):
+            return None
+        return Velocity(row["VREL"], row["VERR"], row["TDR"], row["RELIABLE"] is not False)
 
     def press(self, key: str) -> None:
         if key == "escape":
@@ -2113,6 +2135,7 @@ class Review:
         elif key in GRADES:
             self.save(key, then=1)
         elif key == "backspace":
+            self.unsaved.pop(self.keys[self.at], None)  # only a grade saves a velocity
             self.save("", then=0)
         elif key in ("n", "right", " ", "b", "left"):
             self.go(-1 if key in ("b", "left") else 1)
@@ -2168,8 +2191,8 @@ class Review:
         self.show()
 
     def choose(self, velocity: Velocity | None) -> None:
-        self.unsaved[key := self.keys[self.at]] = velocity
-        if not velocity and self.grades.rows.get(key, {}).get("SOURCE") != "reviewer":
+        self.unsaved[key := self.keys[self.at]] = velocity and velocity._replace(reliable=True)
+        if not velocity and not self.saved_choice():
             del self.unsaved[key]
         self.ask("")
 
@@ -2186,8 +2209,10 @@ class Review:
         """Move on or back, past any file that cannot be read."""
         while self.rows:
             self.at = min(max(self.at + step, 0), len(self.rows) - 1)
+            row = self.rows[self.at]
             try:
-                self.original, self.spectrum = complete(self.rows[self.at], self.options)
+                blank = {"VREL": math.nan} if row.get("SOURCE") == "reviewer" else {}
+                self.original, self.spectrum = complete(row | blank, self.options)
                 self.peaks = itertools.cycle(self.other_peaks())
                 return self.ask("")
             except UsageError as error:
@@ -2235,6 +2260,7 @@ class Review:
         seen = to_vacuum(self.feature) if self.spectrum.medium == "air" else self.feature
         shifts = [(float(seen / to_vacuum(air) - 1), f"{name} {air:.0f}") for name, air in lines]
         shifts = sorted((z, name) for z, name in shifts if C * z > MIN_VELOCITY)
+        sheet.write(0.825, 0.975, f"   {'line':13} z", family="monospace")
         keys = (key for key in string.ascii_letters if key not in (*"bnopqvz", *GRADES))
         for i, (key, (z, name)) in enumerate(zip(keys, shifts, strict=False), 1):
             y, label = 0.98 - i * 0.9 / max(len(shifts), 22), f"{key}  {name:13}{z:7.4f}"
@@ -2334,8 +2360,9 @@ def run(args: argparse.Namespace) -> int:
         review.run()
         skipped += review.skipped
         print(f"{review.graded()} of {len(review.rows)} graded in {args.grades}")
-        if review.unsaved:
-            print(f"{len(review.unsaved)} changed in velocity but not graded since, so not saved")
+        for name, velocity in review.unsaved.items():
+            choice = f"cz = {velocity.vrel:.1f}" if velocity else "the original velocity"
+            print(f"not graded since, so not saved: {choice} for {name}")
     return skipped
 
 

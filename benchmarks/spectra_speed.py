@@ -74,7 +74,7 @@ def write_field(folder: Path, count: int) -> None:
     """The same spectra twice: as field.fits, and one to a file in fibres/."""
 
     def write(path: Path, flux: np.ndarray) -> None:
-        header = fits.Header({"CRVAL1": 4000.0, "CDELT1": 2.0, "Z": 0.01})
+        header = fits.Header({"CRVAL1": 4000.0, "CDELT1": 2.0})
         variance = fits.ImageHDU(np.full_like(flux, 25), name="VARIANCE")
         fits.HDUList([fits.PrimaryHDU(flux, header), variance]).writeto(path)
 
@@ -86,18 +86,18 @@ def write_field(folder: Path, count: int) -> None:
 
 
 def memory(root: Path, flags: list[str]) -> None:
-    print("| Spectra | Job | CPU s | Peak MB |\n|---|---|---|---|")
-    for count in (40, 400):
-        (folder := root / str(count)).mkdir()
-        write_field(folder, count)
-        jobs: dict[str, list[str | Path]] = {
-            "files": [folder / "fibres"],
-            "field": [folder / "field.fits", "--index", "all"],
-            "survey.pdf": ["--table", write_survey(folder, count)],
-        }
-        for name, source in jobs.items():
-            cost = run("spectra_plot.py", *source, "--out", folder / name, "--workers", "1", *flags)
-            print(f"| {count} | {name} | {cost.cpu:.1f} | {cost.peak_mb:.0f} |", flush=True)
+    print("| Job | Spectra | CPU s | Peak MB |\n|---|---|---|---|")
+    for job, count in (("files", 40), ("field", 40), ("field", 400), ("PDF", 40), ("PDF", 140)):
+        (folder := root / f"{job}-{count}").mkdir()
+        source: list[str | Path]
+        if job == "PDF":
+            source = ["--table", write_survey(folder, count), "--out", folder / "sheets.pdf"]
+        else:
+            write_field(folder, count)
+            spectra = folder / ("field.fits" if job == "field" else "fibres")
+            source = [spectra, "--index", "all", "--set", "Z=0.01", "--out", folder / "sheets"]
+        cost = run("spectra_plot.py", *source, "--workers", "1", *flags)
+        print(f"| {job} | {count} | {cost.cpu:.1f} | {cost.peak_mb:.0f} |", flush=True)
 
 
 def main() -> None:

@@ -226,6 +226,18 @@ def test_an_interrupted_batch_leaves_whole_sheets(tmp_path, stop, status):
     assert 0 < len(rows_of("sheets/summary.csv")) < 500
 
 
+def test_a_stopped_run_does_not_cut_the_summary_that_it_reads(tmp_path, monkeypatch):
+    def stopped(rows, *_):
+        yield complete(rows[0], Options())[0]
+        raise KeyboardInterrupt
+
+    write("a.fits", FLUX, LINEAR)
+    (tmp_path / "summary.csv").write_text(text := "ID,VREL,ORIGINALFILE\n1,5,a.fits\n2,5,a.fits")
+    monkeypatch.setattr(spectra_plot, "render_pngs", stopped)
+    assert run("--table", "summary.csv", "--out", ".") == 130
+    assert (tmp_path / "summary.csv").read_text() == text
+
+
 def test_files_that_were_there_are_not_lost(tmp_path):
     (tmp_path / "bad.fits").write_text("no spectrum")
     (tmp_path / "keep.pdf").write_text("an earlier run")

@@ -287,8 +287,20 @@ def test_a_mask_of_yes_and_no(path, layout):
         write(path, None, {}, hdu_of(wavelength=WAVE, flux=flux, uncertainty=SIGMA, mask=mask))
     spectrum = read_spectrum(path)
     assert bad.sum() == 60 and np.array_equal(spectrum.good, ~bad)
-    assert bool(spectrum.guesses) == (layout == "true is good")
+    assert f"marks the {'good' if layout == 'true is good' else 'bad'} pix" in spectrum.guesses[0]
     np.testing.assert_array_equal(spectrum.flux, flux)
+
+
+def test_pypeits_mask_marks_the_good_pixels_however_few_and_can_be_turned_off(path):
+    write(path, None, {"PYP_SPEC": "a"}, table(wave=WAVE, flux=FLUX, mask=WAVE < 5000))
+    assert np.array_equal(read_spectrum(path).good, WAVE < 5000)
+    assert read_spectrum(path, cards={"TTYPE3": ""}).good.all()
+
+
+def test_each_version_of_an_hdu_has_its_own_error(path):
+    fluxes = (image(FLUX, "SCI", EXTVER=n, **AXIS) for n in (1, 2, 3))
+    write(path, None, {}, *fluxes, *(image(SIGMA + n, "ERR", EXTVER=n) for n in (1, 2, 3)))
+    assert [read_spectrum(path, i).noise[0] for i in range(3)] == [6, 7, 8]
 
 
 SET_AXIS = {"CRVAL1": "4000", "CDELT1": "2"}
@@ -298,6 +310,7 @@ SET_AXIS = {"CRVAL1": "4000", "CDELT1": "2"}
     ("contents", "cards"),
     [
         ((FLUX, {}), SET_AXIS),
+        ((np.transpose([FLUX] * 9), {"DISPAXIS": 2}), {"CRVAL2": 4000, "CDELT2": 2}),
         ((FLUX, AXIS | {"CUNIT1": "pixel"}), {"CUNIT1": "Angstrom"}),
         ((FLUX, AXIS | {"CTYPE1": "RA---TAN"}), {"CTYPE1": "LINEAR"}),
         ((None, {}, table(wave=np.arange(1, N + 1), flux=FLUX)), SET_AXIS),
@@ -334,6 +347,30 @@ def test_cards_overrule_a_guess_and_a_statement(path):
     spectrum = read_spectrum(path, cards={"ERRTYPE": "variance", "VACUUM": "F", "Z": ""})
     assert spectrum.noise[0] == pytest.approx(5**0.5) and not spectrum.guesses
     assert spectrum.medium == "air" and "VREL" not in spectrum.header_row
+
+
+def test_a_card_that_is_set_beats_its_synonyms_and_a_catalogue(path):
+    def row(**cards):
+        return read_spectrum(path, cards=cards).header_row
+
+    write(path, FLUX, AXIS | {"VACUUM": True, "VREL": 5.0})
+    assert read_spectrum(path, cards={"AIRORVAC": "air"}).medium == "air"
+    assert row(Z=0.01)["VREL"] == 0.01 * C
+    write(path, FLUX, AXIS, table(Z=[0.1], ZWARNING=[0]))
+    assert "VREL" not in row(Z="") and row()["RELIABLE"] and not row(ZWARNING=4)["RELIABLE"]
+
+
+@pytest.mark.parametrize("cards", [{"CDELT1": "2,5"}, {"ERRTYPE": "varience"}])
+def test_a_value_that_means_nothing_is_refused(path, cards):
+    with pytest.raises(ValueError, match=f"--set {next(iter(cards))}"):
+        read_spectrum(write(path, FLUX, AXIS, image(SIGMA)), cards=cards)
+
+
+@pytest.mark.parametrize("cards", [{"TTYPE3": "error"}, {"TTYPE1": "wave", "TTYPE3": "error"}])
+def test_naming_a_column_keeps_the_other_names_and_the_units(tmp_path, cards):
+    np.savetxt(path := tmp_path / "a.txt", np.c_[WAVE, FLUX, SIGMA], header="wave(nm) flux foo")
+    spectrum = read_spectrum(path, cards=cards)
+    assert (spectrum.wavelength[0], spectrum.noise[0]) == (40000, 5)
 
 
 def test_cards_name_the_columns_of_a_text_file(tmp_path):

@@ -53,10 +53,21 @@ def test_a_summary_of_fibres_is_not_split_again():
     assert found == [("a", "0"), ("b", "1")]
 
 
-def test_blank_fibres_are_skipped_and_nameless_ones_numbered():
+def test_blank_fibres_are_skipped_and_nameless_ones_numbered(capsys):
     rows = objects(field("f.fits", ["a", "b", "", "007", "e"], blank={0: np.nan, 4: 0}), VREL=5)
     assert [row["ID"] for row in rows] == ["b", "f-index2", "007"] and fibres(rows) == [1, 2, 3]
-    assert np.isnan(rows[0]["VREL"])  # it was some other object's
+    assert "2 of 5 spectra are blank" in capsys.readouterr().out
+
+
+def test_one_redshift_is_not_given_to_every_fibre():
+    fits.setval(field("f.fits", ["a", ""]), "REDSHIFT", value=0.02)
+    rows = [complete(row, Options())[0] for row in objects("f.fits", VREL=5)]
+    assert [row["SOURCE"] for row in rows] == ["measured"] * 2
+
+
+def test_a_named_fibre_is_never_anothers_noise():
+    names = fits.table_to_hdu(Table({"NAME": ["star", "sky"]}))
+    assert fibres(objects(write("f.fits", [FLUX, NOISE**2], LINEAR, names))) == [0, -1]
 
 
 def test_other_places_for_the_names():

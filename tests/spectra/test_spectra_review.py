@@ -128,6 +128,20 @@ def test_a_typed_redshift_is_shown_saved_and_shown_again(tmp_path, quasar, typed
     assert (row["VREL"], row["SOURCE"]) == (float(saved["VREL"]), "reviewer")
 
 
+def test_only_a_grade_saves_a_velocity_and_only_a_good_one_trusts_it(tmp_path, quasar):
+    def saved():
+        (row,) = read_table(path)
+        return round(row["VREL"] / C, 1), row["SOURCE"], row["RELIABLE"]
+
+    review = windowless(quasar, path := tmp_path / "grades.csv")
+    press(review, *"z2.5", "enter", "1")
+    assert saved() == (2.5, "reviewer", False)
+    press(review, *"z1", "enter", "backspace", "4")
+    assert saved() == (2.5, "reviewer", True)
+    press(windowless(read_table(path), path), "o", "4")  # as with --table grades.csv
+    assert saved()[0] != 2.5 and saved()[1:] == ("measured", False)
+
+
 @pytest.mark.parametrize("typed", ["", "q", "-1", "nan", "1e9", "1.2.3"])
 def test_a_bad_redshift_changes_nothing(tmp_path, quasar, typed):
     review = windowless(quasar, tmp_path / "grades.csv")
