@@ -319,6 +319,7 @@ class ReplayBuffer:
 
 SETTLING = 0.4  # over this last share of the budget, the learning rate falls linearly
 LAST_RATE = 0.1  # to this share of its first value
+LONGEST_PAUSE = 15  # seconds of updates between two fights of the real game
 
 
 class Agent:
@@ -367,6 +368,12 @@ class Agent:
         if spare > 1.5 * max(self.update_seconds) and self.owes_update():
             self.learn()
 
+    def catch_up(self, seconds: float) -> None:
+        """What a slow computer still owes after this long, it makes up for if it ever can."""
+        deadline = time.perf_counter() + seconds
+        while self.owes_update() and time.perf_counter() < deadline and not self.run.interrupted:
+            self.learn()
+
 
 def train(args: Namespace, env: BossFight) -> tuple[Path, dict[str, Any]]:
     seed_all(args.seed)
@@ -394,8 +401,7 @@ def train(args: Namespace, env: BossFight) -> tuple[Path, dict[str, Any]]:
             replay.add(episode)
 
             # Learn whatever the game's waits had no room for.
-            while agent.owes_update() and not run.interrupted:
-                agent.learn()
+            agent.catch_up(LONGEST_PAUSE if env.name == "hollow-knight" else math.inf)
 
             # Check. Keep the target network, a running mean of the online one, at its best.
             row = {"episodic_return": sum(episode.rewards), "won": episode.won, **agent.losses}

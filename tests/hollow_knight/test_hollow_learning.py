@@ -149,6 +149,27 @@ def test_updates_keep_their_ratio_and_use_only_waits_that_fit(
     assert ("idle" in callers) == in_waits
 
 
+@pytest.mark.parametrize(("practice", "updates"), [(False, [5, 10]), (True, [20, 40])])
+def test_a_slow_computer_keeps_the_real_game_waiting_only_so_long(
+    practice, updates, tmp_path, monkeypatch
+):
+    def play(env, policy, limit):
+        before_each_fight.append(len(made))
+        for _ in range(20):
+            policy(np.zeros((4, *FRAME), np.uint8))
+        return numbered(0, 20, True)
+
+    made, before_each_fight = [], []
+    monkeypatch.setattr(hk, "play", play)
+    monkeypatch.setattr(hk, "update", lambda *_: made.append(1) or {})
+    clock = SimpleNamespace(perf_counter=lambda: 3.0 * len(made))  # an update takes 3 s
+    monkeypatch.setattr(hk, "time", clock)
+    flags = "--total-timesteps 60 --learning-starts 0 --train-frequency 1 --buffer-size 99"
+    args = hk.parse_args([*flags.split(), "--run-dir", str(tmp_path), *["--practice"] * practice])
+    hk.train(args, hk.BossFight(hk.Arena(0, 9), args))
+    assert before_each_fight == [0, *updates]
+
+
 def test_the_learning_rate_settles_and_a_resume_does_not_raise_it(tmp_path, monkeypatch):
     def play(env, policy, limit):
         policy(np.zeros((4, *FRAME), np.uint8))
