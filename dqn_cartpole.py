@@ -41,6 +41,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -62,7 +63,7 @@ from tqdm import tqdm
 
 __all__ = ["QNetwork", "load_policy", "main"]
 
-MAY_CHANGE = ["total_timesteps", "target_return"]  # the settings that a resumed run may change
+MAY_CHANGE = ["total_timesteps", "target_return", "check_episodes", "eval_episodes"]  # on a resume
 SMOKE = {"total_timesteps": 1024, "learning_starts": 256, "num_envs": 16, "check_every": 256}
 CHECK_EPISODES, FINAL_EPISODES = 50, 100
 VALUE_SCALE = 10  # on the network's output, so that Adam's small steps soon reach values of 100
@@ -83,7 +84,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("--check-episodes", type=count, default=10, help="in a check; 50 if there is a target")
     flag("--eval-episodes", type=count, default=FINAL_EPISODES, help="behind the final score")
 
-    flag = parser.add_argument_group("learning", "CartPole alone differs: see QUICK").add_argument
+    # On CartPole alone, the values in QUICK take the place of these defaults.
+    flag = parser.add_argument_group("learning", "on CartPole, see QUICK in this file").add_argument
     flag("--num-envs", type=count, default=32, help="environments stepped together")
     flag("--hidden-size", type=count, default=128, help="width of the two hidden layers")
     flag("--learning-rate", type=rate, default=0.002, help="of Adam, at the start")
@@ -184,9 +186,15 @@ class ReplayBuffer:
     """A ring of n-step transitions. A step goes in once the n - 1 after it are known."""
 
     def __init__(
-        self, size: int, obs_size: int, n_step: int, gamma: float, actions: int = 1, kind: str = "f"
+        self,
+        size: int,
+        obs_size: int,
+        n_step: int,
+        gamma: float,
+        actions: int = 1,
+        dtype: Any = np.float32,
     ) -> None:
-        obs, next_obs = np.zeros((2, size, obs_size), dtype=kind)
+        obs, next_obs = np.zeros((2, size, obs_size), dtype)
         reward, discount = np.zeros((2, size), np.float32)
         action, mask = np.zeros(size, np.int64), np.ones((size, actions), bool)
         self.columns: list[np.ndarray] = [obs, action, reward, next_obs, discount, mask]
@@ -216,7 +224,7 @@ class ReplayBuffer:
 
     def store(self, fields: list[np.ndarray]) -> None:
         rows = (self.added + np.arange(len(fields[0]))) % self.size
-        for column, field in zip(self.columns, fields, strict=False):  # old runs have no mask
+        for column, field in zip(self.columns, fields, strict=True):
             column[rows] = field
         self.added += len(rows)
 
@@ -227,7 +235,7 @@ class ReplayBuffer:
 
     def reward_size(self) -> float | None:
         """The usual size of the rewards that are not 0, once there are any."""
-        rewards = self.columns[2][: len(self)]
+        rewards = self.columns[Batch._fields.index("reward")][: len(self)]
         return float(np.median(np.abs(rewards[rewards != 0]))) if rewards.any() else None
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -236,7 +244,8 @@ class ReplayBuffer:
         return dict(zip(Batch._fields, fields, strict=True))
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.store([column.numpy() for column in state.values()])
+        state = Batch._field_defaults | state  # a run may be older than a column
+        self.store([state[name].numpy() for name in Batch._fields])
 
 
 # ---- Learning ------------------------------------------------------------------------------------
@@ -304,11 +313,12 @@ def train(args: Namespace) -> tuple[Path, dict[str, Any]]:
     target, best = copy.deepcopy(online), copy.deepcopy(online)
     optimizer = torch.optim.Adam(online.parameters(), args.learning_rate, fused=True)
     replay = ReplayBuffer(
-        args.buffer_size, envs.obs_size, args.n_step, args.gamma, envs.num_actions, envs.dtype
+        args.buffer_size, envs.obs_size, args.n_step, args.gamma, envs.num_actions, envs.obs.dtype
     )
     parts = {"online": online, "target": target, "best": best, "adam": optimizer, "replay": replay}
-    state = Namespace(steps=0, updates=0, epsilon=args.start_e, best_return=None, unit=None)
-    run = Run(args, args.env_id, parts, state, partial(describe_policy, args, envs, best))
+    state = Namespace(steps=0, updates=0, epsilon=args.start_e, unit=args.reward_unit)
+    state.check_due, state.best_return, state.best_spread = False, None, 0
+    run = Run(args, args.env_id, parts, state, partial(describe_policy, args, envs, parts, state))
 
     rng = np.random.default_rng([args.seed, state.steps])
     explorer, recipes = Explorer(args.num_envs, args.explore_repeat, rng), Recipes(args, rng)
@@ -318,15 +328,16 @@ def train(args: Namespace) -> tuple[Path, dict[str, Any]]:
     epsilon_drop = (args.start_e - args.end_e) * args.num_envs / exploring_steps
 
     with run.training(args.total_timesteps, state.steps):
-        while not finished(args, state) and run.goes_on():
+        while (state.check_due or not finished(args, state)) and run.goes_on():
             # Act.
             best_action = greedy(online, envs.obs, envs.mask)
             step = envs.step(explorer(best_action, envs.mask, state.epsilon))
             step = step._replace(strayed=(step.action != best_action) & args.cut_returns)
             state.steps += args.num_envs
-            state.epsilon = max(state.epsilon - epsilon_drop, args.end_e)
+            if state.unit or state.updates == 0:  # until a reward comes, there is nothing to use
+                state.epsilon = max(state.epsilon - epsilon_drop, args.end_e)
 
-            # Remember.
+            # Remember. Only the original recipes store other than the step, or update more rarely.
             for kept in recipes.steps_to_store(step):
                 replay.add(kept)
 
@@ -335,7 +346,7 @@ def train(args: Namespace) -> tuple[Path, dict[str, Any]]:
                 if state.updates == 0 and hasattr(online, "standardise_on"):
                     online.standardise_on(replay.sample(4096, rng, device).obs)
                     target.load_state_dict(online.state_dict())
-                state.unit = state.unit or args.reward_unit or replay.reward_size()
+                state.unit = state.unit or replay.reward_size()
                 decay = (1 - args.end_rate) * min(state.steps / args.total_timesteps, 1)
                 optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - decay)
                 for _ in range(recipes.updates_after(step)):
@@ -345,16 +356,14 @@ def train(args: Namespace) -> tuple[Path, dict[str, Any]]:
                     state.updates += 1
 
             # Check the greedy policy and keep the best, because DQN can unlearn what it had.
-            # The target network plays: as a running mean of the online one, it is the steadier.
-            if state.steps % args.check_every < args.num_envs or finished(args, state):
-                returns, _ = play(target, check_envs, seed=int(rng.integers(2**31)))
-                if worth_keeping(args, returns, state.best_return):
-                    state.best_return = float(np.mean(returns))
-                    best.load_state_dict(target.state_dict())
-                    recipes.show(best)
+            state.check_due |= state.steps % args.check_every < args.num_envs
+            state.check_due |= finished(args, state)
+            if state.check_due:
+                score = check(args, state, parts, check_envs, seed=int(rng.integers(2**31)))
                 episodic, completed = np.mean(envs.recent, axis=0) if envs.recent else (None, None)
-                row = {"greedy_return": returns, "episodic_return": episodic, **losses}
+                row = {"greedy_return": score, "episodic_return": episodic, **losses}
                 run.log(state.steps, row | {"completed": completed, "epsilon": state.epsilon})
+                state.check_due = False  # only now, so that a resume repeats one that was cut short
 
     return run.folder, summarise(args, run)
 
@@ -365,12 +374,19 @@ def finished(args: Namespace, state: Namespace) -> bool:
     return passed or state.steps >= args.total_timesteps
 
 
-def worth_keeping(args: Namespace, returns: np.ndarray, best_return: float | None) -> bool:
-    """Where the rate falls, a later policy tends to be better, so it wins unless clearly worse."""
-    if best_return is None or np.mean(returns) > best_return:
-        return True
-    noise = 2 * np.std(returns) / math.sqrt(args.check_episodes)
-    return args.end_rate < 1 and np.mean(returns) + noise >= best_return
+def check(args: Namespace, state: Namespace, parts: dict, envs: Envs, seed: int) -> float:
+    """The target network plays: as a running mean of the online one, it is the steadier."""
+    returns, _ = play(parts["target"], envs, seed)
+    score, spread = float(np.mean(returns)), float(np.std(returns))
+    # Where the rate falls, a later policy tends to be better, so it wins unless clearly worse.
+    noise = 3 * min(spread, state.best_spread) / math.sqrt(envs.count)
+    lead = math.inf if state.best_return is None else score - state.best_return
+    if lead > 0 or (args.end_rate < 1 and lead >= -noise):
+        parts["best"].load_state_dict(parts["target"].state_dict())
+        state.best_return, state.best_spread = score, spread
+        if args.render:
+            watch(args, parts["best"], "human")
+    return score
 
 
 # ---- Task ----------------------------------------------------------------------------------------
@@ -395,7 +411,8 @@ QUICK = {
 
 def task_defaults(args: Namespace) -> dict[str, Any]:
     """The defaults that depend on the task. Without any time limit, a check might never end."""
-    limit = args.max_episode_steps or find_spec(args).max_episode_steps or 10_000
+    limit = args.max_episode_steps or find_spec(args).max_episode_steps
+    limit = limit or (200 if args.smoke else 10_000)
     defaults: dict[str, Any] = {"max_episode_steps": limit}
     if "CartPole" in args.env_id:
         defaults |= QUICK | {"target_return": float(limit), "check_episodes": CHECK_EPISODES}
@@ -409,25 +426,10 @@ def make_envs(args: Namespace, count: int) -> gym.vector.VectorEnv:
     spec = dataclasses.replace(find_spec(args), max_episode_steps=None)
     make = partial(gym.make_vec, spec, count, **args.env_kwargs)
     try:
-        return make(max_episode_steps=args.max_episode_steps)
+        envs = make(max_episode_steps=args.max_episode_steps)
     except TypeError:  # a vector environment that takes no time limit: Envs keeps it
-        return make()
-
-
-def shaped_reward(next_obs: np.ndarray, terminated: np.ndarray) -> np.ndarray:
-    """Position and angle each cost up to 1 once past half of their limit; failure pays -3."""
-    share_of_limit = np.abs(next_obs[:, [0, 2]]) / [2.4, math.radians(12)]
-    cost = 2 * np.maximum(share_of_limit - 0.5, 0).sum(axis=1)
-    return np.where(terminated, -3.0, 1 - cost)
-
-
-def select_steps(episode: list[Step], rng: np.random.Generator) -> list[Step]:
-    """Selective replay: the last 3 steps, about sqrt(length) at random, and those near a cost."""
-    keep = rng.random(len(episode)) < len(episode) ** -0.5
-    costly = np.concatenate([step.reward for step in episode]) < 1
-    keep |= costly | np.append(costly[1:], False)
-    keep[-3:] = True
-    return [step._replace(keep=step.keep & k) for step, k in zip(episode, keep, strict=True)]
+        envs = make()
+    return envs
 
 
 # ---- Evaluation ----------------------------------------------------------------------------------
@@ -464,6 +466,7 @@ def evaluate(args: Namespace, folder: Path) -> dict[str, Any]:
 SCRIPT = "dqn_cartpole"
 PACKAGES = ["torch", "numpy", "gymnasium"]  # their versions go into config.json
 SAVE_EVERY = 30  # seconds
+MAX_FRAMES = 1000  # in a GIF, which is built in memory
 # For a run that is older than a flag: the value that gives what it did then.
 OLD_SETTINGS = {key: QUICK[key] for key in ("end_rate", "cut_returns", "reward_unit")}
 OLD_SETTINGS |= {"masks": False, "check_episodes": CHECK_EPISODES}
@@ -499,11 +502,34 @@ def check_flags(args: Namespace) -> Namespace:
         raise UsageError(f"--shape-reward is for CartPole only: leave it out for {args.env_id}")
     if "max_episode_steps" in args.env_kwargs:
         raise UsageError("the time limit has a flag of its own: use --max-episode-steps")
+    if args.render or args.capture_video:
+        single = Envs(args, 1, vectorization_mode="sync").envs
+        if "rgb_array" not in single.metadata.get("render_modes", []):
+            raise UsageError(f"{args.env_id} draws nothing: leave out --render and --capture-video")
     return args
 
 
+# ---- The original recipes ------------------------------------------------------------------------
+
+
+def shaped_reward(next_obs: np.ndarray, terminated: np.ndarray) -> np.ndarray:
+    """Position and angle each cost up to 1 once past half of their limit; failure pays -3."""
+    share_of_limit = np.abs(next_obs[:, [0, 2]]) / [2.4, math.radians(12)]
+    cost = 2 * np.maximum(share_of_limit - 0.5, 0).sum(axis=1)
+    return np.where(terminated, -3.0, 1 - cost)
+
+
+def select_steps(episode: list[Step], rng: np.random.Generator) -> list[Step]:
+    """Selective replay: the last 3 steps, about sqrt(length) at random, and those near a cost."""
+    keep = rng.random(len(episode)) < len(episode) ** -0.5
+    costly = np.concatenate([step.reward for step in episode]) < 1
+    keep |= costly | np.append(costly[1:], False)
+    keep[-3:] = True
+    return [step._replace(keep=step.keep & k) for step, k in zip(episode, keep, strict=True)]
+
+
 class Recipes:
-    """What the rarer flags do to the loop. Without them: store each step, and update after it."""
+    """What their flags do to the loop. Without them: store each step, and update after it."""
 
     def __init__(self, args: Namespace, rng: np.random.Generator) -> None:
         self.args, self.rng = args, rng
@@ -524,10 +550,6 @@ class Recipes:
         rounds = step.done.sum() if self.args.update_after == "episode" else 1
         return rounds * self.args.updates
 
-    def show(self, network: nn.Module) -> None:
-        if self.args.render:
-            watch(self.args, network, "human")
-
 
 # ---- Environments of every kind, made alike ------------------------------------------------------
 
@@ -536,9 +558,13 @@ class Recipes:
 def making(args: Namespace) -> Iterator[None]:
     try:
         yield
+    except UsageError:
+        raise
     except (gym.error.Error, ImportError, AssertionError, KeyError, TypeError, ValueError) as error:
         given = f" with --env-kwargs {json.dumps(args.env_kwargs)}" if args.env_kwargs else ""
         cause = " ".join(f"{type(error).__name__}: {error}".split())
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        cause += f" ({Path(where.filename).name}, line {where.lineno})"
         raise UsageError(f"cannot make --env-id {args.env_id}{given}: {cause}") from error
 
 
@@ -555,30 +581,29 @@ def flatten(space: gym.Space, observations: Any) -> np.ndarray:
     """A copy with a row for each observation. Arrays are ravelled; a Discrete becomes one-hot."""
     if not space.shape:
         observations = [gym.spaces.flatten(space, each) for each in observations]
-    return np.array(observations, np.float32).reshape(len(observations), -1)
+    rows = np.reshape(observations, (len(observations), -1))
+    small = isinstance(space, gym.spaces.Discrete) or rows.dtype in (np.uint8, bool)
+    return rows.astype(np.uint8 if small else np.float32)  # bytes take a quarter of the replay
 
 
 class Envs:
     """Vector environments with flat `obs`, a `mask`, actions from 0, and only true transitions."""
 
     def __init__(self, args: Namespace, count: int, **extra: Any) -> None:
+        kwargs = args.env_kwargs | extra
         with making(args):
-            self.envs = make_envs(Namespace(**vars(args) | extra), count)
+            self.envs = make_envs(Namespace(**vars(args) | {"env_kwargs": kwargs}), count)
             self.space, actions = self.envs.single_observation_space, self.envs.single_action_space
             self.obs_size = math.prod(self.space.shape or [gym.spaces.flatdim(self.space)])
         if not isinstance(actions, gym.spaces.Discrete):
             kind = type(actions).__name__
             raise UsageError(f"DQN needs discrete actions, but those of {args.env_id} are a {kind}")
-        draws = "rgb_array" in self.envs.metadata.get("render_modes", [])
-        if (args.render or args.capture_video) and not draws:
-            raise UsageError(f"{args.env_id} draws nothing: leave out --render and --capture-video")
         self.num_actions, self.first_action = int(actions.n), int(actions.start)
-        small = isinstance(self.space, gym.spaces.Discrete) or self.space.dtype in (np.uint8, bool)
-        self.dtype = "uint8" if small else "float32"  # in replay, where bytes save three quarters
         mode = self.envs.metadata.get("autoreset_mode", "NextStep")
         self.mode = gym.vector.AutoresetMode(mode).name
         self.recent: deque[tuple[float, bool]] = deque(maxlen=100)  # episodes: (return, completed)
         self.args, self.count = args, count
+        self.reset(args.seed)
 
     def reset(self, seed: int | None) -> None:
         self.obs, self.mask = self.read(*self.envs.reset(seed=seed))
@@ -622,7 +647,8 @@ class Envs:
             given = info.get("_action_mask", np.ones(self.count, bool))
             rows = np.array(list(np.asarray(info["action_mask"])[given]), bool)
             if rows.shape[1:] != (self.num_actions,):
-                raise UsageError(f"the action_mask of {self.args.env_id} needs a flag per action")
+                need = f"a flag for each of {self.num_actions} actions, not {rows.shape[1:]}"
+                raise UsageError(f"an action_mask needs {need}: mend it, or add --no-masks")
             mask[given] = rows | ~rows.any(axis=1, keepdims=True)  # at an end, none may be legal
         return mask
 
@@ -641,7 +667,8 @@ class Envs:
 # ---- The trained policy --------------------------------------------------------------------------
 
 
-def describe_policy(args: Namespace, envs: Envs, network: nn.Module) -> dict[str, Any]:
+def describe_policy(args: Namespace, envs: Envs, parts: dict, state: Namespace) -> dict[str, Any]:
+    network = parts["target" if state.best_return is None else "best"]  # before any check
     shape = [envs.obs_size, envs.num_actions, args.hidden_size]
     spaces = {"first_action": envs.first_action, "encoded": not envs.space.shape}
     return {"shape": shape, **spaces, "q": network.state_dict()}
@@ -651,25 +678,25 @@ def summarise(args: Namespace, run: Run) -> dict[str, Any]:
     state = run.state
     if state.updates == 0:
         raise UsageError("no episode ended, so nothing was learnt: raise --total-timesteps")
-    if args.resume:
+    if state.unit is None:
+        print("Every reward was 0, so there was nothing to learn: raise --total-timesteps.")
+    if state.steps == run.bar.initial:
         print("This run has met its --target-return or --total-timesteps: raise it to go on.")
     totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
-    return {"best_check_return": state.best_return, **totals}
+    return {"best_check_return": state.best_return, **totals, "reward_unit": state.unit or 1}
 
 
-def watch(args: Namespace, network: nn.Module, mode: str) -> list[Any]:
-    """Play one episode, in a window ("human") or into a list of frames ("rgb_array")."""
-    drawn = {"render_mode": mode, "vectorization_mode": "sync"}
-    envs = Envs(args, 1, env_kwargs=args.env_kwargs | drawn)
-    envs.reset(args.seed)
-    frames: list[Any] = []
-    done = False
-    while not done:
-        if mode == "rgb_array":
-            frames.extend(envs.envs.render() or [])
+def watch(args: Namespace, network: nn.Module, mode: str, gif: Path | None = None) -> None:
+    """Play one episode, in a window ("human") or into a GIF ("rgb_array")."""
+    envs = Envs(args, 1, render_mode=mode, vectorization_mode="sync")
+    frames, done = list(envs.envs.render() or []), False
+    while not done and not (gif and len(frames) > MAX_FRAMES):
         (done,) = envs.step(greedy(network, envs.obs, envs.mask)).done
+        if gif:
+            frames.extend(envs.envs.render() or [])
     envs.envs.close()
-    return frames
+    if gif:
+        save_gif(gif, frames, fps=min(envs.envs.metadata.get("render_fps", 50), 50))
 
 
 def load_network(run_dir: str | Path) -> tuple[QNetwork, dict[str, Any]]:
@@ -689,7 +716,9 @@ def load_policy(run_dir: str | Path) -> Callable[..., int]:
         space = Envs(parse_args(["--evaluate", str(run_dir)]), 1).space
 
     def policy(obs: Any, mask: Any = None) -> int:
-        legal = True if mask is None else np.asarray(mask, bool)
+        if mask is not None and np.shape(mask) != (saved["shape"][1],):
+            raise ValueError(f"a mask needs a flag for each of {saved['shape'][1]} actions")
+        legal = np.asarray(mask, bool) if np.any(mask) else True
         return int(greedy(network, flatten(space, [obs]), legal)[0]) + saved["first_action"]
 
     return policy
@@ -903,7 +932,7 @@ class Run:
             except KeyboardInterrupt:
                 self.interrupted = self.interrupted or signal.SIGINT
             except Exception as error:  # the task has gone wrong, but the learning so far has not
-                if self.rows and not isinstance(error, FloatingPointError):
+                if (self.rows or self.state.updates) and not isinstance(error, FloatingPointError):
                     self.finish(early=True)
                 raise
             self.finish(early=bool(self.interrupted))
@@ -1081,10 +1110,10 @@ def main(argv: list[str] | None = None) -> None:
             if not args.evaluate:
                 save_file(folder / "results.json", results)
         for name, value in results.items():
-            print(f"{name:<20}{round(value, 2):>12,}")
+            shown = round(value, 2) if abs(value) >= 0.1 else float(f"{value:.2g}")
+            print(f"{name:<20}{shown:>12,}")
         if args.capture_video:
-            frames = watch(args, load_network(folder)[0], "rgb_array")
-            save_gif(folder / "policy.gif", frames, fps=50)
+            watch(args, load_network(folder)[0], "rgb_array", folder / "policy.gif")
         if args.render:
             watch(args, load_network(folder)[0], "human")
         print(f"Run folder: {folder}")

@@ -90,13 +90,47 @@ def test_the_rate_falls_to_its_end(train):
     assert checkpoint(folder)["parts"]["adam"]["param_groups"][0]["lr"] == pytest.approx(0.001)
 
 
-def test_with_a_falling_rate_a_later_policy_wins_unless_clearly_worse():
-    args = dqn_cartpole.parse_args(["--env-id", "Chain-v0", "--check-episodes", "4"])
-    returns = np.array([8, 12, 8, 12])  # two standard errors are 2
-    kept = [dqn_cartpole.worth_keeping(args, returns, best) for best in (None, 9, 11.9, 12.1)]
-    assert kept == [True, True, True, False]
-    args.end_rate = 1
-    assert not dqn_cartpole.worth_keeping(args, returns, 10)
+@pytest.mark.parametrize(
+    ("later", "end_rate", "kept"),
+    [
+        ([8, 10] * 2, 0.1, 9),
+        ([7, 9] * 2, 0.1, 10),
+        ([8, 10] * 2, 1, 10),
+        ([11] * 3 + [-99], 0.1, 10),
+    ],
+)
+def test_with_a_falling_rate_a_later_policy_wins_unless_clearly_worse(
+    train, monkeypatch, later, end_rate, kept
+):
+    checks = [[9, 11] * 2, later, [0] * 4]  # the first has a margin of 3 * 1 / sqrt(4)
+    monkeypatch.setattr(dqn_cartpole, "play", lambda *_: (np.array(checks.pop(0)), np.zeros(4)))
+    folder = train(f"--env-id Chain-v0 --check-every 512 --check-episodes 4 --end-rate {end_rate}")
+    assert results(folder)["best_check_return"] == kept
+
+
+def test_a_last_check_that_was_stopped_is_made_on_the_resume(train, tmp_path, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"^130$"):
+        patch.setattr(dqn_cartpole, "play", stop)
+        train("--env-id Chain-v0 --check-every 9999")
+    assert dqn_cartpole.load_network(tmp_path / "run")[0].head.weight.any()
+    dqn_cartpole.main(["--resume", str(tmp_path / "run")])
+    assert results(tmp_path / "run")["best_check_return"] == 10
+
+
+def test_an_error_before_the_first_check_saves_the_updates(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(dqn_cartpole, "play", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train("--check-every 512")
+    assert checkpoint(tmp_path / "run")["state"]["updates"] == 16
+
+
+def test_exploration_waits_for_a_reward(train, capsys):
+    folder = train("--env-id Chain-v0 --env-kwargs reward_unit=0 --exploration-fraction 1")
+    assert pd.read_csv(folder / "metrics.csv").epsilon.min() > 0.7
+    assert "Every reward was 0" in capsys.readouterr().out
 
 
 def test_an_old_run_on_another_task_resumes_with_its_old_behaviour(tmp_path):

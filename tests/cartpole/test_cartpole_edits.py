@@ -61,9 +61,15 @@ def test_a_plain_module_trains_resumes_and_loads(tmp_path):
 
 
 def test_a_wrapper_in_make_envs_reaches_replay_and_the_score(tmp_path):
-    old = "        return make(max_episode_steps=args.max_episode_steps)\n"
-    new = old.replace("make(", "gym.wrappers.vector.ClipReward(make(").rstrip() + ", 0, 0.5)\n"
-    module = edited("dqn_cartpole", tmp_path, {old: new})
+    new = "    return gym.wrappers.vector.ClipReward(envs, 0, 0.5)\n"
+    module = edited("dqn_cartpole", tmp_path, {"    return envs\n": new})
     folder = run(module, tmp_path / "run", "--n-step", "1", "--max-episode-steps", "4")
     assert checkpoint(folder)["parts"]["replay"]["reward"].unique().tolist() == [0.5]
     assert results(folder)["eval_return"] == pytest.approx(2)
+
+
+def test_a_wrapper_that_turns_bytes_into_fractions_keeps_them_in_replay(tmp_path):
+    new = "    return gym.wrappers.vector.TransformObservation(envs, lambda obs: obs / 400)\n"
+    module = edited("dqn_cartpole", tmp_path, {"    return envs\n": new})
+    folder = run(module, tmp_path / "run", "--env-id", "Spaced-v0", "--env-kwargs", "kind=grid")
+    assert checkpoint(folder)["parts"]["replay"]["obs"][:, 3].unique().tolist() == [0.5]

@@ -99,7 +99,7 @@ def test_the_seed_rules_an_environment_that_draws_from_the_global_generators(tra
     [
         ("--env-id Broken-v0 --env-kwargs where=obs", "the environment Broken-v0 gave"),
         ("--env-id Broken-v0 --env-kwargs where=reward", "the environment Broken-v0 gave"),
-        ("--env-id Masked-v0 --env-kwargs width=4", "a flag per action"),
+        ("--env-id Masked-v0 --env-kwargs width=4", "a flag for each of 3 actions"),
         ("--env-id NeedsExtra-v0", "pip install cogs"),
         ("--env-id Counter-v0 --env-kwargs colour=red", "colour"),
         ("--env-id Counter-v0 --env-kwargs length", "KEY=VALUE"),
