@@ -914,7 +914,7 @@ class Run:
         for key, value in (OLD_SETTINGS | saved["settings"]).items():
             if key not in [*MAY_CHANGE, "tensorboard"] and self.settings.get(key, value) != value:
                 flag = "--" + key.replace("_", "-")
-                raise UsageError(f"{path} was trained with {flag} {value}: start anew to change it")
+                raise UsageError(f"{path} has {flag} set to {value}: start anew to change it")
         with restoring(path):
             for name, part in self.parts.items():
                 part.load_state_dict(saved["parts"][name])
@@ -1036,7 +1036,9 @@ class Run:
         parts = {name: part.state_dict() for name, part in self.parts.items()}
         if not is_finite(parts):
             raise FloatingPointError("the weights are not finite")
-        progress = {"state": vars(self.state), "rows": self.rows, "clock": self.clock()}
+        state = vars(self.state).items()  # a NumPy number would save, and then never load
+        plain = {key: x.item() if isinstance(x, np.generic) else x for key, x in state}
+        progress = {"state": plain, "rows": self.rows, "clock": self.clock()}
         settings = {"settings": self.settings}
         save_file(self.folder / "checkpoint.pt", settings | progress | {"parts": parts})
         if policy := self.policy():
@@ -1056,7 +1058,7 @@ class Run:
             for key in (key for key in self.columns if word in key):
                 points = [(row["step"], row[key]) for row in self.rows if row.get(key) is not None]
                 axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
-                axes.legend(fontsize=8)
+                axes.legend(handles=axes.lines[:5], fontsize=8)  # a team's would fill the panel
             axes.set(title=title, xlabel="step")
             axes.ticklabel_format(axis="x", scilimits=(0, 4))
             axes.grid(alpha=0.3)

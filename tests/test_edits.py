@@ -32,6 +32,13 @@ def test_a_new_metric_gets_a_column_of_its_own(script, tmp_path):
     assert (mine[0], mine[-1]) == ("" if late else "7.0", "7.0")
 
 
+def test_a_numpy_number_in_the_state_is_saved_and_restored(script, tmp_path):
+    new = "state = Namespace(mine=np.float64(7), "
+    module, run = edited(script, tmp_path, {"state = Namespace(": new}), tmp_path / "run"
+    module.main(["--smoke", "--run-dir", str(run)])
+    assert module.load_file(run / "checkpoint.pt")["state"]["mine"] == 7
+
+
 def test_every_count_may_be_typed_with_an_exponent(script):
     def takes(action, text):
         try:
