@@ -90,14 +90,14 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("--team", nargs="+", metavar="PREFIX", help="the agents that face the opponent")
     flag("--eval-episodes", type=count, default=1000, help="episodes behind the final scores")
 
-    flag = parser.add_argument_group("pace", "defaults depend on the task: see PACE").add_argument
+    flag = parser.add_argument_group("pace", "by task: see task_defaults").add_argument
     flag("--total-timesteps", type=count, help="budget, over all environments")
     flag("--num-envs", type=count, help="environments stepped together")
     flag("--train-frequency", type=count, help="steps per update")
     flag("--check-every", type=count, help="steps between greedy checks")
     flag("--random-fraction", type=share, help="of the budget, in which actions are random")
 
-    flag = parser.add_argument_group("learning").add_argument
+    flag = parser.add_argument_group("learning", "task_defaults changes some").add_argument
     flag("--critic", choices=["central", "local"], default="central", help="MADDPG or DDPG")
     flag("--share-weights", action="store_true", help="one actor and critic for each kind of agent")
     flag("--features", choices=FEATURES, default="raw", help="how networks see observations")
@@ -148,7 +148,10 @@ class Linears(nn.Module):
 
 
 class MLPs(nn.Sequential):
-    """A network for each agent: (batch, count, inputs) to (batch, count, outputs)."""
+    """A network for each agent: (batch, count, inputs) to (batch, count, outputs).
+
+    Its layers see (count, features, batch), so one that you add must work on the middle axis.
+    """
 
     def __init__(
         self, count: int, inputs: int, hidden: int, outputs: int, act: nn.Module, kinds: Any = None
@@ -376,10 +379,7 @@ class ReplayBuffer:
         return self.take(torch.arange(self.added - len(self), self.added) % self.size)._asdict()
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        # Older runs have no flags after their observations, and everything was legal.
-        more = self.columns[0].shape[2] - state["obs"].shape[2]
-        flagged = {key: F.pad(state[key], (0, more), value=1) for key in ("obs", "next_obs")}
-        self.add(Batch(**state | flagged))
+        self.add(Batch(**with_flags(state, self.columns[0].shape[2])))
 
 
 # ---- Training ------------------------------------------------------------------------------------
@@ -560,9 +560,9 @@ BATCHED_BUDGETS = {
 NEARBY_PACE = {"total_timesteps": 192_000, "learning_starts": 2000, "eval_episodes": 200}
 NEARBY_PACE |= {"buffer_size": 16_000, "batch_size": 128, "exploration_noise": 0.3}
 NEARBY_PACE |= {"gamma": 0.8, "tau": 0.3, "learning_rate": 0.02, "actor_learning_rate": 0.006}
-# Other environments may have long episodes, which take a longer view and smaller steps.
-OWN_PACE = {"gamma": 0.95, "tau": 0.05, "learning_rate": 5e-3, "actor_learning_rate": 1e-3}
-OWN_PACE |= {"exploration_noise": 0.3, "features": "standard", "eval_episodes": 100}
+# Other environments may be less forgiving: smaller steps, and more checks to catch a good policy.
+OWN_PACE = {"gamma": 0.9, "tau": 0.05, "learning_rate": 5e-3, "actor_learning_rate": 1e-3}
+OWN_PACE |= {"batch_size": 128, "check_every": 5000, "eval_episodes": 100, "features": "standard"}
 
 
 def task_defaults(args: Namespace) -> dict[str, Any]:
@@ -619,7 +619,7 @@ class Standard(Features):
             self.mean.add_(self.alike @ ((x - self.mean) * playing).sum(dim=0) / self.count)
             excess = (x - self.mean).square() - self.var
             self.var.add_(self.alike @ (excess * playing).sum(dim=0) / self.count)
-        floor = 1e-4 * self.mean.abs() + 1e-20  # or a constant's rounding would be magnified
+        floor = 1e-6 * self.mean.abs() + 1e-20  # or a constant's rounding would be magnified
         return ((x - self.mean) / (self.var.sqrt() + floor)).clamp(-5, 5) * playing, None
 
 
@@ -654,8 +654,8 @@ class Nearby(Features):
         gaps = team[:, None] - landmarks
         claims = (-10 * (gaps.real.square() + gaps.imag.square())).softmax(dim=1) + 1e-20
         for _ in range(10):  # Sinkhorn: every landmark's claims sum to 1, and so do every agent's
-            claims /= claims.sum(dim=0)
-            claims /= claims.sum(dim=1, keepdim=True)
+            claims = claims / claims.sum(dim=0)
+            claims = claims / claims.sum(dim=1, keepdim=True)
         claim, best = claims[0].topk(min(self.LANDMARKS, n), dim=0)
         points = torch.cat([velocity, landmarks.gather(0, best), mates[: self.MATES]])
         heading = points[1].sgn() if self.turns else None
@@ -680,7 +680,7 @@ FEATURES = {"raw": Features, "standard": Standard, "nearby": Nearby}
 
 # ---- Evaluation ----------------------------------------------------------------------------------
 
-CHECK_EPISODES = {"batched": 512, "mpe2": 64, "pettingzoo": 16}
+CHECK_EPISODES = {"batched": 512, "mpe2": 64, "pettingzoo": 8}
 FPS = 10  # a step is a tenth of a second
 REACHED = 0.4  # an agent succeeds if it ends this near its goal; the paper gives no threshold
 
@@ -741,7 +741,8 @@ def check(
     each = play(envs, actors, opponents, check_episodes(args), args.seed)
     greedy_return = float(each[actors.seats.tolist()].mean())
     # Where learners may be each other's opponents, their mean return says nothing of skill.
-    allies = args.env_id in MPE or opponents.members or getattr(envs, "one_reward", False)
+    one_reward = isinstance(envs, Copies) and envs.one_reward
+    allies = args.env_id in MPE or opponents.members or one_reward
     keep_latest = args.opponent == "learning" or not allies
     if state.best_return is None or greedy_return > state.best_return or keep_latest:
         state.best_return = greedy_return
@@ -783,6 +784,12 @@ SCRIPT = "maddpg_mpe"
 PACKAGES = ["torch", "numpy", "pettingzoo", "mpe2"]  # their versions go into config.json
 SAVE_EVERY = 30  # seconds
 OLD_SETTINGS = {"share_weights": False, "features": "raw"}  # of runs older than these flags
+
+
+def with_flags(replay: dict[str, Tensor], width: int) -> dict[str, Tensor]:
+    """An older run's replay has no flags after its observations, and everything was legal."""
+    more = width - replay["obs"].shape[2]
+    return replay | {key: F.pad(replay[key], (0, more), value=1) for key in ("obs", "next_obs")}
 
 
 class Keywords(argparse.Action):
@@ -865,7 +872,11 @@ def inspect_env(args: Namespace) -> list[Agent]:
             draws = type(env).render is not ParallelEnv.render
             if not draws or (args.capture_video and env.render() is None):
                 raise UsageError(f"{args.env_id} draws no frames: {NO_PICTURES}")
-    return [replace(each, mask_in_info=MASK in infos.get(each.name, {})) for each in agents]
+    return [replace(each, mask_in_info=mask_of(each, infos) is not None) for each in agents]
+
+
+def mask_of(agent: Agent, infos: dict | None) -> Any:
+    return ((infos or {}).get(agent.name) or {}).get(MASK)
 
 
 def pad(observations: dict, agents: list[Agent], infos: dict | None = None) -> tuple[Any, Any]:
@@ -873,14 +884,14 @@ def pad(observations: dict, agents: list[Agent], infos: dict | None = None) -> t
     (width, action_width), able = widths(agents), np.zeros(len(agents), bool)
     obs = np.zeros((len(agents), width + action_width * agents[0].limited), np.float32)
     for agent in (agent for agent in agents if agent.name in observations):
-        seen, mask = observations[agent.name], (infos or {}).get(agent.name, {}).get(MASK)
+        seen, mask = observations[agent.name], mask_of(agent, infos)
         try:
             if isinstance(seen, dict):  # PettingZoo's guide wraps it so, whatever the space says
                 mask = seen.get(MASK, mask)
                 seen = seen if isinstance(agent.layout, dict) else seen["observation"]
             obs[agent.seat, : agent.obs_size] = flatten(agent.layout, seen).reshape(agent.obs_size)
         except (LookupError, TypeError, ValueError) as error:
-            wanted = f"observe {agent.obs_size} numbers, as its space says"
+            wanted = f"observe {agent.obs_size} numbers once flat, and keep to its space"
             raise UsageError(f"{agent.name} must {wanted}: {error!r}") from error
         if mask is None or agent.kind != "discrete":
             mask = [1] * agent.action_size
@@ -1184,7 +1195,10 @@ def load_sides(args: Namespace, folder: Path) -> tuple[Team, Team]:
 
 
 def load_policy(run_dir: str | Path) -> Callable[..., dict[str, Any]]:
-    """The best policy of a run, from PettingZoo's observations to the learners' greedy actions."""
+    """The best policy of a run, from PettingZoo's observations to the learners' greedy actions.
+
+    It acts for each learner that it is shown, so leave out those that have finished.
+    """
     actors = load_actors(run_dir)
     names = [agent.name for agent in actors.agents]
 
@@ -1406,7 +1420,7 @@ class Run:
         for key, value in (OLD_SETTINGS | saved["settings"]).items():
             if key not in [*MAY_CHANGE, "tensorboard"] and self.settings.get(key, value) != value:
                 flag = "--" + key.replace("_", "-")
-                raise UsageError(f"{path} was trained with {flag} {value}: start anew to change it")
+                raise UsageError(f"{path} has {flag} set to {value}: start anew to change it")
         with restoring(path):
             for name, part in self.parts.items():
                 part.load_state_dict(saved["parts"][name])
@@ -1424,7 +1438,7 @@ class Run:
             except KeyboardInterrupt:
                 self.interrupted = self.interrupted or signal.SIGINT
             except Exception as error:  # the task has gone wrong, but the learning so far has not
-                if self.rows and not isinstance(error, FloatingPointError):
+                if (self.rows or self.state.updates) and not isinstance(error, FloatingPointError):
                     self.finish(early=True)
                 raise
             self.finish(early=bool(self.interrupted))
@@ -1528,7 +1542,9 @@ class Run:
         parts = {name: part.state_dict() for name, part in self.parts.items()}
         if not is_finite(parts):
             raise FloatingPointError("the weights are not finite")
-        progress = {"state": vars(self.state), "rows": self.rows, "clock": self.clock()}
+        state = vars(self.state).items()  # a NumPy number would save, and then never load
+        plain = {key: x.item() if isinstance(x, np.generic) else x for key, x in state}
+        progress = {"state": plain, "rows": self.rows, "clock": self.clock()}
         settings = {"settings": self.settings}
         save_file(self.folder / "checkpoint.pt", settings | progress | {"parts": parts})
         if policy := self.policy():
@@ -1548,7 +1564,7 @@ class Run:
             for key in (key for key in self.columns if word in key):
                 points = [(row["step"], row[key]) for row in self.rows if row.get(key) is not None]
                 axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
-                axes.legend(fontsize=8)
+                axes.legend(handles=axes.lines[:5], fontsize=8)  # a team's would fill the panel
             axes.set(title=title, xlabel="step")
             axes.ticklabel_format(axis="x", scilimits=(0, 4))
             axes.grid(alpha=0.3)

@@ -39,7 +39,7 @@ class Echo(ParallelEnv):
     def reset(self, seed=None, options=None):
         self.rng, self.agents = np.random.RandomState(seed), list(self.possible_agents)
         self.left = self.steps or 1 + seed % 3
-        return self.observe(), {name: {} for name in self.agents}
+        return self.observe(), None  # infos are only needed for a mask
 
     def step(self, actions):
         assert self.left > 0, "stepped after the end"
