@@ -362,8 +362,8 @@ def train(args: Namespace) -> tuple[Path, dict[str, Any]]:
                     held = trade(agent.online, features, agent.train_end, test_start, position=0)
                     score = math.log(max(market.equity(agent.train_end, held)[-1] / CASH, 1e-6))
                     if agent.best_score is None or score >= agent.best_score:
-                        agent.best_score = score
                         agent.best.load_state_dict(agent.online.state_dict())
+                        agent.best_score = score
 
                 agent.epoch = epoch
                 state.steps += epoch_steps
@@ -1516,7 +1516,7 @@ class Run:
         for key, value in (OLD_SETTINGS | saved["settings"]).items():
             if key not in [*MAY_CHANGE, "tensorboard"] and self.settings.get(key, value) != value:
                 flag = "--" + key.replace("_", "-")
-                raise UsageError(f"{path} was trained with {flag} {value}: start anew to change it")
+                raise UsageError(f"{path} has {flag} set to {value}: start anew to change it")
         with restoring(path):
             for name, part in self.parts.items():
                 part.load_state_dict(saved["parts"][name])
@@ -1534,7 +1534,7 @@ class Run:
             except KeyboardInterrupt:
                 self.interrupted = self.interrupted or signal.SIGINT
             except Exception as error:  # the task has gone wrong, but the learning so far has not
-                if self.rows and not isinstance(error, FloatingPointError):
+                if (self.rows or self.state.updates) and not isinstance(error, FloatingPointError):
                     self.finish(early=True)
                 raise
             self.finish(early=bool(self.interrupted))
@@ -1638,7 +1638,9 @@ class Run:
         parts = {name: part.state_dict() for name, part in self.parts.items()}
         if not is_finite(parts):
             raise FloatingPointError("the weights are not finite")
-        progress = {"state": vars(self.state), "rows": self.rows, "clock": self.clock()}
+        state = vars(self.state).items()  # a NumPy number would save, and then never load
+        plain = {key: x.item() if isinstance(x, np.generic) else x for key, x in state}
+        progress = {"state": plain, "rows": self.rows, "clock": self.clock()}
         settings = {"settings": self.settings}
         save_file(self.folder / "checkpoint.pt", settings | progress | {"parts": parts})
         if policy := self.policy():
@@ -1658,7 +1660,7 @@ class Run:
             for key in (key for key in self.columns if word in key):
                 points = [(row["step"], row[key]) for row in self.rows if row.get(key) is not None]
                 axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
-                axes.legend(fontsize=8)
+                axes.legend(handles=axes.lines[:5], fontsize=8)  # a team's would fill the panel
             axes.set(title=title, xlabel="step")
             axes.ticklabel_format(axis="x", scilimits=(0, 4))
             axes.grid(alpha=0.3)

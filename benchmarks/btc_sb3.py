@@ -1,6 +1,6 @@
 """Race dqn_btc.py against Stable-Baselines3's DQN, to 80% of the planted rule's Sharpe.
 
-    python benchmarks/btc_sb3.py race    # seeds 1 to 5, a process for each run
+    python benchmarks/btc_sb3.py race    # seeds 1 to 5, a process for each row
     python benchmarks/btc_sb3.py tune    # the search behind TUNED, on seeds 101 to 103
 
 Both train on the first half of the bars and are checked on the second, after about every five
@@ -37,7 +37,21 @@ CHOICES: dict[str, dict[str, list]] = {
         "target_update_interval": [200, 1000],
     },
 }
-TUNED: dict[str, dict[str, Any]] = {"ours": {}, "sb3": {}}
+TUNED: dict[str, dict[str, Any]] = {
+    "ours": {"learning_rate": 0.01, "num_envs": 2, "tau": 0.3, "ensemble": 1},
+    "sb3": {
+        "learning_rate": 0.003,
+        "batch_size": 256,
+        "gamma": 0.5,
+        "envs": 8,
+        "exploration_fraction": 1.0,
+        "width": 64,
+        "learning_starts": 500,
+        "train_freq": 4,
+        "gradient_steps": 5,
+        "target_update_interval": 200,
+    },
+}
 
 
 class Referee:
@@ -48,7 +62,7 @@ class Referee:
         self.market, self.limit = dqn_btc.Market(candles, "", 0.001, 0.0005), limit
         rule = (candles.close > candles.open).to_numpy(int)[TRAIN_END - 1 : -1]
         self.target = 0.8 * self.sharpe(rule)
-        self.times = [math.inf, math.inf]  # of training, and of the whole process
+        self.seconds = math.inf
         self.started, self.checking = time.process_time(), 0.0
 
     def sharpe(self, positions: np.ndarray) -> float:
@@ -59,7 +73,7 @@ class Referee:
         if now - self.started > self.limit:
             return False
         if self.sharpe(positions()) >= self.target:
-            self.times = [now - self.started, now]
+            self.seconds = now - self.started
             return False
         self.checking = time.process_time() - now
         return True
@@ -105,55 +119,60 @@ def sb3(referee: Referee, seed: int, settings: dict[str, Any]) -> None:
     model.learn(100_000, callback)
 
 
-def run(player: str, seed: int, settings: dict[str, Any], limit: float) -> list[float]:
-    """CPU seconds to the target: of training, and of the whole process. Infinite past the limit."""
+def load(player: str) -> float:
+    """Import what this player needs. Returns the CPU seconds of the process so far."""
     torch.optim.Adam([torch.zeros(1)])  # the first optimiser imports much of torch
     if player == "sb3":
         import stable_baselines3  # noqa: F401
+    return time.process_time()
+
+
+def run(player: str, seed: int, settings: dict[str, Any], limit: float = 10) -> float:
+    """CPU seconds of training until the target is met. Infinite past the limit."""
     referee = Referee(seed, limit)
     {"ours": ours, "sb3": sb3}[player](referee, seed, settings)
-    return referee.times
+    return referee.seconds
 
 
 def tune(tries: int) -> None:
     for player, choices in CHOICES.items():
+        load(player)
         rng, best = np.random.default_rng(0), 6.0
         for _ in range(tries):
             settings = {name: rng.choice(values).item() for name, values in choices.items()}
             total = 0.0
             for seed in (101, 102, 103):
                 if total < best:  # or it has already lost
-                    total += run(player, seed, settings, best - total)[0]
+                    total += run(player, seed, settings, best - total)
             best = min(best, total)
             print(f"{player} {total / 3:.3f} s {settings}", flush=True)
 
 
 def race() -> None:
-    print("| | Training, CPU seconds | Whole process |\n|---|---|---|")
+    print("| | Training, CPU seconds | With start-up |\n|---|---|---|")
     players = {
         "dqn_btc.py, defaults": ("ours", {}),
         "dqn_btc.py, tuned": ("ours", TUNED["ours"]),
         "Stable-Baselines3, defaults": ("sb3", {}),
         "Stable-Baselines3, tuned": ("sb3", TUNED["sb3"]),
     }
-    results: dict[str, list] = {name: [] for name in players}
-    for seed in range(1, 6):
-        for name, (player, settings) in players.items():
-            command = [sys.executable, __file__, "one", json.dumps([player, seed, settings, 15])]
-            results[name].append(json.loads(subprocess.check_output(command)))
-    for name, rows in results.items():
-        cells = [f"{np.median(x):.2f} ({x.min():.2f} to {x.max():.2f})" for x in np.array(rows).T]
-        print(f"| {name} | {' | '.join(cells)} |")
+    for name, entry in players.items():
+        command = [sys.executable, __file__, "one", json.dumps(entry)]
+        start_up, *times = json.loads(subprocess.check_output(command))
+        low, _, median, _, high = sorted(times)
+        cells = f"{median:.2f} ({low:.2f} to {high:.2f}) | {start_up + median:.1f}"
+        print(f"| {name} | {cells} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=["race", "tune", "one"])
-    parser.add_argument("run", nargs="?", type=json.loads, help="for one: the arguments of `run`")
+    parser.add_argument("entry", nargs="?", type=json.loads, help="for one: [player, settings]")
     args = parser.parse_args()
     torch.set_num_threads(1)
     if args.job == "one":
-        print(json.dumps(run(*args.run)))
+        player, settings = args.entry
+        print(json.dumps([load(player), *(run(player, seed, settings) for seed in range(1, 6))]))
     elif args.job == "tune":
         tune(tries=25)
     else:
