@@ -657,7 +657,6 @@ class Sheet:
             ax.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5]))
             # Left to place its labels, even empty ones, an axes measures every tick again.
             ax.set_title("", y=1)
-            ax.xaxis.set_label_coords(0.5, -0.08)
             ax.yaxis.set_label_coords(-0.052, 0.5)
         self.observed.xaxis.tick_top()
         self.observed.yaxis.set_visible(False)
@@ -670,6 +669,7 @@ class Sheet:
 
     def place(self, ax: Axes, left: float, bottom: float, right: float, top: float) -> None:
         ax.set_position((left, bottom, right - left, top - bottom))
+        ax.xaxis.set_label_coords(0.5, -0.036 / (top - bottom))
         ax.set_visible(True)
 
     def draw(self, row: Row, spectrum: Spectrum, options: Options) -> Figure:

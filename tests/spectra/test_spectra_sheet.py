@@ -158,3 +158,10 @@ def test_a_reused_sheet_keeps_nothing_of_the_last_object(row, tmp_path):
 def test_guesses_and_cards_that_were_set_are_on_the_sheet(tmp_path):
     figure = plot_file(tmp_path, [FLUX, NOISE**2], LINEAR, cards={"CUNIT1": "nm"})
     assert "guessed: row 2 is the noise (ERRTYPE=variance)  ·  set: CUNIT1=nm" in texts(figure)
+
+
+def test_the_axis_label_clears_the_ticks_of_a_panel_that_a_strip_shortens(row):
+    figure = plot_spectrum(row)
+    figure.canvas.draw()
+    axis = figure.axes[0].xaxis
+    assert axis.label.get_window_extent().y1 < axis.get_ticklabels()[1].get_window_extent().y0
