@@ -25,8 +25,8 @@ or push the pointer into the top left corner of the screen.
 Papers: branching dueling heads (Tavakoli et al. 2018), double targets (van Hasselt et al. 2016),
 random shifts (Kostrikov et al. 2021).
 
-To change it, start at `ACTS` (the controls), `Referee` (the reward), `QNetwork` (the model) or
-`td_target` (the rule).
+To change it, start at `ACTS` and `KEYS` (the controls), `Referee` (the reward), `QNetwork` (the
+model) or `td_target` (the rule).
 """
 
 from __future__ import annotations
@@ -153,7 +153,10 @@ Policy = Callable[[np.ndarray], Action]  # from (STACK, 3, HEIGHT, WIDTH) uint8,
 
 
 class QNetwork(nn.Module):
-    """Frames (batch, STACK, 3, *CROP) to one (batch, choices) tensor of values for each branch."""
+    """Frames (batch, STACK, 3, *CROP) to one (batch, choices) tensor of values for each branch.
+
+    The frames are uint8, and not contiguous: use `reshape` or `flatten`, not `view`.
+    """
 
     def __init__(self, branches: list[int], channels: int) -> None:
         super().__init__()
@@ -319,7 +322,6 @@ class ReplayBuffer:
 
 SETTLING = 0.4  # over this last share of the budget, the learning rate falls linearly
 LAST_RATE = 0.1  # to this share of its first value
-LONGEST_PAUSE = 15  # seconds of updates between two fights of the real game
 
 
 class Agent:
@@ -388,8 +390,9 @@ def train(args: Namespace, env: BossFight) -> tuple[Path, dict[str, Any]]:
     run = Run(args, env.name, parts, state, partial(describe_policy, best, shape))
     agent = Agent(args, env.branches, run)
 
+    # Any other environment, such as an Atari game, has no waits and stands still for updates.
     waits = env.serving(run.folder, agent.idle) if isinstance(env, BossFight) else nullcontext()
-    with run.training(args.total_timesteps, state.steps), waits:
+    with run.training(args.total_timesteps, state.steps), waits as longest_pause:
         while state.steps < args.total_timesteps and run.goes_on():
             # Act, for a whole fight.
             limit = min(MAX_FIGHT_STEPS, args.total_timesteps - state.steps)
@@ -401,13 +404,16 @@ def train(args: Namespace, env: BossFight) -> tuple[Path, dict[str, Any]]:
             replay.add(episode)
 
             # Learn whatever the game's waits had no room for.
-            agent.catch_up(LONGEST_PAUSE if env.name == "hollow-knight" else math.inf)
+            agent.catch_up(longest_pause or math.inf)
 
             # Check. Keep the target network, a running mean of the online one, at its best.
-            row = {"episodic_return": sum(episode.rewards), "won": episode.won, **agent.losses}
-            length = len(episode.actions)
-            run.log(state.steps, row | {"episodic_length": length, "epsilon": state.epsilon})
-            score = float(np.mean([row["episodic_return"] for row in run.rows[-30:]]))
+            outcome: dict[str, Any] = {"episodic_return": sum(episode.rewards), "won": episode.won}
+            if run.rows and limit < MAX_FIGHT_STEPS and not episode.terminated:
+                outcome = dict.fromkeys(outcome)  # the budget cut it short, so it has none
+            rest = {"episodic_length": len(episode.actions), "epsilon": state.epsilon}
+            run.log(state.steps, outcome | agent.losses | rest)
+            returns = [row["episodic_return"] for row in run.rows]
+            score = float(np.mean([each for each in returns if each is not None][-30:]))
             if len(run.rows) <= 30 or score >= state.best_return:
                 state.best_return = score
                 best.load_state_dict(target.state_dict())
@@ -473,6 +479,7 @@ class BossFight:
         self.name = "practice" if args.practice else "hollow-knight"
         self.branches = [len(MOVES), len(self.acts)]
         self.total_masks, self.offset = args.masks, args.hud_offset
+        self.longest_pause = math.inf if args.practice else 15.0  # seconds of updates after a fight
         self.folder = Path()
         self.idle: Idle = lambda spare: None
         self.frame = np.zeros((720, 1280, 3), np.uint8)
@@ -481,12 +488,12 @@ class BossFight:
         self.bar_seen = args.practice  # there, it is a poor policy that hides the bar, not a mod
 
     @contextmanager
-    def serving(self, folder: Path, idle: Idle = lambda spare: None) -> Iterator[None]:
+    def serving(self, folder: Path, idle: Idle = lambda spare: None) -> Iterator[float]:
         """For a while, offer its waits to `idle`, and leave a failure's last frame in `folder`."""
         before = self.folder, self.idle
         self.folder, self.idle = folder, idle
         try:
-            yield
+            yield self.longest_pause
         finally:
             self.folder, self.idle = before
 
@@ -501,7 +508,7 @@ class BossFight:
         if self.fights >= 5 and not self.bar_seen:
             self.fail("no boss bar in 5 fights: install the EnemyHPBar mod, or run --calibrate")
         if self.unfinished >= 5:
-            self.fail("5 fights in a row had no ending that could be read: run --calibrate")
+            self.fail("5 fights in a row were dropped (run --calibrate) or cut at MAX_FIGHT_STEPS")
         self.wait_for_focus()
         # Once a fight has started the set-up is right, so bad luck need not end the night.
         for _ in range(2 if self.fights else 0):
@@ -782,9 +789,13 @@ def bind_keys(changes: list[str]) -> dict[str, str]:
         button, _, key = change.partition("=")
         if button not in KEYS:
             raise UsageError(f"--keys {change}: the buttons are {' '.join(KEYS)}, as in jump=space")
-        if key not in KEY_NAMES:  # pydirectinput would silently press nothing
-            raise UsageError(f"--keys {change}: the keys are {' '.join(KEY_NAMES)}")
         keys[button] = key
+    for button, key in keys.items():
+        if key not in KEY_NAMES:  # pydirectinput would silently press nothing
+            raise UsageError(f"--keys {button}={key}: the keys are {' '.join(KEY_NAMES)}")
+    used = " ".join(itertools.chain(MOVES, *ACTS.values())).replace("long-jump", "jump").split()
+    if unbound := set(used) - set(keys):  # the arena would ignore it, and hide the mistake
+        raise UsageError(f"the button {min(unbound)!r} has no key: add it to KEYS")
     if len(set(keys.values())) < len(keys):
         raise UsageError(f"two buttons share a key in {keys}: rebind one with --keys")
     return keys
@@ -1325,7 +1336,7 @@ def calibrate(args: Namespace, output: Path) -> None:
     inset = seen.resize((5 * seen.width, 5 * seen.height), Image.Resampling.NEAREST)
     picture.paste(inset, (900, 20))
     pen.rectangle((900, 20, 900 + inset.width, 20 + inset.height), outline="grey", width=2)
-    pen.text((906, 24), "what the agent sees", fill="white")
+    pen.text((900, 24 + inset.height), "what the agent sees", fill="white")
     picture.save(output)
     print(f"See {output}: each box belongs on a mask's forehead, or along the bar.")
 
@@ -1512,7 +1523,7 @@ class Run:
         for key, value in (OLD_SETTINGS | saved["settings"]).items():
             if key not in [*MAY_CHANGE, "tensorboard"] and self.settings.get(key, value) != value:
                 flag = "--" + key.replace("_", "-")
-                raise UsageError(f"{path} was trained with {flag} {value}: start anew to change it")
+                raise UsageError(f"{path} has {flag} set to {value}: start anew to change it")
         with restoring(path):
             for name, part in self.parts.items():
                 part.load_state_dict(saved["parts"][name])
@@ -1530,7 +1541,7 @@ class Run:
             except KeyboardInterrupt:
                 self.interrupted = self.interrupted or signal.SIGINT
             except Exception as error:  # the task has gone wrong, but the learning so far has not
-                if self.rows and not isinstance(error, FloatingPointError):
+                if (self.rows or self.state.updates) and not isinstance(error, FloatingPointError):
                     self.finish(early=True)
                 raise
             self.finish(early=bool(self.interrupted))
@@ -1634,7 +1645,9 @@ class Run:
         parts = {name: part.state_dict() for name, part in self.parts.items()}
         if not is_finite(parts):
             raise FloatingPointError("the weights are not finite")
-        progress = {"state": vars(self.state), "rows": self.rows, "clock": self.clock()}
+        state = vars(self.state).items()  # a NumPy number would save, and then never load
+        plain = {key: x.item() if isinstance(x, np.generic) else x for key, x in state}
+        progress = {"state": plain, "rows": self.rows, "clock": self.clock()}
         settings = {"settings": self.settings}
         save_file(self.folder / "checkpoint.pt", settings | progress | {"parts": parts})
         if policy := self.policy():
@@ -1654,7 +1667,7 @@ class Run:
             for key in (key for key in self.columns if word in key):
                 points = [(row["step"], row[key]) for row in self.rows if row.get(key) is not None]
                 axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
-                axes.legend(fontsize=8)
+                axes.legend(handles=axes.lines[:5], fontsize=8)  # a team's would fill the panel
             axes.set(title=title, xlabel="step")
             axes.ticklabel_format(axis="x", scilimits=(0, 4))
             axes.grid(alpha=0.3)
@@ -1708,6 +1721,8 @@ def main(argv: list[str] | None = None) -> None:
         with open_game(args) as game:
             env = BossFight(game, args)
             folder, totals = (Path(args.evaluate), {}) if args.evaluate else train(args, env)
+            if load_file(folder / "policy.pt")["shape"][0] != env.branches:
+                raise UsageError(f"{folder} has other MOVES or ACTS: use the script that made it")
             seed_all(args.seed + 2**31)  # past every training seed
             if args.practice:
                 env = BossFight(open_arena(args, stream=1), args)

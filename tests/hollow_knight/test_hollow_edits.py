@@ -90,3 +90,23 @@ def test_a_game_that_gives_nan_is_blamed(old, new, blamed, tmp_path, capsys):
         run(edited(SCRIPT, tmp_path, {old: new}), tmp_path / "run")
     message = capsys.readouterr().err
     assert blamed in message and "--learning-rate" not in message
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"down cast", "dash"]', '"down cast", "dash", "heal"]', "'heal' has no key: add it"),
+        ('"cast": "f"}', '"cast": "f1"}', "cast=f1: the keys are"),
+    ],
+)
+def test_a_button_that_the_game_would_not_get_is_refused_in_practice(old, new, message, tmp_path):
+    mine = edited(SCRIPT, tmp_path, {old: new})
+    with pytest.raises(mine.UsageError, match=message):
+        mine.parse_args(["--practice"])
+
+
+def test_a_policy_is_not_scored_with_other_acts_than_its_own(tmp_path, capsys):
+    mine = edited(SCRIPT, tmp_path, {'"basic": ["", ': '"basic": ["", "dash", '})
+    with pytest.raises(SystemExit, match=r"^2$"):
+        mine.main(["--evaluate", str(ROOT / "tests/stored_runs/v1" / SCRIPT)])
+    assert "other MOVES or ACTS" in capsys.readouterr().err

@@ -212,6 +212,15 @@ def test_a_game_that_goes_wrong_loses_no_learning(tmp_path, monkeypatch, capsys)
     assert f"--resume {tmp_path}" in capsys.readouterr().out
 
 
+def test_the_fight_that_the_budget_cuts_short_is_learnt_from_but_not_scored(tmp_path):
+    totals = train(tmp_path, "--masks", "1", "--total-timesteps", "110", "--buffer-size", "200")
+    *whole, cut = metrics(tmp_path)
+    assert (cut["step"], cut["episodic_return"], cut["won"]) == ("110", "", "")
+    mean = np.mean([float(row["episodic_return"]) for row in whole])
+    assert totals["best_training_return"] == pytest.approx(mean)
+    assert checkpoint(tmp_path)["parts"]["replay"]["added"] == 110 + len(whole) + 1
+
+
 def test_the_policy_kept_is_the_best_not_the_last(tmp_path, monkeypatch):
     def play(env, policy, limit):
         calls.append(policy(np.zeros((4, *FRAME), np.uint8)))
