@@ -19,12 +19,14 @@ WITHOUT: dict[str, tuple[str, str | tuple[str, str]]] = {
     "n-step returns": ("LunarLander-v3", "--n-step 1"),
     "cut returns": ("Taxi-v4", "--no-cut-returns"),
     "lasting actions": ("MountainCar-v0", "--explore-repeat 1"),
-    "falling rate": ("Blackjack-v1", "--end-rate 1 --eval-episodes 50000"),
+    "falling rate": ("Blackjack-v1", "--end-rate 1 --eval-episodes 20000"),
     "masks": ("Taxi-v4", "--no-masks"),
     "reward unit": (MILLI, "--reward-unit 1"),
     "standardised inputs": ("MountainCar-v0", ('"standardise_on")', '"nothing")')),
     "value scale": ("MountainCar-v0", ("VALUE_SCALE = 10 ", "VALUE_SCALE = 1 ")),
     "LayerNorm": ("MountainCar-v0", ("nn.LayerNorm", "nn.Identity")),
+    "zero head": ("MountainCar-v0", ("nn.init.zeros_(parameter)", "pass")),
+    "double targets": ("MountainCar-v0", ("online(batch.next_obs)", "target(batch.next_obs)")),
     "squared error": ("MountainCar-v0", ("F.mse_loss", "F.smooth_l1_loss")),
 }
 
