@@ -62,7 +62,7 @@ def test_nothing_to_measure(spectrum):
     assert not measure_velocity(spectrum).reliable
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [40, pytest.param(1000, marks=pytest.mark.slow)])
 def test_noise_is_never_trusted(count):
     rng = np.random.default_rng(2)
     assert not any(measure_velocity(noise_spectrum(rng)).reliable for _ in range(count))
