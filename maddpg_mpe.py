@@ -557,19 +557,19 @@ BATCHED_BUDGETS = {
     "simple_spread": {"total_timesteps": 1_920_000, "check_every": 32_000},
 }
 # `Nearby` makes spread a small problem, which is learnt fastest in long strides from fresh play.
-NEARBY_PACE = {"total_timesteps": 192_000, "learning_starts": 2000, "eval_episodes": 200}
+NEARBY_PACE = {"gamma": 0.8, "tau": 0.3, "learning_rate": 0.02, "actor_learning_rate": 0.006}
 NEARBY_PACE |= {"buffer_size": 16_000, "batch_size": 128, "exploration_noise": 0.3}
-NEARBY_PACE |= {"gamma": 0.8, "tau": 0.3, "learning_rate": 0.02, "actor_learning_rate": 0.006}
+NEARBY_PACE |= {"total_timesteps": 192_000, "learning_starts": 2000, "eval_episodes": 200}
 # Other environments may be less forgiving: smaller steps, and more checks to catch a good policy.
 OWN_PACE = {"gamma": 0.9, "tau": 0.05, "learning_rate": 5e-3, "actor_learning_rate": 1e-3}
-OWN_PACE |= {"batch_size": 128, "check_every": 5000, "eval_episodes": 100, "features": "standard"}
+OWN_PACE |= {"batch_size": 128, "check_every": 5000, "eval_episodes": 100}
 
 
 def task_defaults(args: Namespace) -> dict[str, Any]:
     task, batched = task_name(args), simulator(args) == "batched"
     defaults: dict[str, Any] = BATCHED_PACE | BATCHED_BUDGETS[task] if batched else PACE
     if args.env_id not in MPE:
-        defaults = defaults | OWN_PACE
+        defaults = defaults | OWN_PACE | {"features": "standard"}
     elif args.share_weights and Nearby.fits(args):
         defaults = defaults | (NEARBY_PACE if batched else {}) | {"features": "nearby"}
     # Predators share their reward. If they act on what they learn at once, the first to succeed
@@ -644,8 +644,9 @@ class Nearby(Features):
         hides = any(key == "radius" or "neighbors" in key for key in args.env_kwargs)
         return task_name(args) == "simple_spread" and not hides
 
-    @lru_cache(maxsize=2)  # an update asks five times about two tensors  # noqa: B019
-    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor | None]:
+    # An update asks five times about two tensors. Drop the cache if you edit them in place.
+    @lru_cache(maxsize=2)  # noqa: B019
+    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
         # Points are complex, and on the first axis, where sums over so few are fastest.
         n, points = obs.shape[1], torch.complex(obs[..., ::2], obs[..., 1::2]).permute(2, 0, 1)
         velocity, _, landmarks, mates, _ = points.split([1, 1, n, n - 1, n - 1])
