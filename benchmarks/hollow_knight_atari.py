@@ -43,7 +43,7 @@ class Atari:
         self.ale.setInt("random_seed", int(self.rng.integers(2**31)))
         self.ale.setInt("max_num_frames_per_episode", MAX_FRAMES)
         self.ale.setFloat("repeat_action_probability", 0)
-        self.ale.loadROM(roms.get_rom_path(GAMES[game]))
+        self.ale.loadROM(str(roms.get_rom_path(GAMES[game])))
 
         # A direction that the game has only with the button, or only without, gets that for both.
         directions: dict[str, list[ale_py.Action]] = {}
