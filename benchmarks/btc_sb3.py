@@ -23,7 +23,11 @@ from btc_gym import MarketEnv
 from btc_synthetic import ar1_candles, dqn_btc
 
 BARS, TRAIN_END = 3000, 1500
-BOTH = {"learning_rate": [3e-3, 1e-2, 3e-2], "batch_size": [128, 256, 512], "gamma": [0.5, 0.9]}
+BOTH: dict[str, Any] = {
+    "learning_rate": [3e-3, 1e-2, 3e-2],
+    "batch_size": [128, 256, 512],
+    "gamma": [0.5, 0.9],
+}
 CHOICES: dict[str, dict[str, list]] = {
     "ours": BOTH | {"num_envs": [2, 4, 8], "tau": [0.05, 0.3], "ensemble": [1, 2, 5]},
     "sb3": BOTH
