@@ -1242,10 +1242,11 @@ def round_trips(market: Market, start: int, positions: np.ndarray) -> pd.DataFra
     times = [*market.candles.index[start:].astype(str), None]
     prices = np.append(market.open[start:], market.close[-1])
     rows = []
-    for first, end in itertools.pairwise(np.flatnonzero(np.diff(positions, prepend=0, append=0))):
+    changes: list[int] = np.flatnonzero(np.diff(positions, prepend=0, append=0)).tolist()
+    for first, end in itertools.pairwise(changes):
         if side := positions[first]:
             alone = side * (positions[first : end + 1] == side)  # with no trade after it
-            net = market.equity(start + int(first), alone)[-1] / CASH - 1
+            net = market.equity(start + first, alone)[-1] / CASH - 1
             costs = side * (prices[end] / prices[first] - 1) - net if net > -1 else None
             name = "long" if side > 0 else "short"
             rows.append([name, times[first], times[end], prices[first], prices[end], costs, net])

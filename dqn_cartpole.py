@@ -689,7 +689,8 @@ def summarise(args: Namespace, run: Run) -> dict[str, Any]:
 def watch(args: Namespace, network: nn.Module, mode: str, gif: Path | None = None) -> None:
     """Play one episode, in a window ("human") or into a GIF ("rgb_array")."""
     envs = Envs(args, 1, render_mode=mode, vectorization_mode="sync")
-    frames, done = list(envs.envs.render() or []), False
+    frames: list[Any] = list(envs.envs.render() or [])
+    done = False
     while not done and not (gif and len(frames) > MAX_FRAMES):
         (done,) = envs.step(greedy(network, envs.obs, envs.mask)).done
         if gif:

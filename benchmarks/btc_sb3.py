@@ -28,7 +28,7 @@ BOTH: dict[str, Any] = {
     "batch_size": [128, 256, 512],
     "gamma": [0.5, 0.9],
 }
-CHOICES: dict[str, dict[str, list]] = {
+CHOICES: dict[str, Any] = {
     "ours": BOTH | {"num_envs": [2, 4, 8], "tau": [0.05, 0.3], "ensemble": [1, 2, 5]},
     "sb3": BOTH
     | {

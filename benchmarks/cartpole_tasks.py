@@ -18,4 +18,4 @@ def milli_pendulum() -> gym.Env:
     return wrappers.TransformReward(env, lambda reward: 1000 * float(reward))
 
 
-gym.register("MilliPendulum-v0", milli_pendulum, max_episode_steps=200)
+gym.register("MilliPendulum-v0", f"{__name__}:milli_pendulum", max_episode_steps=200)

@@ -127,7 +127,10 @@ def test_whole_fights_a_lost_focus_and_the_fail_safe_corner():
         pytest.param("SIGHUP", True, 143, marks=x11_only),  # which goes through SIGTERM
     ],
 )
-def test_a_signal_leaves_no_key_down(stop, evaluating, status):
+def test_a_signal_leaves_no_key_down(stop, evaluating, status, request):
+    stop = signal.Signals[stop]
+    before = signal.signal(stop, signal.SIG_DFL)  # the script would inherit nohup's deafness
+    request.addfinalizer(lambda: signal.signal(stop, before))
     if evaluating:
         hk.main(["--smoke", "--run-dir", "run"])
         policy = torch.load("run/policy.pt", weights_only=True)
@@ -141,7 +144,7 @@ def test_a_signal_leaves_no_key_down(stop, evaluating, status):
     ):
         rig("focus")
         rig.until(playing(1))
-        process.send_signal(signal.Signals[stop])
+        process.send_signal(stop)
         assert process.wait(60) == status
         assert rig()["keys_down"] == 0
     assert "Traceback" not in process.said

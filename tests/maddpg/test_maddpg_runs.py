@@ -13,6 +13,7 @@ import torch
 from maddpg_toys import metrics, parts, setup, smoke, table
 from mpe2 import simple_speaker_listener_v4, simple_spread_v4, simple_tag_v4
 from PIL import Image
+from trainers import ROOT
 
 import maddpg_mpe as m
 
@@ -182,6 +183,14 @@ def test_a_larger_budget_does_not_raise_the_learning_rates(tmp_path, monkeypatch
 def test_local_critics_take_one_agents_input(tmp_path):
     smoke(tmp_path, "--critic", "local", "--eval-episodes", 1)
     assert parts(tmp_path)["online"]["critics.net.0.weight"].shape == (3, 16, 16 + 2)
+
+
+def test_a_version_1_run_serves_as_the_opponent(tmp_path):
+    stored = ROOT / "tests/stored_runs/v1/maddpg_mpe"
+    smoke(tmp_path, "--opponent", stored)
+    assert learners(tmp_path) == ["agent_0"]
+    replay = m.Batch(**parts(tmp_path)["replay"])
+    torch.testing.assert_close(replay.action[:, :3], m.load_actors(stored)(replay.obs))
 
 
 def test_self_play_then_frozen_opponents(tmp_path, capsys):
