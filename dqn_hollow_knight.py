@@ -1721,7 +1721,10 @@ def main(argv: list[str] | None = None) -> None:
         with open_game(args) as game:
             env = BossFight(game, args)
             folder, totals = (Path(args.evaluate), {}) if args.evaluate else train(args, env)
-            if load_file(folder / "policy.pt")["shape"][0] != env.branches:
+            saved = load_file(folder / "policy.pt")
+            with restoring(folder / "policy.pt"):
+                branches = saved["shape"][0]
+            if branches != env.branches:
                 raise UsageError(f"{folder} has other MOVES or ACTS: use the script that made it")
             seed_all(args.seed + 2**31)  # past every training seed
             if args.practice:

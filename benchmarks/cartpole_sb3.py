@@ -35,7 +35,7 @@ ZOO = {  # the budget, then the values of NAMES
 
 
 class GreedyCheck(BaseCallback):
-    """Plays greedy episodes every so many steps, and stops at the target or the cap on time."""
+    """Plays greedy episodes every so many steps and at the cap on time. A pass ends the run."""
 
     def __init__(self, race: dict[str, Any], every: int) -> None:
         super().__init__()
@@ -54,11 +54,12 @@ class GreedyCheck(BaseCallback):
         return total / self.envs.num_envs
 
     def _on_step(self) -> bool:
-        if self.num_timesteps % self.every == 0:
+        capped = time.process_time() - self.started >= self.race["cap"]
+        if capped or self.num_timesteps % self.every == 0:
             started = time.process_time()
             self.reached = bool(self.play() >= self.race["target"])
             self.seconds += time.process_time() - started
-        return not self.reached and time.process_time() - self.started < self.race["cap"]
+        return not (self.reached or capped)
 
 
 def main() -> None:
