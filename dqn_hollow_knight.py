@@ -1,16 +1,16 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "torch>=2.13",
-#     "numpy>=2.4",
-#     "matplotlib>=3.11",
+#     "torch>=2.5.1",
+#     "numpy>=1.26.4",
+#     "matplotlib>=3.9.2",
 #     "mss>=10.2",
 #     "pydirectinput>=1.0.4; sys_platform == 'win32'",
 #     "python-xlib>=0.33; sys_platform == 'linux'",
-#     "pillow>=13.0",
-#     "pygame-ce>=2.5",
-#     "filelock>=3.20",
-#     "tqdm>=4.70",
+#     "pillow>=10.4",
+#     "pygame-ce>=2.5.2",
+#     "filelock>=3.13.1",
+#     "tqdm>=4.66",
 # ]
 # ///
 """Branching DQN that learns a Hollow Knight boss fight from the screen, on a CPU.
@@ -22,8 +22,8 @@
 The game needs the EnemyHPBar mod. To pause, click on another window. To stop, press Ctrl-C there
 or push the pointer into the top left corner of the screen.
 
-Papers: branching dueling heads (Tavakoli et al. 2018), double targets (van Hasselt et al. 2016),
-random shifts (Kostrikov et al. 2021).
+Papers: branching dueling heads (Tavakoli et al. 2018), random shifts (Kostrikov et al. 2021),
+prioritised replay (Schaul et al. 2016), orthogonal steps or Muon (Jordan et al. 2024).
 
 To change it, start at `ACTS` and `KEYS` (the controls), `Referee` (the reward), `QNetwork` (the
 model) or `td_target` (the rule).
@@ -50,7 +50,7 @@ import threading
 import time
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -73,7 +73,7 @@ __all__ = ["Hud", "QNetwork", "load_policy", "main", "observe", "read_hud"]
 # The settings that a resumed run may change.
 MAY_CHANGE = ["total_timesteps", "eval_episodes", "window_title", "keys", "masks", "hud_offset"]
 SMOKE = {"practice": True, "total_timesteps": 400, "learning_starts": 100, "eval_episodes": 2}
-SMOKE |= {"channels": 4, "buffer_size": 32, "batch_size": 8}
+SMOKE |= {"channels": 4, "buffer_size": 32, "batch_size": 8, "train_frequency": 4}
 
 # Each step, the agent picks one move and one act. Each of them lists the buttons that it presses.
 MOVES = ["", "left", "right"]
@@ -89,12 +89,6 @@ SHIFT = 2  # the network is given a crop: the middle in play, and up to this far
 CROP = HEIGHT - 2 * SHIFT, WIDTH - 2 * SHIFT
 
 
-def budgets(args: Namespace) -> dict[str, int]:
-    if args.practice:
-        return {"total_timesteps": 90_000, "eval_episodes": 100}
-    return {"total_timesteps": 200_000, "eval_episodes": 10}
-
-
 def parse_args(argv: list[str] | None = None) -> Namespace:
     parser = Parser(description=__doc__)
     count, share, pixels = number(int, 1), number(float, 0, 1), number(int, -14, 14)
@@ -102,7 +96,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag = parser.add_argument_group("task").add_argument
     flag("--practice", action="store_true", help="fight the built-in boss, as fast as possible")
     flag("--actions", choices=list(ACTS), default="basic", help="full adds up-slash, spells, dash")
-    flag("--total-timesteps", type=count, help="90,000 in practice, otherwise 200,000: a night")
+    flag("--total-timesteps", type=count, help="60,000 in practice, otherwise 200,000: a night")
     flag("--eval-episodes", type=count, help="final greedy fights: 100 in practice, otherwise 10")
 
     flag = parser.add_argument_group("the game").add_argument
@@ -115,35 +109,28 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     flag = parser.add_argument_group("learning").add_argument
     flag("--channels", type=number(int, 2), default=32, help="width of the trunk")
-    flag("--learning-rate", type=number(float, 1e-12), default=1e-3, help="of Adam, at first")
+    flag("--learning-rate", type=number(float, 1e-12), default=1.5e-3, help="at first")
     flag("--buffer-size", type=count, default=100_000, help="steps in replay, 10 kB each")
     flag("--batch-size", type=count, default=32, help="transitions in an update")
-    flag("--gamma", type=share, default=0.9, help="discount")
+    flag("--priority", type=share, default=0.7, help="how much more often a surprise is replayed")
+    flag("--gamma", type=share, default=0.95, help="discount")
     flag("--n-step", type=count, default=3, help="rewards in a target before it bootstraps")
-    flag("--tau", type=share, default=0.1, help="how far the target network moves per update")
+    flag("--reward-power", type=share, default=0.5, help="below 1, it evens out the rewards' sizes")
+    flag("--optimism", type=share, default=0.3, help="how much more good surprises count than bad")
+    flag("--mirror", type=share, default=0.5, help="share of a batch seen from the other side")
+    flag("--tau", type=share, default=0.02, help="how far the target network moves per update")
     flag("--start-e", type=share, default=1.0, help="first exploration rate")
     flag("--end-e", type=share, default=0.05, help="last exploration rate")
     flag("--exploration-fraction", type=share, default=0.1, help="of the budget, to reach end-e")
-    flag("--learning-starts", type=number(int, 0), default=2000, help="steps before any update")
-    flag("--train-frequency", type=count, default=4, help="steps for each update")
+    flag("--noise", type=share, default=0.02, help="on the values at first, to try close choices")
+    flag("--learning-starts", type=number(int, 0), default=1500, help="steps before any update")
+    flag("--train-frequency", type=count, default=2, help="steps for each update")
+    parser.set_defaults(classic=False)  # no flag: see OLD_SETTINGS
 
     flag = parser.add_run_flags()
     flag("--render", action="store_true", help="show the practice fights at their true speed")
     flag("--capture-video", action="store_true", help="write a practice fight to policy.gif")
-
-    args = parser.parse_run(argv, budgets)
-    bind_keys(args.keys)
-    if args.total_timesteps < args.learning_starts + args.train_frequency:
-        parser.error("the budget ends before learning starts: raise --total-timesteps")
-    if args.buffer_size < max(args.batch_size, 2 * STACK):
-        parser.error(f"--buffer-size must be at least --batch-size, and at least {2 * STACK}")
-    if args.start_e < args.end_e:
-        parser.error(f"exploration only falls: --start-e must be at least --end-e ({args.end_e})")
-    if args.evaluate and args.actions != parser.get_default("actions"):
-        parser.error("a policy keeps the actions that it was trained with: leave out --actions")
-    if (args.render or args.capture_video) and not args.practice:
-        parser.error("--render and --capture-video show the built-in fight: add --practice")
-    return args
+    return check_flags(parser.parse_run(argv, budgets), parser)
 
 
 # ---- Network -------------------------------------------------------------------------------------
@@ -155,33 +142,30 @@ Policy = Callable[[np.ndarray], Action]  # from (STACK, 3, HEIGHT, WIDTH) uint8,
 class QNetwork(nn.Module):
     """Frames (batch, STACK, 3, *CROP) to one (batch, choices) tensor of values for each branch.
 
-    The frames are uint8, and not contiguous: use `reshape` or `flatten`, not `view`.
+    The frames are small integers from `foreground`, in which the scenery is 0.
+    Give your own network this name, by which `train` and `load_policy` both find it.
     """
 
     def __init__(self, branches: list[int], channels: int) -> None:
         super().__init__()
-        # Seen from the side, a fight turns on horizontal distance. So the picture is cut down to
-        # five bands, and then to one row that keeps its detail: cheap, and quick to learn from.
+        # The second kernel is wide enough to hold two fighters, and so tells how they stand.
         self.shrink = nn.Sequential(
-            nn.Conv2d(STACK * 3, channels // 2, 3, stride=3),
+            nn.Conv2d(STACK + 2, channels // 2, 3, stride=3),
             nn.MaxPool2d((3, 1), ceil_mode=True),
             nn.ReLU(),
-            nn.Conv2d(channels // 2, channels, (math.ceil(CROP[0] // 3 / 3), 9), padding=(0, 4)),
+            nn.Conv2d(channels // 2, channels, (3, 9), stride=(1, 2), padding=(1, 4)),
         )
         self.residual = nn.Sequential(
-            nn.ReLU(),
-            nn.Conv2d(channels, channels, (1, 3), padding="same"),
-            nn.ReLU(),
-            nn.Conv2d(channels, channels, (1, 3), padding="same", dilation=(1, 5)),
+            nn.ReLU(), nn.Conv2d(channels, channels, 3, padding="same", dilation=(1, 2))
         )
-        hidden = 8 * channels
-        # Keeping only each feature's strongest place makes a lesson hold all over the screen.
+        # Each feature's strongest place makes a lesson hold all over the screen. A few features
+        # are kept for every place too, since walls and distant things also matter.
+        self.widths = [2 * channels, math.ceil(channels / 4)]
+        self.features = nn.Sequential(nn.ReLU(), nn.Conv2d(channels, sum(self.widths), 1))
+        self.strongest = nn.Sequential(nn.AdaptiveMaxPool2d(1), nn.Flatten())
+        places, hidden = self.shrink(torch.zeros(1, STACK + 2, *CROP))[0, 0].numel(), 8 * channels
         self.dense = nn.Sequential(
-            nn.ReLU(),
-            nn.Conv2d(channels, 4 * channels, 1),
-            nn.AdaptiveMaxPool2d(1),
-            nn.Flatten(),
-            nn.Linear(4 * channels, hidden),
+            nn.Linear(self.widths[0] + self.widths[1] * places, hidden),
             nn.LayerNorm(hidden),
             nn.ReLU(),
         )
@@ -192,17 +176,14 @@ class QNetwork(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, frames: Tensor) -> list[Tensor]:
-        x = self.shrink(frames.flatten(1, 2).float().sub_(64).div_(32))
-        x = self.dense(x + self.residual(x))
+        # The earlier frames are there to show motion, and their green alone does that.
+        planes = [*frames[:, :-1, 1].unbind(1), *frames[:, -1].unbind(1)]
+        x = torch.stack(planes, dim=3).permute(0, 3, 1, 2)  # channels last, which a CPU prefers
+        x = self.shrink(x.float().div_(12))
+        anywhere, everywhere = self.features(x + self.residual(x)).split(self.widths, dim=1)
+        x = self.dense(torch.cat([self.strongest(anywhere), everywhere.flatten(1)], dim=1))
         value, advantages = self.value(x), [head(x) for head in self.advantages]
         return [value + each - each.mean(dim=1, keepdim=True) for each in advantages]
-
-
-@torch.no_grad()
-def greedy(network: nn.Module, obs: np.ndarray) -> Action:
-    device = next(network.parameters()).device
-    middle = torch.tensor(obs[None, ..., SHIFT:-SHIFT, SHIFT:-SHIFT], device=device)
-    return tuple(int(q.argmax()) for q in network(middle))
 
 
 # ---- Learning ------------------------------------------------------------------------------------
@@ -210,10 +191,15 @@ def greedy(network: nn.Module, obs: np.ndarray) -> Action:
 
 @torch.no_grad()
 def td_target(batch: Batch, online: nn.Module, target: nn.Module) -> Tensor:
-    """Double DQN: each online branch picks its part of the action, the target network values it."""
-    best = torch.stack([q.argmax(dim=1) for q in online(batch.next_obs)], dim=1)
+    """The target network values the next action, and each branch of `online` picks its part.
+
+    That is double DQN. Unless told to be `double`, `update` gives the target network as both.
+    """
+    values = target(batch.next_obs)
+    opinions = values if online is target else online(batch.next_obs)
+    best = torch.stack([q.argmax(dim=1) for q in opinions], dim=1)
     # discount is 0 after a win or a loss but not after a time limit, where the state lives on.
-    return batch.reward + batch.discount * action_value(target(batch.next_obs), best)
+    return batch.reward + batch.discount * action_value(values, best)
 
 
 def action_value(values: list[Tensor], action: Tensor) -> Tensor:
@@ -223,13 +209,24 @@ def action_value(values: list[Tensor], action: Tensor) -> Tensor:
 
 
 def update(
-    batch: Batch, online: nn.Module, target: nn.Module, optimizer: torch.optim.Optimizer, tau: float
+    batch: Batch,
+    online: nn.Module,
+    target: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    tau: float,
+    optimism: float = 0.0,
+    double: bool = False,
 ) -> dict[str, Tensor]:
     """One gradient step towards the TD target; then the target network follows."""
     online.train()  # only here: BatchNorm and Dropout rest while it acts and gives targets
     q = action_value(online(batch.obs), batch.action)
     online.eval()
-    loss = F.smooth_l1_loss(q, td_target(batch, online, target))
+    goal = td_target(batch, online if double else target, target)
+    # A target includes the next few actions, which an earlier and worse player chose. Trusting
+    # the better outcomes more keeps the agent from concluding that it had best stay away.
+    errors = goal - q.detach()
+    trust = 1 + optimism * errors.sign()
+    loss = (batch.weight * trust * F.smooth_l1_loss(q, goal, reduction="none")).mean()
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
@@ -238,7 +235,7 @@ def update(
             follower.lerp_(leader, tau)
         for statistic, latest in zip(target.buffers(), online.buffers(), strict=True):
             statistic.copy_(latest)
-    return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
+    return {"td_loss": loss.detach(), "q_values": q.detach().mean(), "errors": errors}
 
 
 # ---- Replay --------------------------------------------------------------------------------------
@@ -250,12 +247,13 @@ class Batch(NamedTuple):
     reward: Tensor  # the discounted sum of up to n rewards
     next_obs: Tensor  # the observation after the last of them
     discount: Tensor  # what the value of next_obs counts for
+    weight: Tensor = torch.ones(())  # in the loss: less for what is drawn more often
 
 
 class ReplayBuffer:
     """A ring of whole fights. Each frame is stored once, and stacks are put together on demand."""
 
-    def __init__(self, size: int, n_step: int, gamma: float) -> None:
+    def __init__(self, size: int, n_step: int, gamma: float, reward_power: float = 1.0) -> None:
         self.columns: dict[str, np.ndarray] = {
             "frame": np.zeros((size, 3, HEIGHT, WIDTH), np.uint8),
             "action": np.zeros((size, 2), np.int64),
@@ -263,15 +261,19 @@ class ReplayBuffer:
             "discount": np.zeros(size, np.float32),
             "age": np.zeros(size, np.int64),  # steps since the fight began
             "ahead": np.zeros(size, np.int64),  # steps to next_obs; 0 where no transition starts
+            "priority": np.ones(size),
         }
         self.size, self.n_step, self.gamma, self.added = size, n_step, gamma, 0
-        self.starts = np.zeros(0, np.int64)  # the rows that can be sampled
+        self.reward_power = reward_power
+        self.starts = self.drawn = np.zeros(0, np.int64)  # rows: all to draw from; the last batch
+        self.scenery: np.ndarray | None = None
 
     def add(self, episode: Episode) -> None:
         steps = len(episode.actions)
         age = np.arange(steps + 1)
         ahead = np.minimum(self.n_step, steps - age)
         rewards = np.pad(episode.rewards, (0, self.n_step))
+        rewards = np.sign(rewards) * np.abs(rewards) ** self.reward_power
         fields = {
             "frame": np.stack(episode.frames),
             "action": np.pad(episode.actions, ((0, 1), (0, 0))),
@@ -279,6 +281,7 @@ class ReplayBuffer:
             "discount": np.where(episode.terminated & (age + ahead == steps), 0, self.gamma**ahead),
             "age": age,
             "ahead": ahead,
+            "priority": np.ones(steps + 1),  # as if its error were large, so that it is soon drawn
         }
         rows = (self.added + age) % self.size
         for name, values in fields.items():
@@ -291,28 +294,37 @@ class ReplayBuffer:
     def stacks(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Each stack is cropped at a random shift, so that no frame can be learnt by heart."""
         # A fight's first frame stands in for those before it, as it does in `play`.
-        back = np.minimum(np.arange(STACK)[::-1, None], self.columns["age"][rows])
-        crops = np.lib.stride_tricks.sliding_window_view(self.columns["frame"], CROP, axis=(2, 3))
+        back = np.minimum(np.arange(STACK)[::-1], self.columns["age"][rows, None])
+        frames = foreground(self.columns["frame"][(rows[:, None] - back) % self.size], self.scenery)
+        crops = np.lib.stride_tricks.sliding_window_view(frames, CROP, axis=(3, 4))
         top, left = rng.integers(2 * SHIFT + 1, size=(2, len(rows)))
-        frames = crops[(rows - back) % self.size, :, top, left]  # (STACK, batch, 3, *CROP)
-        # Convolutions want the channels last in memory, and NumPy is far faster at that than torch.
-        planes = [frame[:, colour] for frame in frames for colour in range(3)]
-        return np.stack(planes, axis=-1).transpose(0, 3, 1, 2).reshape(-1, STACK, 3, *CROP)
+        return crops[np.arange(len(rows)), :, :, top, left]
 
-    def sample(self, count: int, rng: np.random.Generator, device: torch.device) -> Batch:
-        rows = rng.choice(self.starts, count)
+    def sample(
+        self, count: int, rng: np.random.Generator, device: torch.device, progress: float = 0.0
+    ) -> Batch:
+        """The weights undo half of the priorities' bias at first, and all of it by the end."""
+        priorities = self.columns["priority"][self.starts]
+        rows = self.drawn = rng.choice(self.starts, count, p=priorities / priorities.sum())
+        weight = self.columns["priority"][rows].astype(np.float32) ** -((1 + progress) / 2)
         next_rows = (rows + self.columns["ahead"][rows]) % self.size
         obs, next_obs = self.stacks(rows, rng), self.stacks(next_rows, rng)
         action, reward, discount = (self.columns[k][rows] for k in ("action", "reward", "discount"))
-        fields = obs, action, reward, next_obs, discount
+        fields = obs, action, reward, next_obs, discount, weight / weight.mean()
         return Batch(*(torch.from_numpy(values).to(device) for values in fields))
+
+    def prioritise(self, errors: Tensor, power: float) -> None:
+        """Without this, rare rewards drown among the steps in which nothing happened."""
+        self.columns["priority"][self.drawn] = (errors.abs().cpu().numpy() + 1e-4) ** power
 
     def state_dict(self) -> dict[str, Any]:
         filled = {name: torch.from_numpy(rows[: self.added]) for name, rows in self.columns.items()}
-        return {"added": self.added, **filled}
+        scenery = {} if self.scenery is None else {"scenery": torch.from_numpy(self.scenery)}
+        return {"added": self.added, **filled, **scenery}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.added = state["added"]
+        self.added, self.scenery = state["added"], read_scenery(state)
+        state = {"priority": torch.ones(())} | state  # an older run has none
         for name, column in self.columns.items():
             column[: self.added] = state[name].numpy()
         self.starts = np.flatnonzero(self.columns["ahead"])
@@ -327,13 +339,17 @@ LAST_RATE = 0.1  # to this share of its first value
 class Agent:
     """Acts, and learns an update at a time, so that updates fit into the real game's waits."""
 
-    def __init__(self, args: Namespace, branches: list[int], run: Run) -> None:
+    def __init__(
+        self, args: Namespace, branches: list[int], run: Run, controls: Sequence[list[str]] = ()
+    ) -> None:
         self.args, self.branches, self.run, self.state = args, branches, run, run.state
         self.online, self.target = run.parts["online"], run.parts["target"]
         self.optimizer, self.replay = run.parts["adam"], run.parts["replay"]
         self.rng = np.random.default_rng([args.seed, run.state.steps])
         self.losses: dict[str, Any] = {"td_loss": None, "q_values": None}
         self.update_seconds = deque([math.inf], maxlen=20)  # no wait is used until 20 are timed
+        self.device = pick_device(args.device)
+        self.images = [mirror_images(choices) for choices in controls if args.mirror]
 
     def explore(self, obs: np.ndarray) -> Action:
         args, state = self.args, self.state
@@ -341,11 +357,11 @@ class Agent:
         epsilon_drop = (args.start_e - args.end_e) / exploring_steps
         state.steps += 1
         state.epsilon = max(state.epsilon - epsilon_drop, args.end_e)
-        action = list(greedy(self.online, obs))
-        for branch, choices in enumerate(self.branches):
-            if self.rng.random() < state.epsilon:
-                action[branch] = int(self.rng.integers(choices))
-        return tuple(action)
+        # As a running mean of the online network, the target network is the steadier player.
+        player = self.online if args.classic else self.target
+        best = greedy(player, obs, self.replay.scenery, args.noise * (1 - state.progress))
+        explores = self.rng.random(len(best)) < state.epsilon  # each branch on its own
+        return tuple(np.where(explores, self.rng.integers(self.branches), best).tolist())
 
     def owes_update(self) -> bool:
         owed = (self.state.steps - self.args.learning_starts) // self.args.train_frequency
@@ -358,8 +374,12 @@ class Agent:
         decay = min(max((1 - state.progress) / SETTLING, LAST_RATE), 1)
         for group in self.optimizer.param_groups:
             group["lr"] = args.learning_rate * decay
-        batch = self.replay.sample(args.batch_size, self.rng, pick_device(args.device))
-        self.losses = update(batch, self.online, self.target, self.optimizer, args.tau)
+        batch = self.replay.sample(args.batch_size, self.rng, self.device, state.progress)
+        mirror(batch, round(args.mirror * args.batch_size), self.images)
+        self.losses = update(
+            batch, self.online, self.target, self.optimizer, args.tau, args.optimism, args.classic
+        )
+        self.replay.prioritise(self.losses.pop("errors"), args.priority)
         state.updates += 1
         self.update_seconds.append(time.perf_counter() - began)
 
@@ -380,15 +400,15 @@ class Agent:
 def train(args: Namespace, env: BossFight) -> tuple[Path, dict[str, Any]]:
     seed_all(args.seed)
     shape = env.branches, args.channels
-    online = QNetwork(*shape).to(pick_device(args.device)).eval()
+    online = network_class(vars(args))(*shape).to(pick_device(args.device)).eval()
     target, best = copy.deepcopy(online), copy.deepcopy(online)
-    optimizer = torch.optim.Adam(online.parameters(), args.learning_rate, fused=True)
-    replay = ReplayBuffer(args.buffer_size, args.n_step, args.gamma)
+    optimizer = Muon(online.parameters(), args.learning_rate, weight_decay=0.05)
+    replay = ReplayBuffer(args.buffer_size, args.n_step, args.gamma, args.reward_power)
     parts = {"online": online, "target": target, "best": best, "adam": optimizer, "replay": replay}
     state = Namespace(steps=0, updates=0, epsilon=args.start_e, best_return=None)
     state.progress = 0.0  # the share of the budget that is spent
-    run = Run(args, env.name, parts, state, partial(describe_policy, best, shape))
-    agent = Agent(args, env.branches, run)
+    run = Run(args, env.name, parts, state, partial(describe_policy, best, shape, replay))
+    agent = Agent(args, env.branches, run, getattr(env, "controls", ()))
 
     # Any other environment, such as an Atari game, has no waits and stands still for updates.
     waits = env.serving(run.folder, agent.idle) if isinstance(env, BossFight) else nullcontext()
@@ -402,11 +422,13 @@ def train(args: Namespace, env: BossFight) -> tuple[Path, dict[str, Any]]:
             if episode is None:
                 continue
             replay.add(episode)
+            if state.updates == 0 and not args.classic:  # after that, the network relies on it
+                replay.scenery = find_scenery(replay)
 
             # Learn whatever the game's waits had no room for.
             agent.catch_up(longest_pause or math.inf)
 
-            # Check. Keep the target network, a running mean of the online one, at its best.
+            # Check. Keep the target network as it was at its best.
             outcome: dict[str, Any] = {"episodic_return": sum(episode.rewards), "won": episode.won}
             if run.rows and limit < MAX_FIGHT_STEPS and not episode.terminated:
                 outcome = dict.fromkeys(outcome)  # the budget cut it short, so it has none
@@ -425,6 +447,54 @@ def train(args: Namespace, env: BossFight) -> tuple[Path, dict[str, Any]]:
 
 
 # ---- The task ------------------------------------------------------------------------------------
+
+
+def budgets(args: Namespace) -> dict[str, int]:
+    if args.practice:
+        return {"total_timesteps": 60_000, "eval_episodes": 100}
+    return {"total_timesteps": 200_000, "eval_episodes": 10}
+
+
+def find_scenery(replay: ReplayBuffer) -> np.ndarray:
+    """The median of a few hundred frames has no fighter in it."""
+    frames = replay.columns["frame"][: replay.added]
+    return np.median(frames[:: len(frames) // 300 + 1], axis=0).astype(np.uint8)
+
+
+def foreground(frames: np.ndarray, scenery: np.ndarray | None) -> np.ndarray:
+    """How frames differ from the scenery, halved to fit int8. Only what moves is left to learn."""
+    return frames if scenery is None else (frames // 2 - scenery // 2).astype(np.int8)
+
+
+@torch.no_grad()
+def greedy(
+    network: nn.Module, obs: np.ndarray, scenery: np.ndarray | None = None, noise: float = 0.0
+) -> Action:
+    device = next(network.parameters()).device
+    middle = foreground(obs, scenery)[None, ..., SHIFT : HEIGHT - SHIFT, SHIFT : WIDTH - SHIFT]
+    values = network(torch.tensor(middle, device=device))
+    return tuple(int((q + noise * torch.randn_like(q)).argmax()) for q in values)
+
+
+def mirror_images(choices: list[str]) -> list[int] | None:
+    """Which choice each becomes when left and right swap; None if one has no such twin."""
+    swap = {"left": "right", "right": "left"}
+    swapped = (re.sub("left|right", lambda side: swap[side[0]], choice) for choice in choices)
+    buttons, twins = ([set(each.split()) for each in names] for names in (choices, swapped))
+    if all(twin in buttons for twin in twins):
+        return list(map(buttons.index, twins))
+    print(f"Nothing is mirrored, since one of {choices} has no twin on the other side.")
+    return None
+
+
+def mirror(batch: Batch, count: int, images: list[list[int] | None]) -> None:
+    """Swap left and right in the first transitions: what is learnt on one side holds on both."""
+    if not images or None in images:
+        return
+    for frames in (batch.obs, batch.next_obs):
+        frames[:count] = frames[:count].flip(-1)
+    for branch, image in enumerate(map(batch.action.new_tensor, images)):
+        batch.action[:count, branch] = image[batch.action[:count, branch]]
 
 
 class Referee:
@@ -477,7 +547,7 @@ class BossFight:
     def __init__(self, game: Game, args: Namespace) -> None:
         self.game, self.acts = game, ACTS[args.actions]
         self.name = "practice" if args.practice else "hollow-knight"
-        self.branches = [len(MOVES), len(self.acts)]
+        self.controls, self.branches = [MOVES, self.acts], [len(MOVES), len(self.acts)]
         self.total_masks, self.offset = args.masks, args.hud_offset
         self.longest_pause = math.inf if args.practice else 15.0  # seconds of updates after a fight
         self.folder = Path()
@@ -643,11 +713,112 @@ def evaluate(env: BossFight, policy: Policy, fights: int) -> dict[str, Any]:
 SCRIPT = "dqn_hollow_knight"
 PACKAGES = ["torch", "numpy"]  # their versions go into config.json
 SAVE_EVERY = 300  # seconds; a checkpoint grows to a gigabyte
-OLD_SETTINGS: dict[str, Any] = {}  # for a run that is older than a flag: the value that it had then
+# For a run that is older than a setting: the value that it had then.
+OLD_SETTINGS: dict[str, Any] = {"reward_power": 1.0, "optimism": 0.0, "mirror": 0.0, "noise": 0.0}
+OLD_SETTINGS |= {"priority": 0.0, "classic": True}  # RowNetwork, double targets, and `online` acts
 
 
-def describe_policy(network: nn.Module, shape: tuple[list[int], int]) -> dict[str, Any]:
-    return {"shape": shape, "q": network.state_dict()}
+def check_flags(args: Namespace, parser: Parser) -> Namespace:
+    bind_keys(args.keys)
+    if args.total_timesteps < args.learning_starts + args.train_frequency:
+        parser.error("the budget ends before learning starts: raise --total-timesteps")
+    if args.buffer_size < max(args.batch_size, 2 * STACK):
+        parser.error(f"--buffer-size must be at least --batch-size, and at least {2 * STACK}")
+    if args.start_e < args.end_e:
+        parser.error(f"exploration only falls: --start-e must be at least --end-e ({args.end_e})")
+    if args.evaluate and args.actions != parser.get_default("actions"):
+        parser.error("a policy keeps the actions that it was trained with: leave out --actions")
+    if (args.render or args.capture_video) and not args.practice:
+        parser.error("--render and --capture-video show the built-in fight: add --practice")
+    return args
+
+
+class Muon(torch.optim.AdamW):
+    """AdamW, except that a convolution's step gives every direction of its momentum one size.
+
+    A small figure is a faint direction in the gradient, which Adam would take long to follow.
+    """
+
+    def __init__(self, weights: Iterator[nn.Parameter], lr: float, weight_decay: float) -> None:
+        super().__init__(
+            [{"params": weights, "muon": True}], lr, weight_decay=weight_decay, fused=True
+        )
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        for weight in group["params"] if "muon" in group else []:  # an older run's group lacks it
+            if weight.ndim == 4 and weight.grad is not None:
+                state = self.state[weight]
+                if not state:
+                    state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
+                rows = state["momentum"].lerp_(weight.grad, 0.1).flatten(1)
+                change = 0.6 * max(rows.shape) ** 0.5 * orthogonal(rows).view(weight.shape)
+                weight.sub_(change + group["weight_decay"] * weight, alpha=group["lr"])
+                weight.grad = None  # so that AdamW leaves it alone
+        super().step()
+
+
+def orthogonal(x: Tensor) -> Tensor:
+    """Nearly the matrix with all its singular values set to 1, by Newton-Schulz steps."""
+    x = x / (x.norm() + 1e-12)
+    for _ in range(5):
+        square = x @ x.T
+        x = x.addmm(square.addmm(square, square, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
+class RowNetwork(nn.Module):
+    """The network of older runs, which cuts the picture down to one row."""
+
+    def __init__(self, branches: list[int], channels: int) -> None:
+        super().__init__()
+        self.shrink = nn.Sequential(
+            nn.Conv2d(STACK * 3, channels // 2, 3, stride=3),
+            nn.MaxPool2d((3, 1), ceil_mode=True),
+            nn.ReLU(),
+            nn.Conv2d(channels // 2, channels, (math.ceil(CROP[0] // 3 / 3), 9), padding=(0, 4)),
+        )
+        self.residual = nn.Sequential(
+            nn.ReLU(),
+            nn.Conv2d(channels, channels, (1, 3), padding="same"),
+            nn.ReLU(),
+            nn.Conv2d(channels, channels, (1, 3), padding="same", dilation=(1, 5)),
+        )
+        self.dense = nn.Sequential(
+            nn.ReLU(),
+            nn.Conv2d(channels, 4 * channels, 1),
+            nn.AdaptiveMaxPool2d(1),
+            nn.Flatten(),
+            nn.Linear(4 * channels, 8 * channels),
+            nn.LayerNorm(8 * channels),
+            nn.ReLU(),
+        )
+        self.value = nn.Linear(8 * channels, 1)
+        self.advantages = nn.ModuleList(nn.Linear(8 * channels, choices) for choices in branches)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, frames: Tensor) -> list[Tensor]:
+        x = frames.flatten(1, 2).contiguous(memory_format=torch.channels_last)
+        x = self.shrink(x.float().sub_(64).div_(32))
+        x = self.dense(x + self.residual(x))
+        value, advantages = self.value(x), [head(x) for head in self.advantages]
+        return [value + each - each.mean(dim=1, keepdim=True) for each in advantages]
+
+
+def network_class(settings: dict[str, Any]) -> Callable[..., nn.Module]:
+    return RowNetwork if (OLD_SETTINGS | settings)["classic"] else QNetwork
+
+
+def read_scenery(saved: dict[str, Any]) -> np.ndarray | None:
+    return saved["scenery"].numpy() if "scenery" in saved else None
+
+
+def describe_policy(
+    network: nn.Module, shape: tuple[list[int], int], replay: ReplayBuffer | None = None
+) -> dict[str, Any]:
+    scenery = {k: v for k, v in replay.state_dict().items() if k == "scenery"} if replay else {}
+    return {"shape": shape, "q": network.state_dict(), **scenery}
 
 
 def load_policy(run_dir: str | Path) -> Policy:
@@ -655,9 +826,9 @@ def load_policy(run_dir: str | Path) -> Policy:
     path = Path(run_dir, "policy.pt")
     saved = load_file(path)
     with restoring(path):
-        network = QNetwork(*saved["shape"]).eval()
+        network = network_class(saved["settings"])(*saved["shape"]).eval()
         network.load_state_dict(saved["q"])
-    return partial(greedy, network)
+    return partial(greedy, network, scenery=read_scenery(saved))
 
 
 # ---- Reading the screen --------------------------------------------------------------------------
@@ -1332,7 +1503,8 @@ def calibrate(args: Namespace, output: Path) -> None:
     if hud.boss:
         edge = BAR_X[0] + hud.boss * len(BAR_X)
         pen.rectangle((BAR_X[0], BAR_Y - 3, edge, BAR_Y + 3), outline="lime", width=2)
-    seen = Image.fromarray(observe(frame).transpose(1, 2, 0)[SHIFT:-SHIFT, SHIFT:-SHIFT])
+    middle = observe(frame)[:, SHIFT : HEIGHT - SHIFT, SHIFT : WIDTH - SHIFT]
+    seen = Image.fromarray(middle.transpose(1, 2, 0))
     inset = seen.resize((5 * seen.width, 5 * seen.height), Image.Resampling.NEAREST)
     picture.paste(inset, (900, 20))
     pen.rectangle((900, 20, 900 + inset.width, 20 + inset.height), outline="grey", width=2)
@@ -1557,6 +1729,7 @@ class Run:
         self.board = self.open_board() if self.args.tensorboard else None
         versions = {"python": sys.version.split()[0]} | {name: version(name) for name in PACKAGES}
         save_file(self.folder / "config.json", {"settings": self.settings, "versions": versions})
+        self.first_step = done
         self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
         self.started = {name: now() for name, now in CLOCKS.items()}
         self.saved_at = time.perf_counter()

@@ -14,6 +14,7 @@ frames. In training, a lost life is an ending. A score is the raw score of a who
 """
 
 import argparse
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -49,8 +50,13 @@ class Atari:
         directions: dict[str, list[ale_py.Action]] = {}
         for action in self.ale.getMinimalActionSet():
             directions.setdefault(action.name.removesuffix("FIRE") or "NOOP", []).append(action)
-        self.controls = [(actions[0], actions[-1]) for actions in directions.values()]
-        self.branches = [len(self.controls), 2]
+        self.actions = [(actions[0], actions[-1]) for actions in directions.values()]
+        self.branches = [len(self.actions), 2]
+        # The buttons' names, as the picture shows them, tell the agent what a mirror does.
+        sides = {"UP": "left", "DOWN": "right", "LEFT": "up", "RIGHT": "down"}
+        names = sides if sideways else {side: side.lower() for side in sides}
+        moves = [re.findall("|".join(sides), direction) for direction in directions]
+        self.controls = [[" ".join(names[side] for side in move) for move in moves], ["", "fire"]]
         self.score, self.lives = 0, 0
         self.new_game()
 
@@ -68,7 +74,7 @@ class Atari:
         return self.observe(self.ale.getScreenRGB())
 
     def step(self, action: hk.Action) -> tuple[np.ndarray, float, bool]:
-        pressed = self.controls[action[0]][action[1]]
+        pressed = self.actions[action[0]][action[1]]
         points = sum(self.ale.act(pressed) for _ in range(3))
         before = self.ale.getScreenRGB()
         points += self.ale.act(pressed)
@@ -95,24 +101,28 @@ def score(env: Atari, policy: hk.Policy, games: int, epsilon: float) -> list[int
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.add_argument("--game", required=True, help="such as KungFuMaster or kung_fu_master")
+    parser.add_argument("--game", help="such as KungFuMaster or kung_fu_master")
     parser.add_argument("--sideways", action="store_true", help="show Boxing's ring on its side")
     own, flags = parser.parse_known_args(argv)
-    game = own.game.lower().replace("_", "")
-    if game not in GAMES:
-        raise hk.UsageError(f"--game {own.game}: the games are {' '.join(GAMES.values())}")
     budget = ["--total-timesteps", "100000", "--eval-episodes", "30"]
     is_set = {"--smoke", "--resume", "--evaluate"} & {flag.split("=")[0] for flag in flags}
     args = hk.parse_args(flags if is_set else budget + flags)
+    saved = getattr(args, "game", "")  # as a setting, it is stored with the run
+    game = args.game = (own.game or saved).lower().replace("_", "")
+    args.sideways = own.sideways or getattr(args, "sideways", False)
+    if game not in GAMES:
+        raise hk.UsageError(f"give a --game, which is one of {' '.join(GAMES.values())}")
+    if saved and saved != game:
+        raise hk.UsageError(f"this run plays {saved}: leave out --game")
     torch.set_num_threads(1)
 
     totals: dict[str, Any] = {}
     if args.evaluate:
         folder = Path(args.evaluate)
     else:
-        training = Atari(game, [args.seed, 0], by_life=True, sideways=own.sideways)
+        training = Atari(game, [args.seed, 0], by_life=True, sideways=args.sideways)
         folder, totals = hk.train(args, training)  # type: ignore[arg-type]
-    test = Atari(game, [args.seed, 1], by_life=False, sideways=own.sideways)
+    test = Atari(game, [args.seed, 1], by_life=False, sideways=args.sideways)
     results, policy = {"game": game, "eval_episodes": args.eval_episodes}, hk.load_policy(folder)
     for name, epsilon in {"eval": SCORING_EPSILON, "random": 1}.items():
         scores = score(test, policy, args.eval_episodes, epsilon)

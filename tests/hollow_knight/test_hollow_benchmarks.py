@@ -62,7 +62,7 @@ def atari():
 @pytest.mark.parametrize("game", ["boxing", "kungfumaster", "mspacman", "pong"])
 def test_the_two_heads_reach_all_of_a_games_actions_and_no_others(atari, game):
     env = atari.Atari(game, [0], by_life=True)
-    assert {action for pair in env.controls for action in pair} == {*env.ale.getMinimalActionSet()}
+    assert {action for pair in env.actions for action in pair} == {*env.ale.getMinimalActionSet()}
 
 
 def test_training_ends_with_a_life_and_a_score_is_a_whole_games_raw_points(atari):
@@ -79,5 +79,7 @@ def test_the_atari_benchmark_writes_a_run_folder(atari, tmp_path):
     atari.main(["--game", "SpaceInvaders", "--smoke", "--run-dir", str(tmp_path)])
     results = read_json(tmp_path / "results.json")
     assert results["eval_return"] == np.mean(results["scores"]) and results["updates"] > 0
+    with pytest.raises(hk.UsageError, match="plays spaceinvaders"):
+        atari.main(["--game", "Pong", "--resume", str(tmp_path)])
     with pytest.raises(hk.UsageError, match="kung_fu_master"):
         atari.main(["--game", "KungFu"])

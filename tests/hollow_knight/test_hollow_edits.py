@@ -52,10 +52,17 @@ def test_batch_norm_learns_from_updates_alone_and_the_target_follows(tmp_path):
     assert target["layers.1.running_mean"].equal(online["layers.1.running_mean"])
 
 
+def test_the_trunk_takes_batch_norm_and_the_shifts_may_be_switched_off(tmp_path):
+    first = "nn.Conv2d(STACK + 2, channels // 2, 3, stride=3),"
+    edits = {first: f"{first} nn.BatchNorm2d(channels // 2),", "SHIFT = 2 ": "SHIFT = 0 "}
+    saved = run(edited(SCRIPT, tmp_path, edits), tmp_path / "run")
+    assert saved["parts"]["target"]["shrink.1.running_mean"].any()
+
+
 def test_dropout_leaves_a_greedy_policy_deterministic(tmp_path):
     mine = with_network(tmp_path, "nn.Dropout(0.5)")
     greedy, modes = mine.greedy, set()
-    mine.greedy = lambda network, obs: modes.add(network.training) or greedy(network, obs)
+    mine.greedy = lambda net, *seen, **more: modes.add(net.training) or greedy(net, *seen, **more)
     run(mine, tmp_path / "run")
     assert modes == {False}
     policy, obs = mine.load_policy(tmp_path / "run"), np.full((4, 3, 43, 76), 255, np.uint8)

@@ -42,9 +42,33 @@ def test_every_sample_is_a_true_n_step_transition(size):
         restored.load_state_dict(replay.state_dict())
         batch = restored.sample(400, rng, CPU)
         batch = batch._replace(obs=batch.obs[..., 0, 0, 0], next_obs=batch.next_obs[..., 0, 0, 0])
-        rows = list(zip(*(field.tolist() for field in batch), strict=True))
+        rows = list(zip(*(field.tolist() for field in batch[:5]), strict=True))
         assert all(list(row) == truth[row[0][-1]] for row in rows)
         assert {row[0][-1] for row in rows} == {n for n in truth if n >= first - size + 3}
+
+
+@pytest.mark.parametrize(("power", "odds"), [(0, 1), (0.5, 3), (1, 9)])
+def test_a_surprise_is_drawn_more_often_and_counts_for_less_each_time(power, odds):
+    rng, replay = np.random.default_rng(0), hk.ReplayBuffer(9, 1, 0.5)
+    replay.add(numbered(0, 2, True))
+    replay.prioritise(1 - 10 * replay.sample(20, rng, CPU).reward, power)  # errors of 1 and -9
+    restored = hk.ReplayBuffer(9, 1, 0.5)
+    restored.load_state_dict(replay.state_dict())
+    batch = restored.sample(1000, rng, CPU)
+    surprise = batch.reward == 1
+    assert surprise.float().mean() == pytest.approx(odds / (1 + odds), abs=0.04)
+    for progress, expected in {0: odds**0.5, 1: odds}.items():
+        batch = restored.sample(100, rng, CPU, progress)
+        ratio = batch.weight[batch.reward != 1].mean() / batch.weight[batch.reward == 1].mean()
+        assert (ratio, batch.weight.mean()) == pytest.approx((expected, 1), rel=1e-3)
+
+
+@pytest.mark.parametrize(("noise", "tried"), [(0, {1}), (0.02, {0, 1}), (1, {0, 1, 2})])
+def test_noise_tries_only_the_choices_that_are_close_to_the_best(noise, tried):
+    torch.manual_seed(0)
+    network, obs = hk.QNetwork([3], 2), np.zeros((4, *FRAME), np.uint8)
+    network.advantages[0].bias.data = torch.tensor([0.49, 0.5, 0.0])
+    assert {hk.greedy(network, obs, None, noise)[0] for _ in range(60)} == tried
 
 
 def test_100_000_steps_take_about_a_gigabyte():
@@ -79,7 +103,10 @@ def test_the_online_branches_choose_and_the_target_values():
 
 
 def test_the_branches_share_one_state_value():
-    moves, acts = hk.QNetwork([3, 6], 4)(torch.randint(255, (5, 4, 3, *hk.CROP), dtype=torch.uint8))
+    network = hk.QNetwork([3, 6], 4)
+    for weight in network.parameters():
+        torch.nn.init.normal_(weight, std=0.1)  # the heads start at zero
+    moves, acts = network(torch.randint(-99, 99, (5, 4, 3, *hk.CROP), dtype=torch.int8))
     assert (moves.shape, acts.shape) == ((5, 3), (5, 6))
     assert torch.allclose(moves.mean(dim=1), acts.mean(dim=1), atol=1e-6)
 
@@ -88,17 +115,73 @@ def test_updates_carry_a_reward_back_to_the_right_move_and_act():
     """Two steps, of which only the second pays: 1 for move 2, and 1 for act 1."""
     torch.manual_seed(0)
     rng, replay = np.random.default_rng(0), hk.ReplayBuffer(100, 1, 0.5)
-    frames = [np.full(FRAME, shade, np.uint8) for shade in (0, 200, 100)]
+    frames = [np.full(FRAME, shade, np.uint8) for shade in (0, 40, 20)]
     for action in np.ndindex(3, 2):
         paid = float(action[0] == 2) + action[1]
         replay.add(hk.Episode(frames, [action, action], [0.0, paid], True, False))
     online = hk.QNetwork([3, 2], 4)
-    target, optimizer = copy.deepcopy(online), torch.optim.Adam(online.parameters(), 5e-3)
+    target, optimizer = copy.deepcopy(online), hk.Muon(online.parameters(), 5e-3, 0)
     for _ in range(200):
         hk.update(replay.sample(12, rng, CPU), online, target, optimizer, tau=0.1)
     assert hk.greedy(online, np.stack([frames[0]] * 3 + [frames[1]])) == (2, 1)
     start = online(torch.zeros(1, 4, 3, *hk.CROP, dtype=torch.uint8))
     assert torch.cat(start, dim=1)[0].tolist() == pytest.approx([0.5 * 2] * 5, abs=0.2)
+
+
+def test_the_scenery_is_taken_off_alike_in_replay_and_in_play():
+    rng, replay = np.random.default_rng(0), hk.ReplayBuffer(20, 1, 0.9)
+    wall = rng.integers(100, size=FRAME, dtype=np.uint8)
+    frames = [wall.copy() for _ in range(9)]
+    for step, frame in enumerate(frames):
+        frame[0, 20, 30 + step] += 120  # a figure that walks
+    replay.add(hk.Episode(frames, [(0, 0)] * 8, [0.0] * 8, True, False))
+    replay.scenery = hk.find_scenery(replay)
+    assert np.array_equal(replay.scenery, wall)
+    obs = replay.sample(50, rng, CPU).obs
+    assert (obs.flatten(2).sum(dim=2) == 60).all() and obs.count_nonzero() == 50 * 4
+
+    network, shown = hk.QNetwork([3, 6], 4), []
+    network.register_forward_pre_hook(lambda _, inputs: shown.extend(inputs))
+    hk.greedy(network, np.stack([frames[0]] * 4), replay.scenery)
+    assert shown[0][0, 0].nonzero().tolist() == [[0, 18, 28]]
+
+
+def test_a_mirror_swaps_the_picture_and_the_move_together():
+    assert hk.mirror_images(hk.MOVES) == [0, 2, 1]
+    assert hk.mirror_images(["dash-left up", "up", "up dash-right"]) == [2, 1, 0]
+    assert hk.mirror_images(["", "left"]) is None
+    pictures = torch.tensor([[1, 2, 3], [4, 5, 6]])
+    batch = hk.Batch(pictures.clone(), torch.tensor([[1, 1], [1, 1]]), None, pictures + 1, None)
+    hk.mirror(batch, 1, [[0, 2, 1], [0, 1]])
+    assert batch.obs.tolist() == [[3, 2, 1], [4, 5, 6]] and batch.next_obs.equal(batch.obs + 1)
+    assert batch.action.tolist() == [[2, 1], [1, 1]]
+
+
+def test_rewards_keep_their_sign_under_a_power():
+    replay = hk.ReplayBuffer(9, 2, 0.5, reward_power=0.5)
+    replay.add(numbered(0, 2, True)._replace(rewards=[4.0, -9.0]))
+    assert replay.columns["reward"][:2].tolist() == [2 - 0.5 * 3, -3]
+
+
+@pytest.mark.parametrize(("reward", "loss"), [(1.0, 0.5 * 1.3), (-1.0, 0.5 * 0.7)])
+def test_optimism_weighs_a_good_surprise_more(reward, loss):
+    network, obs = hk.QNetwork([3, 6], 4), torch.zeros(1, 4, 3, *hk.CROP, dtype=torch.int8)
+    torch.nn.init.zeros_(network.value.bias)
+    for head in network.advantages:
+        torch.nn.init.zeros_(head.bias)
+    batch = hk.Batch(obs, torch.tensor([[0, 0]]), torch.tensor([reward]), obs, torch.zeros(1))
+    optimizer = torch.optim.Adam(network.parameters())
+    losses = hk.update(batch, network, copy.deepcopy(network), optimizer, 0.1, optimism=0.3)
+    assert losses["td_loss"] == pytest.approx(loss)
+
+
+def test_muon_steps_as_far_along_a_faint_direction_and_is_adam_for_the_rest():
+    kernel, bias = (torch.zeros(shape, requires_grad=True) for shape in [(2, 4, 1, 1), 2])
+    kernel.grad = (torch.eye(2, 4) * torch.tensor([[100.0], [1]])).view(kernel.shape)
+    bias.grad = torch.tensor([3.0, -0.1])
+    hk.Muon([kernel, bias], lr=1, weight_decay=0).step()
+    assert kernel.flatten(1).diag().tolist() == pytest.approx([-0.6 * 2] * 2, rel=0.35)
+    assert bias.tolist() == pytest.approx([-1, 1])
 
 
 class Live(hk.Arena):
@@ -127,6 +210,11 @@ def train(folder, *flags, **changes):
 def metrics(folder):
     with (folder / "metrics.csv").open() as file:
         return list(csv.DictReader(file))
+
+
+def flawless():
+    """What a stand-in for `update` returns."""
+    return {"errors": torch.zeros(())}
 
 
 def checkpoint(folder):
@@ -161,7 +249,7 @@ def test_a_slow_computer_keeps_the_real_game_waiting_only_so_long(
 
     made, before_each_fight = [], []
     monkeypatch.setattr(hk, "play", play)
-    monkeypatch.setattr(hk, "update", lambda *_: made.append(1) or {})
+    monkeypatch.setattr(hk, "update", lambda *_: made.append(1) or flawless())
     clock = SimpleNamespace(perf_counter=lambda: 3.0 * len(made))  # an update takes 3 s
     monkeypatch.setattr(hk, "time", clock)
     flags = "--total-timesteps 60 --learning-starts 0 --train-frequency 1 --buffer-size 99"
@@ -177,8 +265,11 @@ def test_the_learning_rate_settles_and_a_resume_does_not_raise_it(tmp_path, monk
 
     rates = []
     monkeypatch.setattr(hk, "play", play)
-    monkeypatch.setattr(hk, "update", lambda *a: rates.append(a[3].param_groups[0]["lr"]) or {})
-    train(tmp_path, "--total-timesteps", "40", "--learning-starts", "0", "--learning-rate", "1")
+    monkeypatch.setattr(
+        hk, "update", lambda *a: rates.append(a[3].param_groups[0]["lr"]) or flawless()
+    )
+    flags = "--total-timesteps 40 --learning-starts 0 --learning-rate 1"
+    train(tmp_path, *flags.split())
     assert rates == pytest.approx([1] * 6 + [0.75, 0.5, 0.25, 0.1])
     args = hk.parse_args(["--resume", str(tmp_path), "--total-timesteps", "80"])
     hk.train(args, hk.BossFight(hk.Arena(0, 9), args))
@@ -188,7 +279,7 @@ def test_the_learning_rate_settles_and_a_resume_does_not_raise_it(tmp_path, monk
 def test_a_graphics_card_is_left_to_the_game_unless_it_is_asked_for(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     devices = []
-    monkeypatch.setattr(hk, "update", lambda batch, *_: devices.append(batch.obs.device) or {})
+    monkeypatch.setattr(hk, "update", lambda b, *_: devices.append(b.obs.device) or flawless())
     train(tmp_path, "--total-timesteps", "20", "--learning-starts", "0")
     assert set(devices) == {CPU}
 
@@ -274,7 +365,7 @@ def test_render_shows_the_arena(monkeypatch):
 
 @pytest.mark.parametrize("epsilon", ["0", "1"])
 def test_it_plays_the_greedy_action_unless_it_explores(epsilon, tmp_path, monkeypatch):
-    monkeypatch.setattr(hk, "greedy", lambda network, obs: (2, 4))
+    monkeypatch.setattr(hk, "greedy", lambda *_: (2, 4))
     flags = "--total-timesteps 30 --learning-starts 20 --start-e {0} --end-e {0}"
     train(tmp_path, *flags.format(epsilon).split())
     moves, acts = checkpoint(tmp_path)["parts"]["replay"]["action"][:30].T.tolist()
