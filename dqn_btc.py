@@ -1,13 +1,13 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "torch>=2.13",
-#     "numpy>=2.4",
-#     "pandas>=3.1",
-#     "matplotlib>=3.11",
-#     "charset-normalizer>=3.4",
-#     "filelock>=3.20",
-#     "tqdm>=4.70",
+#     "torch>=2.5.1",
+#     "numpy>=1.26.4",
+#     "pandas>=2.2.2",
+#     "matplotlib>=3.9.2",
+#     "charset-normalizer>=3.3.2",
+#     "filelock>=3.13.1",
+#     "tqdm>=4.66",
 # ]
 # ///
 """A DQN trades price candles, and a walk-forward test says whether it beat buy-and-hold.
@@ -1551,6 +1551,7 @@ class Run:
         self.board = self.open_board() if self.args.tensorboard else None
         versions = {"python": sys.version.split()[0]} | {name: version(name) for name in PACKAGES}
         save_file(self.folder / "config.json", {"settings": self.settings, "versions": versions})
+        self.first_step = done
         self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
         self.started = {name: now() for name, now in CLOCKS.items()}
         self.saved_at = time.perf_counter()

@@ -1,13 +1,14 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "torch>=2.13",
-#     "numpy>=2.4",
-#     "gymnasium[classic-control]>=1.4",
-#     "matplotlib>=3.11",
-#     "pillow>=13.0",
-#     "filelock>=3.20",
-#     "tqdm>=4.70",
+#     "torch>=2.5.1",
+#     "numpy>=1.26.4",
+#     "gymnasium>=1.1.0",
+#     "matplotlib>=3.9.2",
+#     "pygame-ce>=2.5.2",
+#     "pillow>=10.4",
+#     "filelock>=3.13.1",
+#     "tqdm>=4.66",
 # ]
 # ///
 """Double DQN with n-step returns, and one setting for Gymnasium's tasks with discrete actions.
@@ -680,7 +681,7 @@ def summarise(args: Namespace, run: Run) -> dict[str, Any]:
         raise UsageError("no episode ended, so nothing was learnt: raise --total-timesteps")
     if state.unit is None:
         print("Every reward was 0, so there was nothing to learn: raise --total-timesteps.")
-    if state.steps == run.bar.initial:
+    if state.steps == run.first_step:
         print("This run has met its --target-return or --total-timesteps: raise it to go on.")
     totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
     return {"best_check_return": state.best_return, **totals, "reward_unit": state.unit or 1}
@@ -949,6 +950,7 @@ class Run:
         self.board = self.open_board() if self.args.tensorboard else None
         versions = {"python": sys.version.split()[0]} | {name: version(name) for name in PACKAGES}
         save_file(self.folder / "config.json", {"settings": self.settings, "versions": versions})
+        self.first_step = done
         self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
         self.started = {name: now() for name, now in CLOCKS.items()}
         self.saved_at = time.perf_counter()

@@ -1,15 +1,15 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "torch>=2.13",
-#     "numpy>=2.4",
-#     "gymnasium[classic-control]>=1.4",
-#     "pettingzoo>=1.28",
-#     "mpe2>=1.2",
-#     "matplotlib>=3.11",
-#     "pillow>=13.0",
-#     "filelock>=3.20",
-#     "tqdm>=4.70",
+#     "torch>=2.5.1",
+#     "numpy>=1.26.4",
+#     "gymnasium>=1.1.0",
+#     "pettingzoo>=1.25",
+#     "mpe2>=1.1",
+#     "matplotlib>=3.9.2",
+#     "pillow>=10.4",
+#     "filelock>=3.13.1",
+#     "tqdm>=4.66",
 # ]
 # ///
 """MADDPG on the particle environments, or on any PettingZoo parallel environment.
@@ -1455,6 +1455,7 @@ class Run:
         self.board = self.open_board() if self.args.tensorboard else None
         versions = {"python": sys.version.split()[0]} | {name: version(name) for name in PACKAGES}
         save_file(self.folder / "config.json", {"settings": self.settings, "versions": versions})
+        self.first_step = done
         self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
         self.started = {name: now() for name, now in CLOCKS.items()}
         self.saved_at = time.perf_counter()

@@ -1,13 +1,13 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "astropy>=8.0",
-#     "charset-normalizer>=3.4",
-#     "matplotlib>=3.11",
-#     "numpy>=2.4",
-#     "pillow>=13.0",
-#     "scipy>=1.17",
-#     "tqdm>=4.70",
+#     "astropy>=6.1.4",
+#     "charset-normalizer>=3.3.2",
+#     "matplotlib>=3.9.2",
+#     "numpy>=1.26.4",
+#     "pillow>=10.4",
+#     "scipy>=1.13.1",
+#     "tqdm>=4.66",
 # ]
 # ///
 """From a folder of spectra to inspection sheets, radial velocities and grades.

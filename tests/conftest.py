@@ -7,6 +7,11 @@ import matplotlib
 import pytest
 
 
+def pytest_addoption(parser):
+    purpose = "tests/test_smoke.py checks this copy of a script, in place of the five"
+    parser.addoption("--copy", type=Path, action="append", default=[], help=purpose)
+
+
 @pytest.fixture(autouse=True)
 def offline(monkeypatch, tmp_path):
     """No test reaches Binance or the user's own cache, whatever it runs."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from trainers import ROOT, TRAINERS, budget, finish, logged_steps, read_json, start, weights
+from trainers import ROOT, TRAINERS, budget, edited, finish, logged_steps, read_json, start, weights
 
 pytestmark = pytest.mark.slow
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
@@ -94,11 +94,11 @@ def test_a_kill_between_the_last_checkpoint_and_its_policy(script, run):
 
 
 def test_a_users_own_flags_resume(script, tmp_path):
-    text, anchor = (ROOT / f"{script}.py").read_text("utf-8"), "parser.add_run_flags()\n"
+    anchor = "parser.add_run_flags()\n"
     own = '    flag("--pair", nargs=2, default=(1, 2)); flag("--log", type=Path, default="a")\n'
-    (tmp_path / "mine.py").write_text(text.replace(anchor, anchor + own), "utf-8")
-    finish(start("mine.py", "--smoke", "--run-dir", "run", cwd=tmp_path))
-    finish(start("mine.py", "--resume", "run", cwd=tmp_path))
+    mine = edited(script, tmp_path, {anchor: anchor + own})
+    mine.main(["--smoke", "--run-dir", str(tmp_path / "run")])
+    mine.main(["--resume", str(tmp_path / "run")])
     settings = read_json(tmp_path / "run/config.json")["settings"]
     assert (settings["pair"], settings["log"]) == ([1, 2], "a")
 

@@ -13,6 +13,8 @@ from trainers import ROOT, TRAINERS, budget, finish, logged_steps, read_json, st
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name != "posix", reason="needs signals")]
 STORED = ROOT / "tests/stored_runs/v1"
+# For what only the shared section decides. The boss fight adds signal handlers of its own.
+two_trainers = pytest.mark.parametrize("script", ["dqn_cartpole", "dqn_hollow_knight"])
 
 
 @pytest.fixture(params=TRAINERS)
@@ -68,7 +70,11 @@ def assert_saved(script, run):
 HEED_HANGUP = "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL)"
 
 
-@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM", "SIGHUP"])
+@pytest.mark.parametrize(
+    ("script", "stop"),
+    [("dqn_btc", "SIGINT"), ("maddpg_mpe", "SIGTERM"), ("dqn_cartpole", "SIGHUP")]
+    + [("dqn_hollow_knight", stop) for stop in ("SIGINT", "SIGTERM", "SIGHUP")],
+)
 def test_a_signal_saves_and_prints_the_resume_command(script, run, endless, stop):
     process, stop = endless(HEED_HANGUP), getattr(signal, stop)
     wait_for_rows(process, run)
@@ -77,6 +83,7 @@ def test_a_signal_saves_and_prints_the_resume_command(script, run, endless, stop
     assert_saved(script, run)
 
 
+@two_trainers
 def test_nohup_is_heeded_and_ctrl_c_saves_after_the_pipe_has_closed(script, run, endless):
     process = endless(HEED_HANGUP.replace("SIG_DFL", "SIG_IGN"))
     wait_for_rows(process, run)
@@ -111,6 +118,7 @@ def test_a_signal_breaks_into_whatever_is_running(script, run, endless):
     assert_saved(script, run)
 
 
+@two_trainers
 def test_a_second_process_is_refused_and_a_killed_one_holds_no_lock(script, run, endless):
     process = endless(HANG)
     wait_until(process, run.with_name("hanging").exists)

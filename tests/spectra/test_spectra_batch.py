@@ -5,7 +5,6 @@ import subprocess
 import sys
 from contextlib import suppress
 
-import numpy as np
 import pytest
 from PIL import Image
 from spectra_files import FLUX, LINEAR, SCRIPT, original, rows_of, run, table, wait_for, write
@@ -19,20 +18,6 @@ HEADER = "ID,DETECT,ORIGINALFILE,VREL,VERR,TDR,SN1,SN2,SG,SOURCE,RELIABLE"
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def test_smoke_on_a_lone_copy(tmp_path):
-    shutil.copy(SCRIPT, tmp_path)
-    env = {**os.environ, "PYTHONIOENCODING": "ascii", "DISPLAY": ""}
-    subprocess.run([sys.executable, SCRIPT.name, "--smoke"], check=True, env=env, timeout=300)
-    rows = {row["ID"]: row for row in rows_of("sheets/summary.csv")}
-    assert float(rows["synthetic-cluster"]["VREL"]) == pytest.approx(1425, abs=30)
-    assert float(rows["synthetic-galaxy"]["VREL"]) == pytest.approx(24000, abs=40)
-    assert [row["RELIABLE"] for row in rows.values()] == ["True", "True", "True", "False"]
-    for name in rows:
-        with Image.open(f"sheets/{name}_1.png") as sheet:
-            assert sheet.size == (1600, 900) and np.std(sheet) > 20
-    assert b"/Count 4" in (tmp_path / "sheets/pdf/smoke.pdf").read_bytes()
 
 
 def test_a_velocity_comes_from_the_table_then_the_file_then_a_measurement(tmp_path):
