@@ -17,9 +17,9 @@ MILLI = "cartpole_tasks:MilliPendulum-v0"
 # The task, then flags, or a text of the script and what replaces it.
 WITHOUT: dict[str, tuple[str, str | tuple[str, str]]] = {
     "n-step returns": ("LunarLander-v3", "--n-step 1"),
-    "cut returns": ("Taxi-v4", "--no-cut-returns"),
+    "cut returns": ("CliffWalking-v1", "--no-cut-returns"),
     "lasting actions": ("MountainCar-v0", "--explore-repeat 1"),
-    "falling rate": ("Blackjack-v1", "--end-rate 1 --eval-episodes 20000"),
+    "falling rate": ("FrozenLake-v1", "--end-rate 1 --eval-episodes 1000"),
     "masks": ("Taxi-v4", "--no-masks"),
     "reward unit": (MILLI, "--reward-unit 1"),
     "standardised inputs": ("MountainCar-v0", ('"standardise_on")', '"nothing")')),
@@ -27,7 +27,6 @@ WITHOUT: dict[str, tuple[str, str | tuple[str, str]]] = {
     "LayerNorm": ("MountainCar-v0", ("nn.LayerNorm", "nn.Identity")),
     "zero head": ("MountainCar-v0", ("nn.init.zeros_(parameter)", "pass")),
     "double targets": ("MountainCar-v0", ("online(batch.next_obs)", "target(batch.next_obs)")),
-    "squared error": ("MountainCar-v0", ("F.mse_loss", "F.smooth_l1_loss")),
 }
 
 

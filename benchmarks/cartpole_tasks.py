@@ -1,6 +1,7 @@
-"""A task in odd units for dqn_cartpole.py, which played no part in choosing its setting.
+"""Two tasks for dqn_cartpole.py, which played no part in choosing its setting.
 
 PYTHONPATH=benchmarks python dqn_cartpole.py --env-id cartpole_tasks:MilliPendulum-v0
+PYTHONPATH=benchmarks python dqn_cartpole.py --env-id cartpole_tasks:Breakout-v0  # needs minatar
 """
 
 import gymnasium as gym
@@ -19,3 +20,5 @@ def milli_pendulum() -> gym.Env:
 
 
 gym.register("MilliPendulum-v0", f"{__name__}:milli_pendulum", max_episode_steps=200)
+breakout = {"game": "breakout", "use_minimal_action_set": True}
+gym.register("Breakout-v0", "minatar.gym:BaseEnv", max_episode_steps=2000, kwargs=breakout)

@@ -1,37 +1,38 @@
-"""Run a trainer over seeds and flag values, and tabulate the results.
+"""Run trainers over seeds and flag values, and compare the results.
 
-    python benchmarks/sweep.py dqn_cartpole.py --out runs/plain --seeds 1-20
+    python benchmarks/sweep.py dqn_cartpole.py my_copy.py --out runs/mine --metric steps
     python benchmarks/sweep.py my_copy.py --out runs/lr --vary learning-rate 1e-3 3e-3 -- --tau 0.1
     python benchmarks/sweep.py maddpg_mpe.py --out runs/big --seeds 1-50 --slurm partition=main
 
 Flags after `--` go to every run. The same command again skips the finished runs and resumes the
-broken ones. The folder gets table.md, runs.csv, plot.png, and a run folder and a log for each run.
+broken ones. The folder gets table.md, runs.csv, plot.png, curves.png, and a run folder and a log
+for each run.
 """
 
 from __future__ import annotations
 
 import argparse
-import csv
 import itertools
 import json
-import math
 import os
 import re
 import signal
 import subprocess
 import sys
-import textwrap
+import threading
 import time
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote
 
-import numpy as np
-from matplotlib.figure import Figure
-from scipy import stats
+from sweep_report import DEFAULT_METRICS, cell, mean_and_margin, read_results, report
 
-DEFAULT_METRICS = ["eval_return", "win_rate", "strategies.dqn.sharpe", "train_seconds"]
+__all__ = ["DEFAULT_METRICS", "cell", "main", "mean_and_margin", "read_results", "report"]
+
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+WARNING_SECONDS = 30  # before Slurm's time limit, a run is told to save
+MAX_REQUEUES = 20  # so that a run which can never finish in its time does not queue for ever
 
 
 class Job(NamedTuple):
@@ -40,6 +41,7 @@ class Job(NamedTuple):
     script: str
     flags: list[str]
     folder: Path
+    rival: str | None = None  # the variant that has these flags and the first script
 
     @property
     def log(self) -> Path:
@@ -53,6 +55,30 @@ class Job(NamedTuple):
         if (self.folder / "config.json").is_file():
             return [sys.executable, self.script, *self.flags, "--resume", str(self.folder)]
         return [sys.executable, self.script, *self.flags, "--run-dir", str(self.folder)]
+
+    def start(self) -> subprocess.Popen[bytes]:
+        command = self.command()
+        if complaint := edited(Path(self.script), self.folder.parent):  # while this run waited
+            command = [sys.executable, "-c", "import sys; sys.exit(sys.argv[1])", complaint]
+        with self.log.open("ab") as log:
+            return subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | ONE_THREAD)
+
+
+def edited(script: Path, home: Path) -> str | None:
+    """A complaint, if the script is no longer the one that made the runs in this folder."""
+    kept = home / "script.py"
+    if kept.is_file() and kept.read_bytes().splitlines() != script.read_bytes().splitlines():
+        return f"{script.name} now differs from {kept}, which made its runs: pick another --out"
+    return None
+
+
+@cache
+def words_for(name: str, value: str, script: Path) -> list[str]:
+    if value != "off":
+        return [f"--{name}" if value == "on" else f"--{name}={value}"]
+    # A switch that is on unless told otherwise has a second flag.
+    usage = subprocess.run([sys.executable, script, "--help"], capture_output=True).stdout
+    return [f"--no-{name}"] if f"--no-{name}".encode() in usage.split() else []
 
 
 def seed_range(text: str) -> list[int]:
@@ -68,7 +94,7 @@ def plan(argv: list[str]) -> tuple[argparse.Namespace, list[Job]]:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     flag = parser.add_argument
-    flag("script", type=Path, help="a trainer, or your copy of one")
+    flag("scripts", type=Path, nargs="+", help="trainers; each is compared with the first")
     flag("--out", type=Path, required=True, help="the sweep's folder")
     flag("--seeds", type=seed_range, nargs="+", default=[[1, 2, 3, 4, 5]], help="default: 1-5")
     flag(
@@ -84,8 +110,11 @@ def plan(argv: list[str]) -> tuple[argparse.Namespace, list[Job]]:
     flag("--slurm", nargs="*", metavar="KEY=VALUE", help="a job array, with these sbatch options")
     split = argv.index("--") if "--" in argv else len(argv)
     args, fixed = parser.parse_args(argv[:split]), argv[split + 1 :]
-    if not args.script.is_file():
-        parser.error(f"{args.script} does not exist")
+    for script in args.scripts:
+        if not script.is_file():
+            parser.error(f"{script} does not exist")
+    if len({script.name for script in args.scripts}) < len(args.scripts):
+        parser.error("two scripts have the same name: rename one")
     if args.out.is_file():
         parser.error(f"--out {args.out} is a file: name a folder")
     if args.jobs is not None and args.jobs < 1:
@@ -98,7 +127,8 @@ def plan(argv: list[str]) -> tuple[argparse.Namespace, list[Job]]:
     if given & {"--seed", "--run-dir", "--resume", "--evaluate"}:
         parser.error("the sweep sets --seed, --run-dir and --resume itself: leave them out")
 
-    record, made_by = args.out / "flags.json", [args.script.name, *fixed]
+    several = len(args.scripts) > 1  # then each has folders of its own, and more may join
+    record, made_by = args.out / "flags.json", ["*" if several else args.scripts[0].name, *fixed]
     has_runs = record.is_file() and any(args.out.glob("*/*/config.json"))
     if has_runs and json.loads(record.read_bytes()) != made_by:
         parser.error(f"{args.out} holds runs of another script or flags: pick another --out")
@@ -107,17 +137,27 @@ def plan(argv: list[str]) -> tuple[argparse.Namespace, list[Job]]:
 
     jobs = []
     axes = [[(name, value) for value in dict.fromkeys(values)] for name, *values in args.vary]
-    for choice in itertools.product(*axes):
+    for choice, script in itertools.product(itertools.product(*axes), args.scripts):
         flags = list(fixed)
         for name, value in choice:
-            flags += {"on": [f"--{name}"], "off": []}.get(value, [f"--{name}={value}"])
-        pairs = [f"{name}={value}" for name, value in choice] or ["default"]
-        home = args.out.resolve() / quote(",".join(pairs), safe="=,")
+            flags += words_for(name, value, script)
+        pairs = [f"{name}={value}" for name, value in choice]
+        rival = " ".join([args.scripts[0].name, *pairs]) if script != args.scripts[0] else None
+        words = [script.name, *pairs] if several else pairs or ["default"]
+        home = args.out.resolve() / quote(",".join(words), safe="=,")
         home.mkdir(exist_ok=True)
+        if any(home.glob("*/config.json")) and (complaint := edited(script, home)):
+            parser.error(complaint)
+        (home / "script.py").write_bytes(script.read_bytes())
         for seed in dict.fromkeys(itertools.chain(*args.seeds)):
-            seeded, script = [*flags, "--seed", str(seed)], str(args.script.resolve())
-            jobs.append(Job(" ".join(pairs), seed, script, seeded, home / f"seed-{seed}"))
+            seeded, folder = [*flags, "--seed", str(seed)], home / f"seed-{seed}"
+            jobs.append(Job(" ".join(words), seed, str(script.resolve()), seeded, folder, rival))
     return args, jobs
+
+
+def usable_cores() -> int:
+    """A cluster or a container may allow this process only some of the machine's."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def run_locally(jobs: list[Job], at_once: int) -> None:
@@ -127,9 +167,7 @@ def run_locally(jobs: list[Job], at_once: int) -> None:
         while waiting or running:
             while waiting and len(running) < at_once:
                 job = waiting.pop()
-                with job.log.open("ab") as log:
-                    env = os.environ | ONE_THREAD
-                    running[subprocess.Popen(job.command(), stdout=log, stderr=log, env=env)] = job
+                running[job.start()] = job
             time.sleep(0.05)
             for process in [process for process in running if process.poll() is not None]:
                 job = running.pop(process)
@@ -142,28 +180,46 @@ def run_locally(jobs: list[Job], at_once: int) -> None:
             process.wait()
 
 
+def run_on_node(job: Job) -> None:
+    """Slurm calls this anew each time that it requeues the job, and the run then resumes."""
+    if job.finished:
+        return
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # for the run to inherit: Slurm warns it too
+    process, warned = job.start(), threading.Event()
+
+    def save(signum: int, frame: object) -> None:
+        warned.set()
+        process.terminate()
+
+    signal.signal(signal.SIGUSR2, save)  # the warning that submitit asks Slurm for
+    process.wait()
+    requeues = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    if warned.is_set() and not job.finished and requeues < MAX_REQUEUES:
+        task = "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}"
+        task = task if "SLURM_ARRAY_JOB_ID" in os.environ else "{SLURM_JOB_ID}"
+        subprocess.run(["scontrol", "requeue", task.format_map(os.environ)], check=True)
+
+
 def run_on_slurm(jobs: list[Job], args: argparse.Namespace) -> None:
     try:
+        import cloudpickle
         import submitit
 
         executor = submitit.SlurmExecutor(args.out / "slurm")
     except (ImportError, RuntimeError) as error:
         sys.exit(f"error: --slurm needs `pip install submitit` and Slurm's commands ({error})")
 
-    # A nested function travels by value, so the nodes need not import this file.
-    def run(command: list[str], log_path: str) -> None:
-        with open(log_path, "ab") as log:
-            subprocess.run(command, stdout=log, stderr=log, env=os.environ | ONE_THREAD)
-
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])  # the nodes need not import it
     options = dict(option.split("=", 1) for option in args.slurm)
     executor.update_parameters(
-        job_name=args.script.stem,
+        job_name=args.scripts[0].stem,
         time=240,  # minutes; the options come later in the batch file, so they win
+        signal_delay_s=WARNING_SECONDS,
         array_parallelism=args.jobs or len(jobs),
         additional_parameters=options,
     )
     try:
-        array = executor.map_array(run, [j.command() for j in jobs], [str(j.log) for j in jobs])
+        array = executor.map_array(run_on_node, jobs)
     except submitit.core.utils.FailedJobError as error:
         sys.exit(f"error: Slurm refused the job array: {error}")
     array_id = array[0].job_id.split("_")[0]
@@ -181,79 +237,6 @@ def run_on_slurm(jobs: list[Job], args: argparse.Namespace) -> None:
         raise
 
 
-def read_results(job: Job) -> dict[str, float]:
-    """The numbers in a run's results.json, nested keys joined with dots."""
-
-    def flatten(tree: dict[str, Any], prefix: str) -> dict[str, float]:
-        flat: dict[str, float] = {}
-        for key, value in tree.items():
-            if isinstance(value, dict):
-                flat |= flatten(value, f"{prefix}{key}.")
-            elif isinstance(value, int | float):
-                flat[prefix + key] = float(value)
-        return flat
-
-    return flatten(json.loads((job.folder / "results.json").read_bytes()), "")
-
-
-def mean_and_margin(values: list[float]) -> tuple[float, float]:
-    """The mean, and half the width of its 95% interval (Student's t over seeds)."""
-    mean = float(np.mean(values)) if values else math.nan
-    if len(values) < 2:
-        return mean, math.nan
-    return mean, float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
-
-
-def cell(values: list[float]) -> str:
-    if not values:
-        return "-"
-    mean, margin = mean_and_margin(values)
-    digits = ",.0f" if abs(mean) >= 1000 else ".1f" if abs(mean) >= 20 else ".2f"
-    if 0 < max(map(abs, values)) < 0.1:
-        digits = ".2g"
-    if len(values) == 1:
-        return f"{mean:{digits}}"
-    return (
-        f"{mean:{digits}} +/- {margin:{digits}} ({min(values):{digits}} to {max(values):{digits}})"
-    )
-
-
-def report(jobs: list[Job], args: argparse.Namespace) -> None:
-    runs = [(job, read_results(job)) for job in jobs]
-    keys = list(dict.fromkeys(key for _, results in runs for key in results))
-    metrics = args.metric or [key for key in DEFAULT_METRICS if key in keys] or keys[:1]
-    if unknown := [metric for metric in metrics if metric not in keys]:
-        sys.exit(f"error: results.json has no {unknown[0]}; it has {', '.join(keys)}")
-    with (args.out / "runs.csv").open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, ["variant", "seed", *keys])
-        writer.writeheader()
-        writer.writerows({"variant": job.variant, "seed": job.seed, **row} for job, row in runs)
-
-    groups: dict[str, list[dict[str, float]]] = {}
-    for job, results in runs:
-        mark = " (SIMULATED)" if results.get("simulated") else ""
-        groups.setdefault(job.variant + mark, []).append(results)
-    figure = Figure(figsize=(8, 1.3 + 0.5 * len(groups)), layout="constrained")
-    axes = figure.subplots()
-    table = [["variant", "seeds", *metrics], ["---"] * (len(metrics) + 2)]
-    for y, (variant, group) in enumerate(groups.items()):
-        columns = [[row[metric] for row in group if metric in row] for metric in metrics]
-        table.append([variant.replace("|", r"\|"), str(len(group)), *map(cell, columns)])
-        mean, margin = mean_and_margin(columns[0])
-        axes.plot(columns[0], [y + 0.2] * len(columns[0]), ".", color="grey", alpha=0.6)
-        axes.errorbar(mean, y, xerr=margin, fmt="o", color="C0", capsize=4)
-    labels = [textwrap.fill(variant, 40) for variant in groups]
-    axes.set_yticks(range(len(groups)), labels, parse_math=False)
-    axes.set(xlabel=f"{metrics[0]}: mean, 95% interval, each seed", ylim=(len(groups) - 0.4, -0.5))
-    axes.grid(axis="x", alpha=0.3)
-    figure.savefig(args.out / "plot.png")
-
-    text = "".join(f"| {' | '.join(row)} |\n" for row in table)
-    text += "\nMean +/- half of the 95% interval over seeds (lowest to highest).\n"
-    (args.out / "table.md").write_text(text, encoding="utf-8")
-    print(text)
-
-
 def main(argv: list[str] | None = None) -> None:
     args, jobs = plan(sys.argv[1:] if argv is None else argv)
     todo = [job for job in jobs if not job.finished]
@@ -263,7 +246,7 @@ def main(argv: list[str] | None = None) -> None:
         if todo and args.slurm is not None:
             run_on_slurm(todo, args)
         else:
-            run_locally(todo, args.jobs or os.cpu_count() or 1)
+            run_locally(todo, args.jobs or usable_cores())
     except KeyboardInterrupt:
         print("Stopped. The same command goes on from here.", file=sys.stderr)
         sys.exit(130)
@@ -276,7 +259,7 @@ def main(argv: list[str] | None = None) -> None:
         last_line = (said.strip().splitlines() or ["it left no message"])[-1]
         print(f"{job.variant}, seed {job.seed} failed: {last_line} ({job.log})", file=sys.stderr)
     if len(failed) < len(jobs):
-        report([job for job in jobs if job.finished], args)
+        report(jobs, args)
     if failed:
         sys.exit(1)
 
