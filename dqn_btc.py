@@ -141,6 +141,10 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         parser.error(f"--start {args.start} is after --end {args.end}")
     if args.features and not args.data:
         parser.error(f"--features {args.features[0]} is a column of a file: add --data FILE")
+    if args.data and typed.interval != "1d":
+        warn("Warning: --interval is for downloads; a file's bars are used as they are.")
+    if not args.short and typed.borrow_rate != parser.get_default("borrow_rate"):
+        warn("Warning: nothing is borrowed without --short, so --borrow-rate has no effect.")
     return args
 
 

@@ -156,3 +156,18 @@ def test_a_run_with_an_end_is_evaluated_and_predicts_past_it(tmp_path, capsys):
     assert len(trade.call_args.args[1]) == 800 - 31  # the indicators had the bars before it
     dqn_btc.main(["--predict", str(run)])
     assert f"after {CANDLES.index[-1]:%Y-%m-%d}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ("--data a.csv --interval 4h", "a file's bars are used as they are"),
+        ("--borrow-rate 0.2", "without --short"),
+        ("--interval 4h --short --borrow-rate 0.2", ""),
+        ("--data a.csv", ""),
+    ],
+)
+def test_a_flag_without_effect_is_named(flags, warning, capsys):
+    dqn_btc.parse_args(flags.split())
+    said = capsys.readouterr().err
+    assert warning in said and bool(said) == bool(warning)
