@@ -7,7 +7,7 @@ import pytest
 import torch
 from cartpole_toys import checkpoint, results, transitions
 from PIL import Image
-from trainers import ROOT
+from trainers import ROOT, finish, start
 
 import dqn_cartpole
 from dqn_cartpole import Batch, QNetwork, ReplayBuffer, Step
@@ -262,3 +262,10 @@ def test_the_defaults_solve_cartpole(tmp_path):
         obs, _, terminated, _, _ = env.step(policy(obs))
         assert not terminated
     assert results(tmp_path)["eval_return"] >= 490
+
+
+@pytest.mark.slow
+def test_a_finished_run_says_so_when_progress_bars_are_off(tmp_path):
+    dqn_cartpole.main(["--smoke", "--run-dir", str(tmp_path)])
+    process = start(ROOT / "dqn_cartpole.py", "--resume", tmp_path, TQDM_DISABLE="1")
+    assert "This run has met its" in finish(process)
