@@ -122,7 +122,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("--start-e", type=share, default=1.0, help="first exploration rate")
     flag("--end-e", type=share, default=0.05, help="last exploration rate")
     flag("--exploration-fraction", type=share, default=0.1, help="of the budget, to reach end-e")
-    flag("--noise", type=share, default=0.02, help="on the values at first, to try close choices")
+    flag("--noise", type=share, default=0.02, help="first spread of noise on the Q-values")
     flag("--learning-starts", type=number(int, 0), default=1500, help="steps before any update")
     flag("--train-frequency", type=count, default=2, help="steps for each update")
     parser.set_defaults(classic=False)  # no flag: see OLD_SETTINGS
@@ -303,7 +303,7 @@ class ReplayBuffer:
     def sample(
         self, count: int, rng: np.random.Generator, device: torch.device, progress: float = 0.0
     ) -> Batch:
-        """The weights undo half of the priorities' bias at first, and all of it by the end."""
+        """The weights undo half of the priorities' bias at first, and nearly all by the end."""
         priorities = self.columns["priority"][self.starts]
         rows = self.drawn = rng.choice(self.starts, count, p=priorities / priorities.sum())
         weight = self.columns["priority"][rows].astype(np.float32) ** -((1 + progress) / 2)
@@ -369,7 +369,7 @@ class Agent:
 
     def learn(self) -> None:
         args, state, began = self.args, self.state, time.perf_counter()
-        # With max, a resume with a larger budget cannot raise the rate again.
+        # With max, a resume with a larger budget cannot raise the rate or the noise again.
         state.progress = max(state.progress, state.steps / args.total_timesteps)
         decay = min(max((1 - state.progress) / SETTLING, LAST_RATE), 1)
         for group in self.optimizer.param_groups:
@@ -726,6 +726,8 @@ def check_flags(args: Namespace, parser: Parser) -> Namespace:
         parser.error(f"--buffer-size must be at least --batch-size, and at least {2 * STACK}")
     if args.start_e < args.end_e:
         parser.error(f"exploration only falls: --start-e must be at least --end-e ({args.end_e})")
+    if args.tau == 0 and not args.classic:
+        parser.error("the target network is the one that plays: --tau must be above 0")
     if args.evaluate and args.actions != parser.get_default("actions"):
         parser.error("a policy keeps the actions that it was trained with: leave out --actions")
     if (args.render or args.capture_video) and not args.practice:
@@ -1681,6 +1683,8 @@ class Run:
         settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
         self.settings = json.loads(json.dumps(settings, default=str))  # as a resume will read them
         self.args, self.parts, self.state, self.policy = args, parts, state, policy
+        held = (getattr(part, "optimizer", part) for part in parts.values())
+        self.optimizers = [type(x).__name__ for x in held if isinstance(x, torch.optim.Optimizer)]
         self.rows: list[dict[str, Any]] = []
         self.columns: list[str] = []
         self.spent = dict.fromkeys(CLOCKS, 0.0)
@@ -1696,6 +1700,8 @@ class Run:
             if key not in [*MAY_CHANGE, "tensorboard"] and self.settings.get(key, value) != value:
                 flag = "--" + key.replace("_", "-")
                 raise UsageError(f"{path} has {flag} set to {value}: start anew to change it")
+        if saved.get("optimizers", self.optimizers) != self.optimizers:  # torch would load it
+            raise UsageError(f"{path} has another optimiser: start anew to change it")
         with restoring(path):
             for name, part in self.parts.items():
                 part.load_state_dict(saved["parts"][name])
@@ -1821,6 +1827,7 @@ class Run:
         state = vars(self.state).items()  # a NumPy number would save, and then never load
         plain = {key: x.item() if isinstance(x, np.generic) else x for key, x in state}
         progress = {"state": plain, "rows": self.rows, "clock": self.clock()}
+        progress["optimizers"] = self.optimizers
         settings = {"settings": self.settings}
         save_file(self.folder / "checkpoint.pt", settings | progress | {"parts": parts})
         if policy := self.policy():

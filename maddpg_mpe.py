@@ -1407,6 +1407,8 @@ class Run:
         settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
         self.settings = json.loads(json.dumps(settings, default=str))  # as a resume will read them
         self.args, self.parts, self.state, self.policy = args, parts, state, policy
+        held = (getattr(part, "optimizer", part) for part in parts.values())
+        self.optimizers = [type(x).__name__ for x in held if isinstance(x, torch.optim.Optimizer)]
         self.rows: list[dict[str, Any]] = []
         self.columns: list[str] = []
         self.spent = dict.fromkeys(CLOCKS, 0.0)
@@ -1422,6 +1424,8 @@ class Run:
             if key not in [*MAY_CHANGE, "tensorboard"] and self.settings.get(key, value) != value:
                 flag = "--" + key.replace("_", "-")
                 raise UsageError(f"{path} has {flag} set to {value}: start anew to change it")
+        if saved.get("optimizers", self.optimizers) != self.optimizers:  # torch would load it
+            raise UsageError(f"{path} has another optimiser: start anew to change it")
         with restoring(path):
             for name, part in self.parts.items():
                 part.load_state_dict(saved["parts"][name])
@@ -1547,6 +1551,7 @@ class Run:
         state = vars(self.state).items()  # a NumPy number would save, and then never load
         plain = {key: x.item() if isinstance(x, np.generic) else x for key, x in state}
         progress = {"state": plain, "rows": self.rows, "clock": self.clock()}
+        progress["optimizers"] = self.optimizers
         settings = {"settings": self.settings}
         save_file(self.folder / "checkpoint.pt", settings | progress | {"parts": parts})
         if policy := self.policy():

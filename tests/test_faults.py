@@ -103,6 +103,18 @@ def test_a_users_own_flags_resume(script, tmp_path):
     assert (settings["pair"], settings["log"]) == ([1, 2], "a")
 
 
+def test_another_optimiser_is_refused_and_the_run_is_untouched(script, tmp_path, capsys):
+    folder, anchor = tmp_path / "run", "\ndef parse_args("
+    main(script, "--smoke", "--run-dir", folder)
+    before = contents(folder)
+    stock = {"dqn_btc": "= torch.optim.AdamW(", "dqn_hollow_knight": "= Muon("}
+    other = "\ndef plain(weights, *_, **__):\n    return torch.optim.SGD(weights)\n"
+    edits = {anchor: other + anchor, stock.get(script, "= torch.optim.Adam("): "= plain("}
+    with pytest.raises(SystemExit, match=r"^2$"):
+        edited(script, tmp_path, edits).main(["--resume", str(folder)])
+    assert "another optimiser" in capsys.readouterr().err and contents(folder) == before
+
+
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_full_disk(script, run, capsys):
     old = (run / "checkpoint.pt").read_bytes()

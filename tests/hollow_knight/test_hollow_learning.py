@@ -71,6 +71,11 @@ def test_noise_tries_only_the_choices_that_are_close_to_the_best(noise, tried):
     assert {hk.greedy(network, obs, None, noise)[0] for _ in range(60)} == tried
 
 
+def test_a_target_network_that_would_never_move_is_refused():
+    with pytest.raises(hk.UsageError, match="--tau must be above 0"):
+        hk.parse_args(["--tau", "0"])
+
+
 def test_100_000_steps_take_about_a_gigabyte():
     columns = hk.ReplayBuffer(100, 3, 0.9).columns.values()
     assert sum(column.nbytes for column in columns) * 1000 < 1e9
