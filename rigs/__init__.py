@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: toy tasks, simulated data and scripted players."""
