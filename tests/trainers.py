@@ -4,11 +4,15 @@ import csv
 import importlib.util
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
+
+from tools import apply_recipe, upgrade_run
 
 ROOT = Path(__file__).resolve().parent.parent
 TRAINERS = ["dqn_btc", "dqn_cartpole", "maddpg_mpe", "dqn_hollow_knight"]
@@ -40,11 +44,19 @@ def weights(path):
     def walk(value):
         if isinstance(value, torch.Tensor) and value.is_floating_point():
             yield value.flatten()
-        elif isinstance(value, dict | list):
+        elif isinstance(value, dict | list | tuple):
             for item in value.values() if isinstance(value, dict) else value:
                 yield from walk(item)
 
     return torch.cat(list(walk(torch.load(path, weights_only=True))))
+
+
+def load(text, folder):
+    (folder / "mine.py").write_text(text, "utf-8")
+    spec = importlib.util.spec_from_file_location("mine", folder / "mine.py")
+    module = sys.modules["mine"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def edited(script, folder, edits):
@@ -53,11 +65,20 @@ def edited(script, folder, edits):
     for old, new in edits.items():
         assert text.count(old) == 1, old
         text = text.replace(old, new)
-    (folder / "mine.py").write_text(text, "utf-8")
-    spec = importlib.util.spec_from_file_location("mine", folder / "mine.py")
-    module = sys.modules["mine"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    return load(text, folder)
+
+
+def with_recipe(name, folder):
+    diff = (ROOT / f"docs/changes/{name}.diff").read_text("utf-8")
+    script = ROOT / re.search(r"\+\+\+ b/(\S+)", diff)[1]
+    return load(apply_recipe.patched(script.read_text("utf-8"), diff), folder)
+
+
+def stored_run(name, folder):
+    """A copy of a run in tests/stored_runs, in today's format."""
+    run = shutil.copytree(ROOT / "tests/stored_runs" / name, folder / "run")
+    upgrade_run.main([str(run)])
+    return run
 
 
 def start(*words, cwd=None, **variables):

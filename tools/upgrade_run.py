@@ -1,0 +1,125 @@
+"""Bring run folders of format 1 up to format 2.
+
+    python tools/upgrade_run.py runs/NAME
+    python tools/upgrade_run.py runs                           # every run inside
+    python tools/upgrade_run.py runs/NAME --env-id my_module:MyEnv-v0
+
+The files that it replaces are kept in the run's `format1` folder. It is for runs of the
+scripts as they were released: a run of an edited copy belongs to that copy.
+"""
+
+import argparse
+import importlib.util
+import json
+import re
+import runpy
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+HERE = Path(__file__).resolve().parent
+RECIPES = HERE / "changes" if (HERE / "changes").is_dir() else HERE.parent / "docs/changes"
+CONVERTERS = {
+    "dqn_btc": "btc.py",
+    "dqn_cartpole": "cartpole.py",
+    "dqn_hollow_knight": "hollow_knight.py",
+    "maddpg_mpe": "maddpg.py",
+}
+TORCH_FILES = ["policy.pt", "checkpoint.pt"]  # in the order that they are replaced
+KEPT_FILES = [*TORCH_FILES, "config.json", "results.json", "metrics.csv"]
+
+
+def read(folder: Path) -> dict[str, Any]:
+    names = [name for name in TORCH_FILES if (folder / name).is_file()]
+    return {name: torch.load(folder / name, "cpu", weights_only=True) for name in names}
+
+
+def load_script(name: str, recipes: list[str]) -> Any:
+    """Today's script, with the recipes that hold whatever has left it."""
+    source = (HERE.parent / f"{name}.py").read_text("utf-8")
+    patched = runpy.run_path(str(HERE / "apply_recipe.py"))["patched"]
+    for recipe in recipes:
+        source = patched(source, (RECIPES / f"{recipe}.diff").read_text("utf-8"))
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, f"upgrading_{name}.py")
+        path.write_text(source, "utf-8", newline="\n")
+        spec: Any = importlib.util.spec_from_file_location(path.stem, path)
+        module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    return module
+
+
+def keep_originals(folder: Path) -> None:
+    draft = folder / "format1.partial"
+    draft.mkdir(exist_ok=True)
+    for name in KEPT_FILES:
+        if (folder / name).is_file():
+            shutil.copy2(folder / name, draft)
+    draft.rename(folder / "format1")
+
+
+def upgrade(folder: Path, env_id: str | None = None) -> str:
+    """Nothing is replaced until all is converted. After a stop, the same call goes on."""
+    old = read(folder)
+    if all(content["format_version"] > 1 for content in old.values()):
+        return "is up to date"
+    is_begun = (folder / "format1").exists()
+    if not is_begun and (folder / "script.py").exists():
+        raise ValueError("it holds a script.py, which would be replaced: move that away")
+    source = folder / "format1" if is_begun else folder
+    old = read(source)
+    first = next(iter(old.values()))
+    stored_id = first["settings"].get("env_id", "")
+    converter = runpy.run_path(str(HERE / "format1" / CONVERTERS[first["script"]]))
+    recipes = converter["recipes"](first["settings"]) if "recipes" in converter else []
+    script = load_script(first["script"], recipes)
+    allowed = ":" not in stored_id or stored_id == env_id
+    new = converter["upgrade"](old, script, folder, allowed)
+
+    if not is_begun:
+        keep_originals(folder)
+    (folder / "script.py").write_bytes(script.SOURCE)
+    if "policy.pt" in new:
+        text = json.dumps(new["policy.pt"]["settings"], ensure_ascii=False)
+        new["policy.pt"]["settings"] = json.loads(re.sub(script.FOLDERS, '"', text))
+        script.save_file(folder / "policy.pt", new["policy.pt"])
+    if checkpoint := new.get("checkpoint.pt"):
+        config = source / "config.json"
+        versions = json.loads(config.read_bytes())["versions"] if config.exists() else {}
+        settings = {"settings": checkpoint["settings"], "versions": versions}
+        script.save_file(folder / "config.json", settings)
+        rows = checkpoint.get("rows", old["checkpoint.pt"]["rows"])
+        checkpoint["rows"] = [{k: x for k, x in row.items() if x is not None} for row in rows]
+        checkpoint.setdefault("clock", old["checkpoint.pt"]["clock"])
+        script.save_file(folder / "checkpoint.pt", checkpoint)
+    return f"is upgraded: open it with {folder / 'script.py'}" if recipes else "is upgraded"
+
+
+def main(argv: list[str] | None = None) -> None:
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(None, argparse.SUPPRESS, __doc__, formatter_class=layout)
+    parser.add_argument("folders", type=Path, nargs="+", help="runs, or folders of them")
+    parser.add_argument("--env-id", help="allows a run's module:ID to be imported, if need be")
+    args = parser.parse_args(argv)
+    found = (path for top in args.folders for name in TORCH_FILES for path in top.rglob(name))
+    runs = sorted({x.parent for x in found if not x.parent.name.startswith("format1")})
+    if not runs:
+        parser.error("found no checkpoint.pt or policy.pt: name a run's folder")
+    failures = 0
+    for folder in runs:
+        try:
+            print(folder, upgrade(folder, args.env_id))
+        except Exception as error:  # one damaged run must not hold up the others
+            cause = " ".join(f"{type(error).__name__}: {error}".split())
+            print(f"error: cannot upgrade {folder}: {cause}", file=sys.stderr)
+            failures += 1
+    if failures:
+        raise SystemExit(2)
+
+
+if __name__ == "__main__":
+    main()
