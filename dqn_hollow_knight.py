@@ -13,30 +13,22 @@
 #     "tqdm>=4.66",
 # ]
 # ///
-"""Branching DQN that learns a Hollow Knight boss fight from the screen, on a CPU.
+"""Branching DQN that learns a Hollow Knight boss from the screen, on a CPU.
 
-    python dqn_hollow_knight.py --practice --capture-video   # a built-in fight; needs no game
-    python dqn_hollow_knight.py --calibrate --masks 9        # check what it reads from the game
-    python dqn_hollow_knight.py --masks 9                    # stand at a Hall of Gods statue first
+    python dqn_hollow_knight.py --practice     # a built-in fight; needs no game
+    python dqn_hollow_knight.py --record mine  # you fight, about 15 times
+    python dqn_hollow_knight.py --fights mine --hours 8
 
-The game needs the EnemyHPBar mod. To pause, click on another window. To stop, press Ctrl-C there
-or push the pointer into the top left corner of the screen.
-
-Papers: branching dueling heads (Tavakoli et al. 2018), random shifts (Kostrikov et al. 2021),
-prioritised replay (Schaul et al. 2016), orthogonal steps or Muon (Jordan et al. 2024).
-
-To change it, start at `ACTS` and `KEYS` (the controls), `Referee` (the reward), `QNetwork` (the
-model) or `td_target` (the rule).
+Papers: branching heads (Tavakoli 2018), demonstrations (Hester 2018), shifts
+(Kostrikov 2021), prioritised replay (Schaul 2016), Muon (Jordan 2024).
+To change it, start at `ACTS`, `Referee.reward`, `QNetwork` or `td_target`.
 """
-
-from __future__ import annotations
 
 import argparse
 import copy
 import csv
 import ctypes
-import gc
-import itertools
+import hashlib
 import json
 import math
 import os
@@ -44,1882 +36,1284 @@ import random
 import re
 import shlex
 import signal
-import string
 import sys
-import threading
 import time
 from argparse import Namespace
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
-from dataclasses import dataclass
+from collections import deque, namedtuple
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from datetime import datetime
-from functools import cache, partial, reduce
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, NoReturn, Protocol
+from typing import Any
 
-import filelock
 import mss
 import numpy as np
 import torch
 import torch.nn.functional as F
+from filelock import FileLock, Timeout
+from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 from torch import Tensor, nn
 from tqdm import tqdm
+from tqdm.utils import ObjectWrapper
 
-__all__ = ["Hud", "QNetwork", "load_policy", "main", "observe", "read_hud"]
-
-# The settings that a resumed run may change.
-MAY_CHANGE = ["total_timesteps", "eval_episodes", "window_title", "keys", "masks", "hud_offset"]
-SMOKE = {"practice": True, "total_timesteps": 400, "learning_starts": 100, "eval_episodes": 2}
-SMOKE |= {"channels": 4, "buffer_size": 32, "batch_size": 8, "train_frequency": 4}
-
-# Each step, the agent picks one move and one act. Each of them lists the buttons that it presses.
+# In each step the agent picks a move and an act, which list their buttons.
 MOVES = ["", "left", "right"]
 ACTS = {"basic": ["", "attack", "jump", "long-jump", "jump attack", "long-jump attack"]}
 ACTS["full"] = [*ACTS["basic"], "up attack", "cast", "up cast", "down cast", "dash"]
 KEYS = {"left": "left", "right": "right", "up": "up", "down": "down"}
 KEYS |= {"jump": "z", "attack": "x", "dash": "c", "cast": "f"}
 
-STEP_SECONDS, PRESS_SECONDS = 0.165, 0.12  # an act lets go early, so that the next is a new press
-MAX_FIGHT_STEPS = 2000
-STACK, HEIGHT, WIDTH = 4, 43, 76  # what the agent sees: the last few frames, small but in colour
-SHIFT = 2  # the network is given a crop: the middle in play, and up to this far off it in updates
+STEP_SECONDS, PRESS_SECONDS, MAX_FIGHT_STEPS = 0.165, 0.12, 2000
+STACK, HEIGHT, WIDTH = 4, 43, 76  # the frames that the agent sees
+SHIFT = 2  # updates crop them up to this far off the middle
 CROP = HEIGHT - 2 * SHIFT, WIDTH - 2 * SHIFT
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    parser = Parser(description=__doc__)
-    count, share, pixels = number(int, 1), number(float, 0, 1), number(int, -14, 14)
+    parser = argparse.ArgumentParser(description=__doc__)
+    flag, count, share = parser.add_argument, number(int, 1), number(float, 0, 1)
+    flag("--practice", action="store_true", help="fight the built-in boss")
+    flag("--record", type=Path, metavar="DIR", help="store fights that you play")
+    flag("--fights", type=Path, nargs="+", default=[], help="recordings or runs")
+    flag("--actions", choices=list(ACTS), default="basic", help="full: spells, dash")
+    flag("--total-timesteps", type=count, help="200,000 (15 hours); practice: 60,000")
+    flag("--hours", type=number(float, 1e-6), help="a shorter budget, over all resumes")
+    flag("--eval-episodes", type=count, help="final fights: 10; practice: 100")
+    flag("--render", action="store_true", help="show the practice fights")
+    flag("--capture-video", action="store_true", help="write one to policy.gif")
 
-    flag = parser.add_argument_group("task").add_argument
-    flag("--practice", action="store_true", help="fight the built-in boss, as fast as possible")
-    flag("--actions", choices=list(ACTS), default="basic", help="full adds up-slash, spells, dash")
-    flag("--total-timesteps", type=count, help="60,000 in practice, otherwise 200,000: a night")
-    flag("--eval-episodes", type=count, help="final greedy fights: 100 in practice, otherwise 10")
-
-    flag = parser.add_argument_group("the game").add_argument
-    flag("--masks", type=number(int, 1, 11), default=9, help="the knight's full health")
-    usual = " ".join(f"{button}={key}" for button, key in KEYS.items())
-    flag("--keys", nargs="+", default=[], metavar="BUTTON=KEY", help=f"in place of {usual}")
+    flag("--masks", type=number(int, 1, 11), default=9, help="at full health")
+    flag("--keys", nargs="+", default=[], help="such as jump=space attack=j")
     flag("--window-title", default="Hollow Knight", help="the whole title")
-    flag("--hud-offset", nargs=2, type=pixels, default=[0, 0], metavar="PX", help="masks' x and y")
-    flag("--calibrate", nargs="?", const="", metavar="SCREENSHOT", help="write calibration.png")
+    flag("--hud-offset", nargs=2, type=number(int, -14, 14), default=[0, 0], help="x y")
+    flag("--calibrate", nargs="?", const="", metavar="PNG", help="show what is read")
 
-    flag = parser.add_argument_group("learning").add_argument
     flag("--channels", type=number(int, 2), default=32, help="width of the trunk")
     flag("--learning-rate", type=number(float, 1e-12), default=1.5e-3, help="at first")
-    flag("--buffer-size", type=count, default=100_000, help="steps in replay, 10 kB each")
-    flag("--batch-size", type=count, default=32, help="transitions in an update")
-    flag("--priority", type=share, default=0.7, help="how much more often a surprise is replayed")
+    flag("--buffer-size", type=count, default=100_000, help="steps, of 10 kB each")
+    flag("--batch-size", type=count, default=32, help="steps in an update")
     flag("--gamma", type=share, default=0.95, help="discount")
-    flag("--n-step", type=count, default=3, help="rewards in a target before it bootstraps")
-    flag("--reward-power", type=share, default=0.5, help="below 1, it evens out the rewards' sizes")
-    flag("--optimism", type=share, default=0.3, help="how much more good surprises count than bad")
-    flag("--mirror", type=share, default=0.5, help="share of a batch seen from the other side")
-    flag("--tau", type=share, default=0.02, help="how far the target network moves per update")
-    flag("--start-e", type=share, default=1.0, help="first exploration rate")
-    flag("--end-e", type=share, default=0.05, help="last exploration rate")
-    flag("--exploration-fraction", type=share, default=0.1, help="of the budget, to reach end-e")
-    flag("--noise", type=share, default=0.02, help="first spread of noise on the Q-values")
-    flag("--learning-starts", type=number(int, 0), default=1500, help="steps before any update")
+    flag("--n-step", type=count, default=3, help="rewards in a target")
+    flag("--mirror", type=share, default=0.5, help="share of a batch that is flipped")
+    flag("--tau", type=number(float, 1e-6, 1), default=0.02, help="the target's step")
+    flag("--end-e", type=share, default=0.05, help="last share of random choices")
+    flag("--learning-starts", type=number(int, 0), default=1500, help="after these steps")
     flag("--train-frequency", type=count, default=2, help="steps for each update")
-    parser.set_defaults(classic=False)  # no flag: see OLD_SETTINGS
-
-    flag = parser.add_run_flags()
-    flag("--render", action="store_true", help="show the practice fights at their true speed")
-    flag("--capture-video", action="store_true", help="write a practice fight to policy.gif")
-    return check_flags(parser.parse_run(argv, budgets), parser)
-
-
-# ---- Network -------------------------------------------------------------------------------------
-
-Action = tuple[int, ...]  # (move, act)
-Policy = Callable[[np.ndarray], Action]  # from (STACK, 3, HEIGHT, WIDTH) uint8, oldest frame first
+    return complete(parse_run(parser, argv, task=task_name))
 
 
 class QNetwork(nn.Module):
-    """Frames (batch, STACK, 3, *CROP) to one (batch, choices) tensor of values for each branch.
-
-    The frames are small integers from `foreground`, in which the scenery is 0.
-    Give your own network this name, by which `train` and `load_policy` both find it.
-    """
+    """Frames (batch, STACK, 3, *CROP) to (batch, choices) values for each branch."""
 
     def __init__(self, branches: list[int], channels: int) -> None:
         super().__init__()
-        # The second kernel is wide enough to hold two fighters, and so tells how they stand.
         self.shrink = nn.Sequential(
             nn.Conv2d(STACK + 2, channels // 2, 3, stride=3),
             nn.MaxPool2d((3, 1), ceil_mode=True),
-            nn.ReLU(),
+            nn.ReLU(),  # the next kernel is wide enough to hold both fighters
             nn.Conv2d(channels // 2, channels, (3, 9), stride=(1, 2), padding=(1, 4)),
         )
-        self.residual = nn.Sequential(
-            nn.ReLU(), nn.Conv2d(channels, channels, 3, padding="same", dilation=(1, 2))
-        )
-        # Each feature's strongest place makes a lesson hold all over the screen. A few features
-        # are kept for every place too, since walls and distant things also matter.
+        dilated = nn.Conv2d(channels, channels, 3, padding="same", dilation=(1, 2))
+        self.residual = nn.Sequential(nn.ReLU(), dilated)
+        # Most features count only where they are strongest, so a lesson holds anywhere.
         self.widths = [2 * channels, math.ceil(channels / 4)]
         self.features = nn.Sequential(nn.ReLU(), nn.Conv2d(channels, sum(self.widths), 1))
-        self.strongest = nn.Sequential(nn.AdaptiveMaxPool2d(1), nn.Flatten())
-        places, hidden = self.shrink(torch.zeros(1, STACK + 2, *CROP))[0, 0].numel(), 8 * channels
-        self.dense = nn.Sequential(
-            nn.Linear(self.widths[0] + self.widths[1] * places, hidden),
-            nn.LayerNorm(hidden),
-            nn.ReLU(),
-        )
+        places = self.shrink(torch.zeros(1, STACK + 2, *CROP))[0, 0].numel()
+        inputs, hidden = self.widths[0] + self.widths[1] * places, 8 * channels
+        self.dense = nn.Sequential(nn.Linear(inputs, hidden), nn.LayerNorm(hidden), nn.ReLU())
         self.value = nn.Linear(hidden, 1)
-        self.advantages = nn.ModuleList(nn.Linear(hidden, choices) for choices in branches)
+        self.advantages = nn.ModuleList(nn.Linear(hidden, n) for n in branches)
         for head in (self.value, *self.advantages):
-            nn.init.zeros_(head.weight)  # or the trunk's first lesson is to hush their noise
+            nn.init.zeros_(head.weight)  # or the trunk first learns to hush them
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, frames: Tensor) -> list[Tensor]:
-        # The earlier frames are there to show motion, and their green alone does that.
+        # The green of the earlier frames is enough to show motion.
         planes = [*frames[:, :-1, 1].unbind(1), *frames[:, -1].unbind(1)]
-        x = torch.stack(planes, dim=3).permute(0, 3, 1, 2)  # channels last, which a CPU prefers
-        x = self.shrink(x.float().div_(12))
-        anywhere, everywhere = self.features(x + self.residual(x)).split(self.widths, dim=1)
-        x = self.dense(torch.cat([self.strongest(anywhere), everywhere.flatten(1)], dim=1))
+        x = self.shrink(torch.stack(planes, dim=3).permute(0, 3, 1, 2).float().div_(12))
+        anywhere, local = self.features(x + self.residual(x)).split(self.widths, dim=1)
+        strongest = F.adaptive_max_pool2d(anywhere, 1)
+        x = self.dense(torch.cat([strongest.flatten(1), local.flatten(1)], dim=1))
         value, advantages = self.value(x), [head(x) for head in self.advantages]
         return [value + each - each.mean(dim=1, keepdim=True) for each in advantages]
 
 
-# ---- Learning ------------------------------------------------------------------------------------
+class Agent(nn.Module):
+    """Shows the network only how frames differ from the scenery."""
 
+    def __init__(self, controls: list[list[str]], channels: int) -> None:
+        super().__init__()
+        self.controls, self.branches = controls, [*map(len, controls)]
+        self.network = QNetwork(self.branches, channels).eval()
+        self.scenery = nn.Buffer(torch.zeros(3, HEIGHT, WIDTH, dtype=torch.uint8))
 
-@torch.no_grad()
-def td_target(batch: Batch, online: nn.Module, target: nn.Module) -> Tensor:
-    """The target network values the next action, and each branch of `online` picks its part.
+    def see(self, stacks: Any, shift: int = 0) -> Tensor:
+        scenery, crops = self.scenery.cpu().numpy() // 2, []
+        corners = SHIFT + np.random.randint(-shift, shift + 1, (len(stacks), 2))
+        for stack, (top, left) in zip(stacks, corners, strict=True):
+            foreground = (stack // 2 - scenery).view(np.int8)
+            crops.append(foreground[..., top : top + CROP[0], left : left + CROP[1]])
+        return torch.as_tensor(np.stack(crops), device=self.scenery.device)
 
-    That is double DQN. Unless told to be `double`, `update` gives the target network as both.
-    """
-    values = target(batch.next_obs)
-    opinions = values if online is target else online(batch.next_obs)
-    best = torch.stack([q.argmax(dim=1) for q in opinions], dim=1)
-    # discount is 0 after a win or a loss but not after a time limit, where the state lives on.
-    return batch.reward + batch.discount * action_value(values, best)
+    @torch.no_grad()
+    def act(self, obs: np.ndarray, epsilon: float = 0, noise: float = 0) -> tuple:
+        values = self.network(self.see([obs]))
+        best = [int((q + noise * torch.randn_like(q)).argmax()) for q in values]
+        explores = np.random.random(len(best)) < epsilon  # each branch on its own
+        return tuple(np.where(explores, np.random.randint(self.branches), best).tolist())
 
 
 def action_value(values: list[Tensor], action: Tensor) -> Tensor:
-    """The mean of what each branch says of its own part of the action: (batch,)."""
-    parts = [q.gather(1, action[:, [k]]) for k, q in enumerate(values)]
-    return torch.cat(parts, dim=1).mean(dim=1)
-
-
-def update(
-    batch: Batch,
-    online: nn.Module,
-    target: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    tau: float,
-    optimism: float = 0.0,
-    double: bool = False,
-) -> dict[str, Tensor]:
-    """One gradient step towards the TD target; then the target network follows."""
-    online.train()  # only here: BatchNorm and Dropout rest while it acts and gives targets
-    q = action_value(online(batch.obs), batch.action)
-    online.eval()
-    goal = td_target(batch, online if double else target, target)
-    # A target includes the next few actions, which an earlier and worse player chose. Trusting
-    # the better outcomes more keeps the agent from concluding that it had best stay away.
-    errors = goal - q.detach()
-    trust = 1 + optimism * errors.sign()
-    loss = (batch.weight * trust * F.smooth_l1_loss(q, goal, reduction="none")).mean()
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-    with torch.no_grad():
-        for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
-            follower.lerp_(leader, tau)
-        for statistic, latest in zip(target.buffers(), online.buffers(), strict=True):
-            statistic.copy_(latest)
-    return {"td_loss": loss.detach(), "q_values": q.detach().mean(), "errors": errors}
-
-
-# ---- Replay --------------------------------------------------------------------------------------
-
-
-class Batch(NamedTuple):
-    obs: Tensor
-    action: Tensor  # (batch, branches)
-    reward: Tensor  # the discounted sum of up to n rewards
-    next_obs: Tensor  # the observation after the last of them
-    discount: Tensor  # what the value of next_obs counts for
-    weight: Tensor = torch.ones(())  # in the loss: less for what is drawn more often
-
-
-class ReplayBuffer:
-    """A ring of whole fights. Each frame is stored once, and stacks are put together on demand."""
-
-    def __init__(self, size: int, n_step: int, gamma: float, reward_power: float = 1.0) -> None:
-        self.columns: dict[str, np.ndarray] = {
-            "frame": np.zeros((size, 3, HEIGHT, WIDTH), np.uint8),
-            "action": np.zeros((size, 2), np.int64),
-            "reward": np.zeros(size, np.float32),
-            "discount": np.zeros(size, np.float32),
-            "age": np.zeros(size, np.int64),  # steps since the fight began
-            "ahead": np.zeros(size, np.int64),  # steps to next_obs; 0 where no transition starts
-            "priority": np.ones(size),
-        }
-        self.size, self.n_step, self.gamma, self.added = size, n_step, gamma, 0
-        self.reward_power = reward_power
-        self.starts = self.drawn = np.zeros(0, np.int64)  # rows: all to draw from; the last batch
-        self.scenery: np.ndarray | None = None
-
-    def add(self, episode: Episode) -> None:
-        steps = len(episode.actions)
-        age = np.arange(steps + 1)
-        ahead = np.minimum(self.n_step, steps - age)
-        rewards = np.pad(episode.rewards, (0, self.n_step))
-        rewards = np.sign(rewards) * np.abs(rewards) ** self.reward_power
-        fields = {
-            "frame": np.stack(episode.frames),
-            "action": np.pad(episode.actions, ((0, 1), (0, 0))),
-            "reward": np.correlate(rewards, self.gamma ** np.arange(self.n_step)),
-            "discount": np.where(episode.terminated & (age + ahead == steps), 0, self.gamma**ahead),
-            "age": age,
-            "ahead": ahead,
-            "priority": np.ones(steps + 1),  # as if its error were large, so that it is soon drawn
-        }
-        rows = (self.added + age) % self.size
-        for name, values in fields.items():
-            self.columns[name][rows[-self.size :]] = values[-self.size :]
-        self.added += steps + 1
-        # The oldest rows have just lost the earlier frames of their stacks.
-        self.columns["ahead"][(self.added + np.arange(STACK - 1)) % self.size] = 0
-        self.starts = np.flatnonzero(self.columns["ahead"])
-
-    def stacks(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """Each stack is cropped at a random shift, so that no frame can be learnt by heart."""
-        # A fight's first frame stands in for those before it, as it does in `play`.
-        back = np.minimum(np.arange(STACK)[::-1], self.columns["age"][rows, None])
-        frames = foreground(self.columns["frame"][(rows[:, None] - back) % self.size], self.scenery)
-        crops = np.lib.stride_tricks.sliding_window_view(frames, CROP, axis=(3, 4))
-        top, left = rng.integers(2 * SHIFT + 1, size=(2, len(rows)))
-        return crops[np.arange(len(rows)), :, :, top, left]
-
-    def sample(
-        self, count: int, rng: np.random.Generator, device: torch.device, progress: float = 0.0
-    ) -> Batch:
-        """The weights undo half of the priorities' bias at first, and nearly all by the end."""
-        priorities = self.columns["priority"][self.starts]
-        rows = self.drawn = rng.choice(self.starts, count, p=priorities / priorities.sum())
-        weight = self.columns["priority"][rows].astype(np.float32) ** -((1 + progress) / 2)
-        next_rows = (rows + self.columns["ahead"][rows]) % self.size
-        obs, next_obs = self.stacks(rows, rng), self.stacks(next_rows, rng)
-        action, reward, discount = (self.columns[k][rows] for k in ("action", "reward", "discount"))
-        fields = obs, action, reward, next_obs, discount, weight / weight.mean()
-        return Batch(*(torch.from_numpy(values).to(device) for values in fields))
-
-    def prioritise(self, errors: Tensor, power: float) -> None:
-        """Without this, rare rewards drown among the steps in which nothing happened."""
-        self.columns["priority"][self.drawn] = (errors.abs().cpu().numpy() + 1e-4) ** power
-
-    def state_dict(self) -> dict[str, Any]:
-        filled = {name: torch.from_numpy(rows[: self.added]) for name, rows in self.columns.items()}
-        scenery = {} if self.scenery is None else {"scenery": torch.from_numpy(self.scenery)}
-        return {"added": self.added, **filled, **scenery}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.added, self.scenery = state["added"], read_scenery(state)
-        state = {"priority": torch.ones(())} | state  # an older run has none
-        for name, column in self.columns.items():
-            column[: self.added] = state[name].numpy()
-        self.starts = np.flatnonzero(self.columns["ahead"])
-
-
-# ---- Training ------------------------------------------------------------------------------------
-
-SETTLING = 0.4  # over this last share of the budget, the learning rate falls linearly
-LAST_RATE = 0.1  # to this share of its first value
-
-
-class Agent:
-    """Acts, and learns an update at a time, so that updates fit into the real game's waits."""
-
-    def __init__(
-        self, args: Namespace, branches: list[int], run: Run, controls: Sequence[list[str]] = ()
-    ) -> None:
-        self.args, self.branches, self.run, self.state = args, branches, run, run.state
-        self.online, self.target = run.parts["online"], run.parts["target"]
-        self.optimizer, self.replay = run.parts["adam"], run.parts["replay"]
-        self.rng = np.random.default_rng([args.seed, run.state.steps])
-        self.losses: dict[str, Any] = {"td_loss": None, "q_values": None}
-        self.update_seconds = deque([math.inf], maxlen=20)  # no wait is used until 20 are timed
-        self.device = pick_device(args.device)
-        self.images = [mirror_images(choices) for choices in controls if args.mirror]
-
-    def explore(self, obs: np.ndarray) -> Action:
-        args, state = self.args, self.state
-        exploring_steps = max(args.exploration_fraction * args.total_timesteps, 1)
-        epsilon_drop = (args.start_e - args.end_e) / exploring_steps
-        state.steps += 1
-        state.epsilon = max(state.epsilon - epsilon_drop, args.end_e)
-        # As a running mean of the online network, the target network is the steadier player.
-        player = self.online if args.classic else self.target
-        best = greedy(player, obs, self.replay.scenery, args.noise * (1 - state.progress))
-        explores = self.rng.random(len(best)) < state.epsilon  # each branch on its own
-        return tuple(np.where(explores, self.rng.integers(self.branches), best).tolist())
-
-    def owes_update(self) -> bool:
-        owed = (self.state.steps - self.args.learning_starts) // self.args.train_frequency
-        return self.state.updates < owed and len(self.replay.starts) > 0
-
-    def learn(self) -> None:
-        args, state, began = self.args, self.state, time.perf_counter()
-        # With max, a resume with a larger budget cannot raise the rate or the noise again.
-        state.progress = max(state.progress, state.steps / args.total_timesteps)
-        decay = min(max((1 - state.progress) / SETTLING, LAST_RATE), 1)
-        for group in self.optimizer.param_groups:
-            group["lr"] = args.learning_rate * decay
-        batch = self.replay.sample(args.batch_size, self.rng, self.device, state.progress)
-        mirror(batch, round(args.mirror * args.batch_size), self.images)
-        self.losses = update(
-            batch, self.online, self.target, self.optimizer, args.tau, args.optimism, args.classic
-        )
-        self.replay.prioritise(self.losses.pop("errors"), args.priority)
-        state.updates += 1
-        self.update_seconds.append(time.perf_counter() - began)
-
-    def idle(self, spare: float) -> None:
-        """Use a wait for an update only if a slow one would fit. The rest come after the fight."""
-        if self.run.interrupted:
-            raise BrokenFight("interrupted")
-        if spare > 1.5 * max(self.update_seconds) and self.owes_update():
-            self.learn()
-
-    def catch_up(self, seconds: float) -> None:
-        """What a slow computer still owes after this long, it makes up for if it ever can."""
-        deadline = time.perf_counter() + seconds
-        while self.owes_update() and time.perf_counter() < deadline and not self.run.interrupted:
-            self.learn()
-
-
-def train(args: Namespace, env: BossFight) -> tuple[Path, dict[str, Any]]:
-    seed_all(args.seed)
-    shape = env.branches, args.channels
-    online = network_class(vars(args))(*shape).to(pick_device(args.device)).eval()
-    target, best = copy.deepcopy(online), copy.deepcopy(online)
-    optimizer = Muon(online.parameters(), args.learning_rate, weight_decay=0.05)
-    replay = ReplayBuffer(args.buffer_size, args.n_step, args.gamma, args.reward_power)
-    parts = {"online": online, "target": target, "best": best, "adam": optimizer, "replay": replay}
-    state = Namespace(steps=0, updates=0, epsilon=args.start_e, best_return=None)
-    state.progress = 0.0  # the share of the budget that is spent
-    run = Run(args, env.name, parts, state, partial(describe_policy, best, shape, replay))
-    agent = Agent(args, env.branches, run, getattr(env, "controls", ()))
-
-    # Any other environment, such as an Atari game, has no waits and stands still for updates.
-    waits = env.serving(run.folder, agent.idle) if isinstance(env, BossFight) else nullcontext()
-    with run.training(args.total_timesteps, state.steps), waits as longest_pause:
-        while state.steps < args.total_timesteps and run.goes_on():
-            # Act, for a whole fight.
-            limit = min(MAX_FIGHT_STEPS, args.total_timesteps - state.steps)
-            episode = play(env, agent.explore, limit)
-
-            # Remember it, unless it was disturbed.
-            if episode is None:
-                continue
-            replay.add(episode)
-            if state.updates == 0 and not args.classic:  # after that, the network relies on it
-                replay.scenery = find_scenery(replay)
-
-            # Learn whatever the game's waits had no room for.
-            agent.catch_up(longest_pause or math.inf)
-
-            # Check. Keep the target network as it was at its best.
-            outcome: dict[str, Any] = {"episodic_return": sum(episode.rewards), "won": episode.won}
-            if run.rows and limit < MAX_FIGHT_STEPS and not episode.terminated:
-                outcome = dict.fromkeys(outcome)  # the budget cut it short, so it has none
-            rest = {"episodic_length": len(episode.actions), "epsilon": state.epsilon}
-            run.log(state.steps, outcome | agent.losses | rest)
-            returns = [row["episodic_return"] for row in run.rows]
-            score = float(np.mean([each for each in returns if each is not None][-30:]))
-            if len(run.rows) <= 30 or score >= state.best_return:
-                state.best_return = score
-                best.load_state_dict(target.state_dict())
-
-    if state.updates == 0:
-        raise UsageError("every fight was dropped, so nothing was learnt: raise --total-timesteps")
-    totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
-    return run.folder, {"best_training_return": state.best_return, **totals}
-
-
-# ---- The task ------------------------------------------------------------------------------------
-
-
-def budgets(args: Namespace) -> dict[str, int]:
-    if args.practice:
-        return {"total_timesteps": 60_000, "eval_episodes": 100}
-    return {"total_timesteps": 200_000, "eval_episodes": 10}
-
-
-def find_scenery(replay: ReplayBuffer) -> np.ndarray:
-    """The median of a few hundred frames has no fighter in it."""
-    frames = replay.columns["frame"][: replay.added]
-    return np.median(frames[:: len(frames) // 300 + 1], axis=0).astype(np.uint8)
-
-
-def foreground(frames: np.ndarray, scenery: np.ndarray | None) -> np.ndarray:
-    """How frames differ from the scenery, halved to fit int8. Only what moves is left to learn."""
-    return frames if scenery is None else (frames // 2 - scenery // 2).astype(np.int8)
+    """The mean of what each branch says of its own part of the action."""
+    return torch.cat([q.gather(1, action[:, [k]]) for k, q in enumerate(values)], 1).mean(1)
 
 
 @torch.no_grad()
-def greedy(
-    network: nn.Module, obs: np.ndarray, scenery: np.ndarray | None = None, noise: float = 0.0
-) -> Action:
-    device = next(network.parameters()).device
-    middle = foreground(obs, scenery)[None, ..., SHIFT : HEIGHT - SHIFT, SHIFT : WIDTH - SHIFT]
-    values = network(torch.tensor(middle, device=device))
-    return tuple(int((q + noise * torch.randn_like(q)).argmax()) for q in values)
+def td_target(batch: Namespace, online: nn.Module, target: nn.Module) -> Tensor:
+    values = target(batch.next_obs)
+    best = torch.stack([q.argmax(dim=1) for q in values], dim=1)
+    return batch.reward + batch.discount * action_value(values, best)
 
 
-def mirror_images(choices: list[str]) -> list[int] | None:
-    """Which choice each becomes when left and right swap; None if one has no such twin."""
-    swap = {"left": "right", "right": "left"}
-    swapped = (re.sub("left|right", lambda side: swap[side[0]], choice) for choice in choices)
-    buttons, twins = ([set(each.split()) for each in names] for names in (choices, swapped))
-    if all(twin in buttons for twin in twins):
-        return list(map(buttons.index, twins))
-    print(f"Nothing is mirrored, since one of {choices} has no twin on the other side.")
-    return None
-
-
-def mirror(batch: Batch, count: int, images: list[list[int] | None]) -> None:
-    """Swap left and right in the first transitions: what is learnt on one side holds on both."""
-    if not images or None in images:
-        return
-    for frames in (batch.obs, batch.next_obs):
-        frames[:count] = frames[:count].flip(-1)
-    for branch, image in enumerate(map(batch.action.new_tensor, images)):
-        batch.action[:count, branch] = image[batch.action[:count, branch]]
-
-
-class Referee:
-    """Turns one fight's HUD readings into rewards and an outcome. No single frame is believed."""
-
-    BOSS_REWARD, MASK_REWARD, END_REWARD = 25.0, 2.0, 1.0  # for the whole bar; for each mask
-    WORST_BLOW = 2  # masks
-
-    def __init__(self, masks: int) -> None:
-        self.masks, self.boss, self.best_hit, self.quiet_steps = masks, 1.0, 0.0, 0
-        self.won: bool | None = None
-        self.recent = deque([Hud(masks, None)] * 12, maxlen=12)  # two seconds
-
-    def could_be(self, masks: int) -> bool:
-        """A reading of 0 is left to `judge`, since it may only mean that the HUD is hidden."""
-        return masks > 0 and self.masks - self.WORST_BLOW <= masks <= self.masks
-
-    def judge(self, hud: Hud) -> float:
-        self.recent.append(hud)
-        counts, bars = zip(*list(self.recent)[-3:], strict=True)
-        # Health only falls, only as far as two readings agree, and never most of it at once.
-        masks = max(counts[-2:]) if self.could_be(max(counts[-2:])) else self.masks
-        likely = [bar for bar in bars if bar is not None and bar > self.boss - 0.5]
-        boss = min(self.boss, max(likely[-2:])) if len(likely) > 1 else self.boss
-
-        # A HUD that vanishes may be a flash or a menu. It is an ending only if one was near.
-        boss_gone = not any(bars) and self.boss < min(max(3 * self.best_hit, 0.1), 0.25)
-        knight_gone = not any(counts) and self.masks <= self.WORST_BLOW
-        bonus = 0.0
-        if knight_gone and not boss_gone:
-            self.won, masks, bonus = False, 0, -self.END_REWARD
-        elif boss_gone and all(counts):
-            self.won, boss, bonus = True, 0.0, self.END_REWARD
-        elif not any(self.could_be(n) and (bar or self.boss == 1) for n, bar in self.recent):
-            raise BrokenFight("the masks or the boss bar were hidden or misread for 2 s")
-
-        dealt, taken = self.boss - boss, self.masks - masks
-        self.masks, self.boss, self.best_hit = masks, boss, max(self.best_hit, dealt)
-        self.quiet_steps = 0 if dealt or taken else self.quiet_steps + 1
-        if self.quiet_steps * STEP_SECONDS > 60:  # an ending was missed, and this is the hall
-            raise BrokenFight("nobody was hit for a minute")
-        return self.BOSS_REWARD * dealt - self.MASK_REWARD * taken + bonus
-
-
-class BossFight:
-    """A `Game` as an environment: it starts each fight, presses the buttons and keeps score."""
-
-    reward_delay = 1  # steps: the referee waits for a second reading, so credit the step before
-
-    def __init__(self, game: Game, args: Namespace) -> None:
-        self.game, self.acts = game, ACTS[args.actions]
-        self.name = "practice" if args.practice else "hollow-knight"
-        self.controls, self.branches = [MOVES, self.acts], [len(MOVES), len(self.acts)]
-        self.total_masks, self.offset = args.masks, args.hud_offset
-        self.longest_pause = math.inf if args.practice else 15.0  # seconds of updates after a fight
-        self.folder = Path()
-        self.idle: Idle = lambda spare: None
-        self.frame = np.zeros((720, 1280, 3), np.uint8)
-        self.referee, self.fights, self.jump_steps = Referee(args.masks), 0, 0
-        self.unfinished = 0  # fights in a row that were not followed to a win or a loss
-        self.bar_seen = args.practice  # there, it is a poor policy that hides the bar, not a mod
-
-    @contextmanager
-    def serving(self, folder: Path, idle: Idle = lambda spare: None) -> Iterator[float]:
-        """For a while, offer its waits to `idle`, and leave a failure's last frame in `folder`."""
-        before = self.folder, self.idle
-        self.folder, self.idle = folder, idle
-        try:
-            yield self.longest_pause
-        finally:
-            self.folder, self.idle = before
-
-    def look(self) -> np.ndarray:
-        self.frame = self.game.grab()
-        if self.frame.dtype != np.uint8:
-            raise UsageError(f"the game gave a frame of {self.frame.dtype}: make it give uint8")
-        return self.frame
-
-    def reset(self) -> np.ndarray:
-        self.game.hold(set())
-        if self.fights >= 5 and not self.bar_seen:
-            self.fail("no boss bar in 5 fights: install the EnemyHPBar mod, or run --calibrate")
-        if self.unfinished >= 5:
-            self.fail("5 fights in a row were dropped (run --calibrate) or cut at MAX_FIGHT_STEPS")
-        self.wait_for_focus()
-        # Once a fight has started the set-up is right, so bad luck need not end the night.
-        for _ in range(2 if self.fights else 0):
-            try:
-                return self.start_fight()
-            except UsageError as error:
-                tqdm.write(f"Trying again: {str(error).splitlines()[0]}")
-        return self.start_fight()
-
-    def start_fight(self) -> np.ndarray:
-        def on_first_line(frame: np.ndarray) -> bool:
-            return read_menu(frame) == 0
-
-        def healthy(frame: np.ndarray) -> bool:
-            return read_hud(frame, self.total_masks, self.offset).masks == self.total_masks
-
-        # If a fight is still going on, the knight stands there until it is lost.
-        # Up gets the knight off the floor, opens the menu, and then moves to its first line.
-        self.expect(on_first_line, 180, "the difficulty menu: stand at a statue; see --keys", "up")
-        self.expect(shows_loading, 20, "a white loading screen: check jump in --keys", "jump")
-        self.expect(lambda frame: not shows_loading(frame), 60, "loading to end: check the game")
-        self.game.wait(2.25, self.idle)  # until the knight can move
-        self.expect(healthy, 2, f"{self.total_masks} full masks: check --masks with --calibrate")
-        seen = read_masks(self.frame, len(MASK_X), *self.offset)
-        if seen > self.total_masks and not self.fights:  # or the first wounds would cost nothing
-            self.fail(f"the knight has {seen} masks: give --masks {seen}")
-        self.referee, self.jump_steps = Referee(self.total_masks), 0
-        self.fights, self.unfinished = self.fights + 1, self.unfinished + 1
-        return observe(self.frame)
-
-    def expect(
-        self, shows: Callable[[np.ndarray], bool], seconds: float, what: str, tap: str = ""
-    ) -> None:
-        """Wait until two frames in a row show something, tapping a button once a second."""
-        streak = 0
-        for look in range(round(seconds / 0.09)):
-            streak = streak + 1 if shows(self.look()) else 0
-            if streak == 2:
-                return
-            # Never tap at what is already there: in the menu, Up would change the difficulty.
-            due = look % 11 == 2  # once a second, starting after the first two looks
-            self.game.hold({tap} if tap and due and not streak else set())
-            self.game.wait(0.09, self.idle)
-            self.game.hold(set())
-        self.fail(f"waited {seconds} s for {what}")
-
-    def wait_for_focus(self) -> np.ndarray:
-        for look in range(4 * 3600):
-            with suppress(BrokenFight):
-                return self.look()
-            if look == 0:
-                tqdm.write("Paused: click on the game's window.")
-                self.unfinished = 0
-            self.game.wait(0.25, self.idle)
-        self.fail("waited an hour for the game to have the focus: click on its window")
-
-    def fail(self, message: str) -> NoReturn:
-        path = self.folder / "last_frame.png"
-        Image.fromarray(self.frame).save(path)
-        raise UsageError(f"{message}\nWhat it last saw of the game is in {path}")
-
-    def step(self, action: Action) -> tuple[np.ndarray, float, bool]:
-        """Play one step: the next frame, the reward, and whether the fight is over."""
-        kept, tapped = set(MOVES[action[0]].split()), set(self.acts[action[1]].split())
-        if "long-jump" in tapped and not self.jump_steps:
-            self.jump_steps = 3  # the key stays down into the third step
-        if self.jump_steps:
-            self.jump_steps -= 1
-            (kept if self.jump_steps else tapped).add("jump")
-        self.game.hold(kept | (tapped - {"long-jump"}))
-        self.game.wait(PRESS_SECONDS, self.idle)
-        self.game.hold(kept)
-        self.game.wait(STEP_SECONDS - PRESS_SECONDS, self.idle)
-        reward = self.referee.judge(read_hud(self.look(), self.total_masks, self.offset))
-        self.bar_seen |= self.referee.boss < 1
-        if self.referee.won is not None:
-            self.unfinished = 0
-        return observe(self.frame), reward, self.referee.won is not None
-
-    def stop(self) -> bool:
-        """Let go of everything, and say whether the fight was won."""
-        self.game.hold(set())
-        return bool(self.referee.won)
-
-
-class Episode(NamedTuple):
-    frames: list[np.ndarray]  # one more than there are actions
-    actions: list[Action]
-    rewards: list[float]
-    terminated: bool
-    won: bool
-
-
-def play(env: BossFight, policy: Policy, limit: int = MAX_FIGHT_STEPS) -> Episode | None:
-    """One fight, or None if it was disturbed."""
-    actions: list[Action] = []
-    rewards, terminated = [], False
-    try:
-        frames = [env.reset()]
-        stack = deque(frames * STACK, maxlen=STACK)
-        while not terminated and len(actions) < limit:
-            actions.append(policy(np.stack(stack)))
-            frame, reward, terminated = env.step(actions[-1])
-            if not (math.isfinite(reward) and np.isfinite(frame).all()):
-                raise UsageError("the environment gave NaN or infinity: check what `step` returns")
-            stack.append(frame)
-            frames.append(frame)
-            rewards.append(0.0)
-            rewards[max(len(rewards) - 1 - env.reward_delay, 0)] += reward
-    except BrokenFight as reason:
-        env.stop()
-        tqdm.write(f"This fight is dropped: {reason}.")
-        return None
-    return Episode(frames, actions, rewards, terminated, won=env.stop())
-
-
-def evaluate(env: BossFight, policy: Policy, fights: int) -> dict[str, Any]:
-    """A dropped fight has no outcome, so it is counted apart, and another takes its place."""
-    scores: list[tuple[bool, float]] = []
-    counts = {"eval_episodes": fights, "dropped_fights": 0}
-    while len(scores) < fights:
-        if episode := play(env, policy):
-            scores.append((episode.won, sum(episode.rewards)))
-        else:
-            counts["dropped_fights"] += 1
-    win_rate, mean_return = np.mean(scores, axis=0).tolist()
-    return {"win_rate": win_rate, "eval_return": mean_return, **counts}
-
-
-# ==== Nothing below this line needs reading in order to change what is above it ===================
-
-SCRIPT = "dqn_hollow_knight"
-PACKAGES = ["torch", "numpy"]  # their versions go into config.json
-SAVE_EVERY = 300  # seconds; a checkpoint grows to a gigabyte
-# For a run that is older than a setting: the value that it had then.
-OLD_SETTINGS: dict[str, Any] = {"reward_power": 1.0, "optimism": 0.0, "mirror": 0.0, "noise": 0.0}
-OLD_SETTINGS |= {"priority": 0.0, "classic": True}  # RowNetwork, double targets, and `online` acts
-
-
-def check_flags(args: Namespace, parser: Parser) -> Namespace:
-    bind_keys(args.keys)
-    if args.total_timesteps < args.learning_starts + args.train_frequency:
-        parser.error("the budget ends before learning starts: raise --total-timesteps")
-    if args.buffer_size < max(args.batch_size, 2 * STACK):
-        parser.error(f"--buffer-size must be at least --batch-size, and at least {2 * STACK}")
-    if args.start_e < args.end_e:
-        parser.error(f"exploration only falls: --start-e must be at least --end-e ({args.end_e})")
-    if args.tau == 0 and not args.classic:
-        parser.error("the target network is the one that plays: --tau must be above 0")
-    if args.evaluate and args.actions != parser.get_default("actions"):
-        parser.error("a policy keeps the actions that it was trained with: leave out --actions")
-    if (args.render or args.capture_video) and not args.practice:
-        parser.error("--render and --capture-video show the built-in fight: add --practice")
-    return args
+def update(batch: Namespace, online: Any, target: Any, optimizer: Any, tau: float) -> dict:
+    """One gradient step towards the TD target; then the target network follows."""
+    values = online.train()(batch.obs)  # BatchNorm and Dropout work only here
+    q, goal = action_value(values, batch.action), td_target(batch, online.eval(), target)
+    # A target includes actions of an earlier, worse player, so good news counts for more.
+    errors = goal - q.detach()
+    weight = batch.weight * (1 + 0.3 * errors.sign())
+    loss = td_loss = (weight * F.smooth_l1_loss(q, goal, reduction="none")).mean()
+    if (recorded := batch.recorded).any():  # the player's choice should lead by some tenths
+        for branch, choice in zip(values, batch.action[recorded].T, strict=True):
+            loss = loss + 0.05 * F.cross_entropy(branch[recorded] / 0.1, choice)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    latest = online.state_dict()
+    for name, old in target.state_dict().items():
+        old.copy_(old.lerp(latest[name], tau) if old.is_floating_point() else latest[name])
+    return {"td_loss": td_loss.detach(), "q_values": q.detach(), "errors": errors}
 
 
 class Muon(torch.optim.AdamW):
-    """AdamW, except that a convolution's step gives every direction of its momentum one size.
-
-    A small figure is a faint direction in the gradient, which Adam would take long to follow.
-    """
-
-    def __init__(self, weights: Iterator[nn.Parameter], lr: float, weight_decay: float) -> None:
-        super().__init__(
-            [{"params": weights, "muon": True}], lr, weight_decay=weight_decay, fused=True
-        )
+    """Steps a convolution equally far in every direction, to find small figures soon."""
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        for weight in group["params"] if "muon" in group else []:  # an older run's group lacks it
-            if weight.ndim == 4 and weight.grad is not None:
-                state = self.state[weight]
-                if not state:
-                    state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
-                rows = state["momentum"].lerp_(weight.grad, 0.1).flatten(1)
-                change = 0.6 * max(rows.shape) ** 0.5 * orthogonal(rows).view(weight.shape)
-                weight.sub_(change + group["weight_decay"] * weight, alpha=group["lr"])
-                weight.grad = None  # so that AdamW leaves it alone
+        for weight in (x for x in group["params"] if x.ndim == 4 and x.grad is not None):
+            fresh = {"step": torch.zeros(()), "momentum": torch.zeros_like(weight)}
+            x = self.state.setdefault(weight, fresh)["momentum"].lerp_(weight.grad, 0.1)
+            x = x.flatten(1) / (x.norm() + 1e-12)
+            for _ in range(5):  # Newton-Schulz: each singular value comes close to 1
+                square = x @ x.T
+                x = 3.4445 * x + (2.0315 * square @ square - 4.775 * square) @ x
+            change = 0.6 * max(x.shape) ** 0.5 * x.view(weight.shape)
+            weight.sub_(change + group["weight_decay"] * weight, alpha=group["lr"])
+            weight.grad = None  # so that AdamW moves only the other weights
         super().step()
 
 
-def orthogonal(x: Tensor) -> Tensor:
-    """Nearly the matrix with all its singular values set to 1, by Newton-Schulz steps."""
-    x = x / (x.norm() + 1e-12)
-    for _ in range(5):
-        square = x @ x.T
-        x = x.addmm(square.addmm(square, square, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x
+Fight = namedtuple("Fight", "frames buttons rewards terminated won recorded task")
+Step = namedtuple("Step", "obs next_obs action mirrored reward discount recorded")
 
 
-class RowNetwork(nn.Module):
-    """The network of older runs, which cuts the picture down to one row."""
+class ReplayBuffer:
+    """The latest steps, and all that a person played. Stacks share their frames."""
 
-    def __init__(self, branches: list[int], channels: int) -> None:
-        super().__init__()
-        self.shrink = nn.Sequential(
-            nn.Conv2d(STACK * 3, channels // 2, 3, stride=3),
-            nn.MaxPool2d((3, 1), ceil_mode=True),
-            nn.ReLU(),
-            nn.Conv2d(channels // 2, channels, (math.ceil(CROP[0] // 3 / 3), 9), padding=(0, 4)),
-        )
-        self.residual = nn.Sequential(
-            nn.ReLU(),
-            nn.Conv2d(channels, channels, (1, 3), padding="same"),
-            nn.ReLU(),
-            nn.Conv2d(channels, channels, (1, 3), padding="same", dilation=(1, 5)),
-        )
-        self.dense = nn.Sequential(
-            nn.ReLU(),
-            nn.Conv2d(channels, 4 * channels, 1),
-            nn.AdaptiveMaxPool2d(1),
-            nn.Flatten(),
-            nn.Linear(4 * channels, 8 * channels),
-            nn.LayerNorm(8 * channels),
-            nn.ReLU(),
-        )
-        self.value = nn.Linear(8 * channels, 1)
-        self.advantages = nn.ModuleList(nn.Linear(8 * channels, choices) for choices in branches)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    def __init__(self, args: Namespace, controls: list[list[str]]) -> None:
+        self.args, self.controls, self.worth = args, controls, 0.0  # in updates
+        self.steps, self.lessons = list[Step](), list[Step]()
+        self.priorities, self.drawn = np.zeros(0), np.zeros(0, int)
 
-    def forward(self, frames: Tensor) -> list[Tensor]:
-        x = frames.flatten(1, 2).contiguous(memory_format=torch.channels_last)
-        x = self.shrink(x.float().sub_(64).div_(32))
-        x = self.dense(x + self.residual(x))
-        value, advantages = self.value(x), [head(x) for head in self.advantages]
-        return [value + each - each.mean(dim=1, keepdim=True) for each in advantages]
+    def nearest(self, buttons: str) -> list[int]:
+        """In each branch, the choice with the most of these buttons, and no others."""
+        action = []
+        for choices in self.controls:
+            fits = [x for x in choices if set(x.split()) <= set(buttons.split())]
+            action.append(choices.index(max(fits, key=len)))
+        return action
 
+    def add(self, fight: Fight) -> None:
+        args, length, swap = self.args, len(fight.rewards), {"left": "right", "right": "left"}
+        frames = fight.frames[np.arange(1 - STACK, length + 1).clip(0)]
+        rewards = np.sign(fight.rewards) * np.abs(fight.rewards) ** 0.5  # evened out
+        for now, buttons in enumerate(fight.buttons):
+            then = min(now + args.n_step, length)
+            stacks = frames[now : now + STACK], frames[then : then + STACK]
+            twin = re.sub("left|right", lambda side: swap[side[0]], buttons)
+            reward = rewards[now:then] @ args.gamma ** np.arange(then - now)
+            discount = 0 if fight.terminated and then == length else args.gamma ** (then - now)
+            actions = self.nearest(buttons), self.nearest(twin)
+            step = Step(*stacks, *actions, np.float32(reward), np.float32(discount), fight.recorded)
+            (self.lessons if fight.recorded else self.steps).append(step)
+        fresh = np.ones(len(self.steps) - len(self.priorities))  # drawn soon
+        self.priorities = np.append(self.priorities, fresh)[-args.buffer_size :]
+        del self.steps[: -args.buffer_size]
+        self.worth += length / (1 if fight.recorded else args.train_frequency)
 
-def network_class(settings: dict[str, Any]) -> Callable[..., nn.Module]:
-    return RowNetwork if (OLD_SETTINGS | settings)["classic"] else QNetwork
+    def sample(self, agent: Agent, progress: float) -> Namespace:
+        """A third is recorded. The weights undo half the priorities' bias, later all."""
+        weight = np.ones(size := self.args.batch_size, np.float32)
+        if self.steps:
+            count = size - size // 3 if self.lessons else size
+            odds = self.priorities / self.priorities.sum()
+            self.drawn = np.random.choice(len(odds), count, p=odds)
+            weight[:count] = odds[self.drawn] ** -((1 + progress) / 2)
+            weight[:count] /= weight[:count].mean()
+        steps = [self.steps[row] for row in self.drawn]
+        steps += random.choices(self.lessons, k=size - len(steps))
+        obs, next_obs, *rest = zip(*steps, strict=True)
+        batch = Namespace(obs=agent.see(obs, SHIFT), next_obs=agent.see(next_obs, SHIFT))
+        for name, field in zip([*Step._fields[2:], "weight"], [*rest, weight], strict=True):
+            setattr(batch, name, torch.as_tensor(np.array(field), device=batch.obs.device))
+        flip = torch.rand(size) < self.args.mirror  # a lesson holds on both sides
+        for frames in batch.obs, batch.next_obs:
+            frames[flip] = frames[flip].flip(-1)
+        batch.action[flip] = batch.mirrored[flip]
+        return batch
 
-
-def read_scenery(saved: dict[str, Any]) -> np.ndarray | None:
-    return saved["scenery"].numpy() if "scenery" in saved else None
-
-
-def describe_policy(
-    network: nn.Module, shape: tuple[list[int], int], replay: ReplayBuffer | None = None
-) -> dict[str, Any]:
-    scenery = {k: v for k, v in replay.state_dict().items() if k == "scenery"} if replay else {}
-    return {"shape": shape, "q": network.state_dict(), **scenery}
-
-
-def load_policy(run_dir: str | Path) -> Policy:
-    """The best policy of a run, as a function from a stack of frames to (move, act)."""
-    path = Path(run_dir, "policy.pt")
-    saved = load_file(path)
-    with restoring(path):
-        network = network_class(saved["settings"])(*saved["shape"]).eval()
-        network.load_state_dict(saved["q"])
-    return partial(greedy, network, scenery=read_scenery(saved))
+    def prioritise(self, errors: Tensor) -> None:
+        sizes = errors[: len(self.drawn)].abs().cpu().numpy()
+        self.priorities[self.drawn] = (sizes + 1e-4) ** 0.7
 
 
-# ---- Reading the screen --------------------------------------------------------------------------
-# Positions are in the pixels of a 1280x720 client area, and are scaled to the frame's true size.
+def train(args: Namespace, env: Any) -> dict[str, Any]:
+    # The target network, a running mean of the online one, is the steadier player.
+    player = Agent(env.controls, args.channels).to(args.device.replace("auto", "cpu"))
+    online, best = copy.deepcopy(player.network), Policy(env.controls, args.channels)
+    optimizer = Muon(online.parameters(), args.learning_rate, weight_decay=0.05, fused=True)
+    replay, losses = ReplayBuffer(args, env.controls), dict[str, Tensor]()
+    state = Namespace(steps=0, updates=0, progress=0.0, epsilon=1.0, best_return=0.0)
+    state.learnt = args.learning_starts / args.train_frequency  # of `replay.worth`
+    parts = {"online": online, "player": player, "policy": best}
+    about = {"shape": (env.controls, args.channels)}
+    run = Run(args, state, parts | {type(optimizer).__name__: optimizer}, about)
+    for path in gather_fights(args):
+        replay.add(load_fight(path, args))
+    if state.updates:  # some files may have been deleted
+        state.learnt = min(state.learnt, replay.worth)
+    elif args.fights:  # they take the place of random play
+        state.learnt, state.epsilon = 0, args.end_e
+        print(f"Making {replay.worth:,.0f} updates before the first fight.")
 
-MASK_X, MASK_Y = 190.5 + 38.85 * np.arange(11), 69  # the middle of each mask's forehead
-BAR_X, BAR_Y = np.arange(320, 960), 693
-STOCK_RED = np.linspace((96, 0, 5), (54, 12, 28), len(BAR_X))  # the stock bar, from left to right
+    with run.training(args.total_timesteps):
+        while state.learnt < replay.worth or budget_spent(run) < 1 or not run.rows:
+            run.tick()
+            # Act, and remember. Every fifth fight is greedy, to show what was learnt.
+            explores = len(run.rows) % 5 < 4
+            epsilon, noise = explores * state.epsilon, explores * 0.02 * (1 - state.progress)
+            policy = partial(player.act, epsilon=epsilon, noise=noise)
+            limit = min(MAX_FIGHT_STEPS, args.total_timesteps - state.steps)
+            if state.learnt >= replay.worth and (fight := play(env, policy, limit)):
+                save_fight(args.folder / "fights", fight)
+                replay.add(fight)
+                state.steps += len(fight.rewards)
+                run.log(describe(fight, run) | losses | {"epsilon": epsilon})
 
+            # A resume with a larger budget does not turn the schedules back.
+            state.progress = max(state.progress, min(budget_spent(run), 1))
+            state.epsilon = max(min(state.epsilon, 1 - state.progress / 0.1), args.end_e)
+            decay = min(max((1 - state.progress) / 0.4, 0.1), 1)
+            optimizer.param_groups[0]["lr"] = args.learning_rate * decay
 
-class Hud(NamedTuple):
-    masks: int
-    boss: float | None  # the share of its health that is left; None when there is no bar
+            # Learn, while the knight lies in the hall.
+            while state.learnt < replay.worth:
+                run.tick()
+                if state.updates == 0:  # a median frame has no fighter in it
+                    seen = [x.obs[-1] for x in random.choices(replay.lessons + replay.steps, k=300)]
+                    player.scenery[:] = torch.tensor(np.median(seen, axis=0))
+                batch = replay.sample(player, state.progress)
+                losses = update(batch, online, player.network, optimizer, args.tau)
+                replay.prioritise(losses.pop("errors"))
+                state.updates, state.learnt = state.updates + 1, state.learnt + 1
 
+            # Check. Keep the player as it was after its best 30 fights.
+            returns = [row["episodic_return"] for row in run.rows if "won" in row][-30:]
+            if (score := np.mean(returns or 0)) >= state.best_return or len(run.rows) <= 30:
+                best.load_state_dict(player.state_dict())
+                state.best_return = score
 
-def sample_pixels(frame: np.ndarray, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
-    """The colours on a grid of positions: (len(ys), len(xs), 3)."""
-    rows = ((ys + 0.5) * frame.shape[0] / 720).astype(int)
-    columns = ((xs + 0.5) * frame.shape[1] / 1280).astype(int)
-    return frame[rows].take(columns, axis=1).astype(np.float32)
-
-
-def read_hud(frame: np.ndarray, total_masks: int, offset: tuple[int, int] = (0, 0)) -> Hud:
-    """Both fighters' health, from an RGB picture of the game's client area.
-
-    The offset moves the masks only: the bar is the mod's own, and is always in the same place.
-    """
-    return Hud(read_masks(frame, total_masks, *offset), read_bar(frame))
-
-
-def read_masks(frame: np.ndarray, total: int, dx: int, dy: int) -> int:
-    spread, xs = np.arange(-3, 4), MASK_X[:total, None] + dx
-    foreheads = sample_pixels(frame, (xs + spread).ravel(), MASK_Y + spread + dy)
-    colour = foreheads.reshape(len(spread), total, len(spread), 3).mean(axis=(0, 2))
-    # A mask is bright and has little hue, which tells it from sunlit scenery.
-    paleness = colour.min(axis=1) - np.ptp(colour, axis=1)
-    # Its eyes are much darker, which tells it from pale scenery, and from an empty one in a flash.
-    eyes = sample_pixels(frame, (xs + np.arange(-12, 13)).ravel(), np.array([78 + dy]))
-    black = eyes.reshape(total, -1).min(axis=1)
-    full = paleness > np.maximum(100, black + 0.28 * (255 - black))
-    return int(full.cumprod().sum())  # masks empty from the right, so a stray glint is not one
-
-
-def read_bar(frame: np.ndarray) -> float | None:
-    rows = sample_pixels(frame, BAR_X, BAR_Y + np.array([0, -10, -3, 2])).transpose(0, 2, 1).copy()
-    line, above, brightest = rows[0], rows[1], rows[0].max(axis=0)  # a row is (3, columns)
-    # The stock skin is red, then scenery at half of its brightness. A red floor is red above too.
-    red, red_above = (np.abs(each - STOCK_RED.T).max(axis=0) < 11 for each in (line, above))
-    filled = filled_columns(red, ~red & (brightest < 140))
-    if filled and red_above[:filled].mean() < 0.5:
-        return filled / len(BAR_X)
-    # The other is black, then a white box up to its end. A dark floor, or a speck on one, is not.
-    white = rows.min(axis=1) > 200
-    filled = filled_columns(brightest < 30, white[0])
-    box = (white[2] & white[3] & ~white[1])[filled:-4]
-    return filled / len(BAR_X) if filled and box.sum() > 0.9 * len(box) else None
-
-
-def filled_columns(full: np.ndarray, empty: np.ndarray) -> int:
-    """Where a line turns from full to empty; 0 if it does not look like such a line."""
-    edge = int(np.cumsum(full.astype(int) - empty).argmax()) + 1
-    fits_left, fits_right = full[:edge].sum(), (full | empty)[edge:].sum()
-    is_bar = fits_left >= max(2, edge / 2) and fits_left + fits_right >= 0.95 * len(full)
-    return edge if is_bar else 0
+    totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
+    return {"best_training_return": state.best_return, **totals}
 
 
-def observe(frame: np.ndarray) -> np.ndarray:
-    """An RGB frame of any size as the agent sees it: (3, HEIGHT, WIDTH) uint8."""
-    stride = max(frame.shape[0] // (3 * HEIGHT), 1)  # so that 4K takes no longer than 720p
-    picture = Image.fromarray(frame[::stride, ::stride])
-    small = picture.resize((WIDTH, HEIGHT), Image.Resampling.BILINEAR, reducing_gap=1)
-    return np.asarray(small).transpose(2, 0, 1)
+def budget_spent(run: "Run") -> float:
+    time_spent = run.clock()["train_seconds"] / 3600 / (run.args.hours or math.inf)
+    return max(run.state.steps / run.args.total_timesteps, time_spent)
 
 
-def read_menu(frame: np.ndarray) -> int | None:
-    """Which line of the difficulty menu is selected, from 0; None when there is no menu."""
-
-    def darkest_colour(left: int, top: int, right: int, bottom: int) -> np.ndarray:
-        box = sample_pixels(frame, np.arange(left, right, 2), np.arange(top, bottom, 2))
-        return reduce(np.minimum, box.transpose(2, 0, 1))
-
-    # The lettering and medals differ between players. The two white scrolls around them do not.
-    for top in (130, 528):
-        scroll = darkest_colour(740, top, 910, top + 40)
-        if not 0.08 < (scroll > 170).mean() < 0.4 or (scroll < 60).mean() < 0.5:
-            return None
-    if (darkest_colour(940, 293, 1100, 509) < 60).mean() < 0.8 or read_bar(frame):
-        return None
-    arrows = [(darkest_colour(1100, y - 20, 1145, y + 20) > 170).mean() for y in (328, 402, 476)]
-    return int(np.argmax(np.array(arrows) > 0.03))  # with no arrow to be seen, assume the first
+def describe(fight: Fight, run: "Run") -> dict[str, Any]:
+    row = {"episodic_length": len(fight.rewards)}
+    if fight.terminated or budget_spent(run) < 1:  # or else the budget cut it short
+        row = {"episodic_return": fight.rewards.sum(), "won": fight.won} | row
+    greedy = [each["won"] for each in [*run.rows, row][4::5] if "won" in each]
+    return {"greedy_win_rate": greedy[-10:]} | row
 
 
-def shows_loading(frame: np.ndarray) -> bool:
-    return bool((observe(frame) > 150).mean() > 0.9)
+class Referee:
+    """Turns readings of the HUD into rewards and an outcome."""
+
+    WORST_BLOW, LOW_BAR = 2, 0.25  # in masks; as a share of the bar
+
+    def __init__(self, masks: int) -> None:
+        self.masks, self.boss, self.quiet_steps = masks, 1.0, 0
+        self.recent = deque([Hud(masks, None)] * 3, maxlen=3)
+
+    def reward(self, dealt: float, taken: int, ending: int = 0) -> float:
+        return 25 * dealt - 2 * taken + ending
+
+    def judge(self, hud: "Hud") -> float:
+        """Health falls as far as two readings agree, and rises only if three do."""
+        self.recent.append(hud)
+        counts, bars = zip(*self.recent, strict=True)
+        if self.boss < self.LOW_BAR and all(x and x > self.boss + 0.5 for x in bars):
+            self.boss = 1.0  # the next phase has a new bar
+        likely = [bar for bar in bars if bar and bar > self.boss - 0.5]
+        boss = min(self.boss, max(likely[-2:])) if len(likely) > 1 else self.boss
+        lost = self.masks - max(counts[-2:])
+        dealt, taken = self.boss - boss, lost if 0 < lost <= self.WORST_BLOW else 0
+        self.masks, self.boss = max(self.masks - taken, min(counts)), boss
+        self.quiet_steps = 0 if dealt or taken else self.quiet_steps + 1
+        if self.quiet_steps * STEP_SECONDS > 60:
+            raise BrokenFight("nobody was hit for a minute")
+        return self.reward(dealt, taken)
+
+    def verdict(self, masks_went_first: bool) -> tuple[float, bool]:
+        """Once the scene has changed: the last reward, and whether it is a win."""
+        if masks_went_first and self.recent[-1].masks <= self.WORST_BLOW:
+            return self.reward(0, self.masks, ending=-1), False
+        if self.boss < self.LOW_BAR and self.recent[-1].boss is None:
+            return self.reward(self.boss, 0, ending=1), True
+        raise BrokenFight("it ended while both fighters had health")
 
 
-# ---- The game ------------------------------------------------------------------------------------
+class BossFight:
+    """Starts each fight of a `Window` or an `Arena`, presses buttons and keeps score."""
 
-Idle = Callable[[float], None]  # is offered the seconds that a wait has to spare
+    reward_delay = 1  # in steps: the referee waits for a second reading
+
+    def __init__(self, game: Any, args: Namespace) -> None:
+        self.game, self.args, self.controls = game, args, [MOVES, ACTS[args.actions]]
+        self.fights, self.failures, self.trouble = 0, 0, ""
+        self.bar_seen = args.practice
+
+    def look(self, slots: int = 0) -> "Hud":
+        self.frame = self.game.grab()
+        return read_hud(self.frame, slots or self.args.masks, self.args.hud_offset)
+
+    def hold(self, buttons: set[str], seconds: float = 0) -> None:
+        self.game.hold(buttons)
+        self.game.wait(seconds)
+
+    def expect(self, shows: Callable, seconds: float, what: str, tap: str = "") -> None:
+        """Wait until two looks in a row show something; tap a button once a second."""
+        streak = 0
+        for look in range(round(seconds / 0.09)):
+            self.frame = self.game.grab()
+            if (streak := streak + 1 if shows(self.frame) else 0) == 2:
+                return
+            self.hold({tap} if tap and look % 11 == 2 and not streak else set(), 0.09)
+        raise BrokenFight(f"waited {seconds} s for {what}")
+
+    def reset(self) -> np.ndarray:
+        if self.fights >= 5 and not self.bar_seen:
+            raise UsageError("no boss bar in 5 fights: install the EnemyHPBar mod")
+        # Up gets the knight off the floor, opens the menu, and goes to its first line.
+        self.expect(lambda frame: read_menu(frame) == 0, 180, "a statue's menu", "up")
+        self.expect(shows_loading, 20, "the loading screen: see --keys", "jump")
+        self.expect(lambda frame: not shows_loading(frame), 60, "loading to end")
+        self.game.wait(2.25)  # until the knight can move
+        masks = self.args.masks
+        self.expect(lambda _: self.look(11).masks == masks, 1, f"--masks {masks}")
+        self.referee, self.jump_steps, self.trouble = Referee(masks), 0, ""
+        self.fights += 1
+        return observe(self.frame)
+
+    def press(self, action: tuple) -> str:
+        move, act = self.controls[0][action[0]], self.controls[1][action[1]]
+        kept, tapped = set(move.split()), set(act.split())
+        if self.jump_steps or "long-jump" in tapped:  # it lasts into a third step
+            self.jump_steps = (self.jump_steps + 1) % 3
+            (kept if self.jump_steps else tapped).add("jump")
+        self.hold(kept | (tapped - {"long-jump"}), PRESS_SECONDS)
+        self.hold(kept, STEP_SECONDS - PRESS_SECONDS)  # so that the next is a new press
+        return f"{move} {act}".strip()
+
+    def outcome(self) -> tuple[np.ndarray, float, bool | None]:
+        """The next frame, the reward and, once the fight is over, whether it was won."""
+        hud, seen = self.look(), observe(self.frame)
+        if hud.masks and not shows_loading(self.frame):
+            self.bar_seen |= self.referee.boss < 1
+            return seen, self.referee.judge(hud), None
+        # A death, a win, a menu or a flash: press nothing, and see what comes of it.
+        blank, white, shown, masks_went_first = False, 0, 0, True
+        for _ in range(round(600 / 0.09)):
+            has_changed = white >= 3 or self.referee.masks < self.args.masks
+            if shows_loading(self.frame):
+                white, masks_went_first = white + 1, blank
+            elif not hud.masks:
+                blank = True
+            elif has_changed and hud == (self.args.masks, None):  # healed, in the hall
+                return seen, *self.referee.verdict(masks_went_first)
+            elif (shown := shown + 1) > min(white, 10):  # the hall's masks may be slow
+                return observe(self.frame), 0.0, None
+            self.hold(set(), 0.09)
+            hud = self.look()
+        raise BrokenFight("the masks were hidden for ten minutes")
+
+    def drop(self, reason: Exception) -> None:
+        """Bad luck need not end the night, but a wrong set-up should."""
+        self.hold(set(), 0.25)
+        self.failures += not isinstance(reason, Paused)
+        if self.failures >= (5 if self.fights else 1):
+            Image.fromarray(self.frame).save(path := self.args.folder / "last_frame.png")
+            raise UsageError(f"{reason}; see {path}, and try --calibrate")
+        if self.trouble != (trouble := f"No fight: {reason}."):
+            tqdm.write(trouble)
+        self.trouble = trouble
 
 
-class Game(Protocol):
-    """All that the rest of this file knows of the real game, or of the practice arena."""
+def play(env: Any, policy: Callable, limit: int = MAX_FIGHT_STEPS) -> Fight | None:
+    """One fight, or None if it was disturbed."""
+    buttons, rewards, won = list[str](), np.zeros(limit), None
+    try:
+        frames = [env.reset()] * STACK
+        while won is None and len(buttons) < limit:
+            buttons.append(env.press(policy(np.stack(frames[-STACK:]))))
+            frame, reward, won = env.outcome()
+            frames.append(frame)
+            delay = env.reward_delay if won is None else 0
+            rewards[max(len(buttons) - 1 - delay, 0)] += reward
+    except BrokenFight as reason:
+        return env.drop(reason)
+    env.hold(set())
+    env.failures = 0
+    arrays = np.stack(frames[STACK - 1 :]), np.array(buttons), rewards[: len(buttons)]
+    return Fight(*arrays, won is not None, bool(won), False, task_name(env.args))
 
-    def grab(self) -> np.ndarray:
-        """The client area, as (height, width, 3) RGB."""
 
-    def hold(self, buttons: set[str]) -> None:
-        """Keep these buttons down, and no others."""
+def evaluate(env: BossFight, policy: Callable, count: int) -> dict[str, Any]:
+    scores, before = list[tuple](), env.fights
+    while len(scores) < count:
+        if fight := play(env, policy):
+            scores.append((fight.won, fight.rewards.sum()))
+    win_rate, mean_return = np.mean(scores, axis=0).tolist()
+    counts = {"eval_episodes": count, "dropped_fights": env.fights - before - count}
+    return {"win_rate": win_rate, "eval_return": mean_return, **counts}
 
-    def wait(self, seconds: float, idle: Idle) -> None:
-        """Let the game run until this long after the end of the last wait."""
+
+# ==== Nothing below this line needs reading in order to change what is above it ====
+
+SCRIPT, PACKAGES, SAVE_EVERY = "dqn_hollow_knight", ["torch", "numpy"], 120
+OWN_FILES = ["fights", "policy.gif", "last_frame.png"]
+CURVES = ["win_rate", "return", "loss", "q_values"]
+SMOKE = {"practice": True, "total_timesteps": 400, "learning_starts": 100}
+SMOKE |= {"eval_episodes": 2, "channels": 4, "batch_size": 8, "train_frequency": 4}
+MAY_CHANGE = ["total_timesteps", "hours", "eval_episodes"]
+MAY_CHANGE += ["window_title", "keys", "masks", "hud_offset"]
+THIS_CALL = ["folder", "run_dir", "resume", "evaluate", "device", "render"]
+THIS_CALL += ["capture_video", "record", "fights", "calibrate"]
 
 
 class BrokenFight(Exception):
     """The fight was disturbed, so nothing may be learnt from it."""
 
 
-# The key names that work on both systems, as pydirectinput spells them and as X11 does.
-KEY_NAMES = {key: key for key in [*string.ascii_lowercase, *string.digits, "space"]}
+class Paused(BrokenFight):
+    """The game is out of reach for now."""
+
+
+def task_name(args: Namespace) -> str:
+    return "practice" if args.practice else "hollow-knight"
+
+
+def complete(args: Namespace) -> Namespace:
+    bind_keys(args.keys)
+    args.total_timesteps = args.total_timesteps or (60_000 if args.practice else 200_000)
+    args.eval_episodes = args.eval_episodes or (100 if args.practice else 10)
+    is_fresh = not (args.fights or args.evaluate or args.resume)
+    if is_fresh and args.total_timesteps <= args.learning_starts:
+        raise UsageError("--total-timesteps must be above --learning-starts")
+    if (args.render or args.capture_video) and not args.practice:
+        raise UsageError("--render and --capture-video need --practice")
+    for folder in args.fights:
+        if not [load_fight(path, args).won for path in folder.rglob("*.npz")]:
+            raise UsageError(f"{folder} holds no fights")
+    return args
+
+
+class Policy(Agent):
+    def probe(self) -> Tensor:
+        """Tells an edited network, picture or list of actions from a stored run's."""
+        pictures = np.arange(STACK * 90 * 160 * 3).reshape(STACK, 90, 160, 3) // 7
+        obs = np.stack([observe(each) for each in pictures.astype(np.uint8)])
+        values = torch.cat(self.network(self.see([obs])), dim=1)[0]
+        return torch.tensor([*values.tolist(), *str(self.controls).encode()])
+
+
+def load_policy(run_dir: str | Path, controls: Any = None) -> Callable:
+    """A run's best policy, from frames (STACK, 3, HEIGHT, WIDTH) to (move, act)."""
+    trained_with, channels = load_file(path := Path(run_dir, "policy.pt"))["shape"]
+    restore({"policy": (agent := Policy(controls or trained_with, channels))}, path)
+    return agent.act
+
+
+def save_fight(folder: Path, fight: Fight) -> None:
+    with open(draft := folder / f"{time.time_ns()}.partial", "wb") as file:
+        np.savez_compressed(file, **fight._asdict())
+    draft.replace(draft.with_suffix(".npz"))
+
+
+def load_fight(path: Path, args: Namespace) -> Fight:
+    try:
+        with np.load(path) as file:
+            fight = Fight(*(file[name][()] for name in Fight._fields))
+        (steps,) = fight.buttons.shape
+        assert fight.frames.view(np.uint8).shape == (steps + 1, 3, HEIGHT, WIDTH)
+        assert np.isfinite(fight.rewards).sum() == steps and fight.task == task_name(args)
+    except Exception as error:  # NumPy has one for each kind of damage
+        raise UsageError(f"{path} is damaged, or is no {task_name(args)} fight") from error
+    return fight
+
+
+def gather_fights(args: Namespace) -> list[Path]:
+    """The run's fights. Those of --fights are copied in, and each counts once."""
+    (own := args.folder / "fights").mkdir(exist_ok=True)
+    for path in [path for folder in args.fights for path in folder.rglob("*.npz")]:
+        (draft := own / "copy.partial").write_bytes(content := path.read_bytes())
+        draft.replace(own / f"0-{hashlib.sha256(content).hexdigest()[:16]}.npz")
+    return sorted(own.glob("*.npz"))
+
+
+class Recorder(BossFight):
+    """Presses nothing, and notes the player's keys."""
+
+    down: set[str]
+    steps: list[set[str]]
+
+    def hold(self, buttons: set[str], seconds: float = 0) -> None:
+        self.game.wait(seconds)
+
+    def press(self, action: tuple) -> str:
+        """A step has the buttons that went down in it, and the direction in its middle."""
+        names = set()
+        for look in range(11):
+            self.game.wait(STEP_SECONDS / 11)
+            before, self.down = self.down, self.game.pressed()
+            names |= self.down - before
+            if look == 5:
+                sides = self.down & {"left", "right", "up", "down"}
+        if "jump" in self.down - names and "jump" in self.steps[-1]:
+            self.steps[-1] ^= {"jump", "long-jump"}  # it was held all through this step
+        self.steps.append(sides | (names - {"left", "right"} if sides else names))
+        return ""
+
+    def record(self) -> None:
+        self.down, self.steps = set(), [set()]
+        if fight := play(self, lambda obs: ()):
+            buttons = np.array([" ".join(sorted(step)) for step in self.steps[1:]])
+            save_fight(self.args.folder, fight._replace(buttons=buttons, recorded=True))
+            print(f"Stored fight {self.fights}: a {'win' if fight.won else 'loss'}.")
+
+
+# ---- The screen. Positions are those in a 1280x720 picture ----
+
+MASK_X, MASK_Y = 190.5 + 38.85 * np.arange(11), 69  # each mask's forehead
+BAR_X, BAR_Y = np.arange(320, 960), 693
+STOCK_RED = np.linspace((96, 0, 5), (54, 12, 28), len(BAR_X))
+Hud = namedtuple("Hud", "masks boss")  # boss: a share, or None with no bar
+
+
+def pixels(frame: np.ndarray, xs: Any, ys: Any) -> np.ndarray:
+    """The colours on a grid of positions: (3, len(ys), len(xs))."""
+    rows = ((np.ravel(ys) + 0.5) * frame.shape[0] / 720).astype(int)
+    columns = ((np.ravel(xs) + 0.5) * frame.shape[1] / 1280).astype(int)
+    return frame[rows].transpose(2, 0, 1).take(columns, axis=2).astype(np.float32)
+
+
+def read_hud(frame: np.ndarray, total_masks: int, offset: Any = (0, 0)) -> Hud:
+    """A mask is bright, has little hue and has dark eyes. Scenery is not all three."""
+    spread, xs, dy = np.arange(-3, 4), MASK_X[:total_masks, None] + offset[0], offset[1]
+    foreheads = pixels(frame, xs + spread, MASK_Y + spread + dy)
+    colour = foreheads.reshape(3, 7, total_masks, 7).mean(axis=(1, 3))
+    eyes = pixels(frame, xs + np.arange(-12, 13), 78 + dy)
+    black = eyes.reshape(3, total_masks, -1).min(axis=(0, 2))
+    paleness = colour.min(axis=0) - np.ptp(colour, axis=0)
+    full = paleness > np.maximum(100, black + 0.28 * (255 - black))
+    return Hud(int(full.cumprod().sum()), read_bar(frame))  # up to the first empty one
+
+
+def read_bar(frame: np.ndarray) -> float | None:
+    rows = pixels(frame, BAR_X, BAR_Y + np.array([0, -10, -3, 2]))
+    brightest, white = rows[:, 0].max(axis=0), rows.min(axis=0) > 200
+    # The stock skin is red, then dimmed scenery. A red floor is red above it too.
+    red, red_above = np.abs(rows[:, :2] - STOCK_RED.T[:, None]).max(axis=0) < 11
+    filled = filled_columns(red, ~red & (brightest < 140))
+    if filled and red_above[:filled].mean() < 0.5:
+        return filled / len(BAR_X)
+    # The other is black, then a white box up to its end.
+    filled = filled_columns(brightest < 30, white[0])
+    box = (white[2] & white[3] & ~white[1])[filled:-4]
+    return filled / len(BAR_X) if filled and box.sum() > 0.9 * len(box) else None
+
+
+def filled_columns(full: np.ndarray, empty: np.ndarray) -> int:
+    """Where a line turns from full to empty; 0 if it is no such line."""
+    edge = int(np.cumsum(full.astype(int) - empty).argmax()) + 1
+    left, right = full[:edge].sum(), (full | empty)[edge:].sum()
+    return edge if left >= max(2, edge / 2) and left + right >= 0.95 * len(full) else 0
+
+
+def read_menu(frame: np.ndarray) -> int | None:
+    """The selected line of the difficulty menu, which is known by its two scrolls."""
+
+    def box(left: int, top: int, width: int, height: int) -> np.ndarray:
+        xs, ys = range(left, left + width, 2), range(top, top + height, 2)
+        return pixels(frame, xs, ys).min(axis=0)
+
+    for scroll in box(740, 130, 170, 40), box(740, 528, 170, 40):
+        if not 0.08 < (scroll > 170).mean() < 0.4 or (scroll < 60).mean() < 0.5:
+            return None
+    if (box(940, 293, 160, 216) < 60).mean() < 0.8 or read_bar(frame):
+        return None
+    return int(np.argmax([(box(1100, y, 45, 40) > 170).mean() > 0.03 for y in (308, 382, 456)]))
+
+
+def shows_loading(frame: np.ndarray) -> bool:
+    return (pixels(frame, range(0, 1280, 40), range(0, 720, 40)) > 150).mean() > 0.9
+
+
+def observe(frame: np.ndarray) -> np.ndarray:
+    """An RGB frame of any size as the agent sees it: (3, HEIGHT, WIDTH) uint8."""
+    stride = max(frame.shape[0] // (3 * HEIGHT), 1)
+    picture = Image.fromarray(frame[::stride, ::stride])
+    small = picture.resize((WIDTH, HEIGHT), Image.Resampling.BILINEAR, reducing_gap=1)
+    return np.asarray(small).transpose(2, 0, 1)
+
+
+def calibrate(args: Namespace) -> None:
+    if Path(args.calibrate).resolve() == Path("calibration.png").resolve():
+        raise UsageError("calibration.png would be overwritten: rename it")
+    if args.calibrate:
+        frame = np.asarray(Image.open(args.calibrate).convert("RGB"))
+        frame = frame[-round(frame.shape[1] * 9 / 16) :]  # without a title bar
+    else:
+        print("Click on the game.")
+        game, frame = open_game(args), np.zeros(0)
+        while not frame.size:
+            game.wait(2)
+            with suppress(Paused):
+                frame = game.grab()
+    hud, (dx, dy) = read_hud(frame, 11, args.hud_offset), args.hud_offset
+    pen = ImageDraw.Draw(picture := Image.fromarray(frame).resize((1280, 720)))
+    for slot, x in enumerate(MASK_X[: args.masks] + dx):
+        pen.circle((x, MASK_Y + dy), 4, "lime" if slot < hud.masks else "red")
+    pen.line((BAR_X[0], BAR_Y, BAR_X[0] + 640 * (hud.boss or 0), BAR_Y), "lime", 3)
+    picture.save("calibration.png")
+    print(f"Masks: {hud.masks} of {args.masks}. Boss bar: {hud.boss}. See calibration.png")
+
+
+# ---- The real game ----
+
+# The keys that work on both systems, as pydirectinput spells them and as X11 does.
+KEY_NAMES = {key: key for key in [*"abcdefghijklmnopqrstuvwxyz0123456789", "space"]}
 KEY_NAMES |= {key: key.title() for key in ["left", "right", "up", "down", "tab"]}
 KEY_NAMES |= {"enter": "Return", "shift": "Shift_L", "ctrl": "Control_L", "alt": "Alt_L"}
 KEY_NAMES |= {",": "comma", ".": "period", "/": "slash", ";": "semicolon", "'": "apostrophe"}
 
 
 def bind_keys(changes: list[str]) -> dict[str, str]:
-    keys = dict(KEYS)
-    for change in changes:
-        button, _, key = change.partition("=")
-        if button not in KEYS:
-            raise UsageError(f"--keys {change}: the buttons are {' '.join(KEYS)}, as in jump=space")
-        keys[button] = key
-    for button, key in keys.items():
-        if key not in KEY_NAMES:  # pydirectinput would silently press nothing
-            raise UsageError(f"--keys {button}={key}: the keys are {' '.join(KEY_NAMES)}")
-    used = " ".join(itertools.chain(MOVES, *ACTS.values())).replace("long-jump", "jump").split()
-    if unbound := set(used) - set(keys):  # the arena would ignore it, and hide the mistake
-        raise UsageError(f"the button {min(unbound)!r} has no key: add it to KEYS")
-    if len(set(keys.values())) < len(keys):
-        raise UsageError(f"two buttons share a key in {keys}: rebind one with --keys")
+    keys = KEYS | dict(change.partition("=")[::2] for change in changes)
+    if len(keys) > len(KEYS) or len({*keys.values()} & {*KEY_NAMES}) < len(keys):
+        raise UsageError(f"--keys: each of {[*KEYS]} needs its own of {' '.join(KEY_NAMES)}")
     return keys
-
-
-class Area(NamedTuple):
-    left: int
-    top: int
-    width: int
-    height: int
 
 
 class X11Desktop:
     def __init__(self) -> None:
-        import Xlib.display
-        import Xlib.error
-        import Xlib.XK
+        if os.environ.get("WAYLAND_DISPLAY") or not os.environ.get("DISPLAY"):
+            raise UsageError("the game needs Windows or an X11 desktop: try --practice")
+        from Xlib import XK, display, error
 
-        if os.environ.get("WAYLAND_DISPLAY") or os.environ.get("XDG_SESSION_TYPE") == "wayland":
-            raise UsageError("Wayland forbids screen capture: log in to an X11 (Xorg) session")
-        try:
-            self.display = Xlib.display.Display()
-        except Xlib.error.DisplayError as error:
-            raise UsageError("no X11 display: run on the game's desktop, or --practice") from error
-        self.root, self.keysym = self.display.screen().root, Xlib.XK.string_to_keysym
-        self.gone = Xlib.error.XError  # any window may close between two requests
+        self.display, self.gone = display.Display(), error.XError
+        self.root, code = self.display.screen().root, self.display.keysym_to_keycode
+        self.codes = {key: code(XK.string_to_keysym(x)) for key, x in KEY_NAMES.items()}
 
-    def find(self, title: str, parent: Any = None) -> Iterator[Any]:
-        for window in (parent or self.root).query_tree().children:
-            with suppress(self.gone):
-                names = (self.display.get_atom(name) for name in ("_NET_WM_NAME", "WM_NAME"))
-                texts = (window.get_full_property(name, 0) for name in names)
-                if any(text and text.value == title.encode() for text in texts):
-                    yield window
-                yield from self.find(title, window)
-
-    def area(self, window: Any) -> Area | None:
-        with suppress(self.gone):
-            size, corner = window.get_geometry(), self.root.translate_coords(window, 0, 0)
-            return Area(corner.x, corner.y, size.width, size.height)
+    def focused_area(self, title: str) -> tuple | None:
+        window = self.display.get_input_focus().focus
+        with suppress(self.gone):  # any window may close between two requests
+            while not isinstance(window, int):  # the focus may be on a child
+                name = window.get_full_property(self.display.get_atom("_NET_WM_NAME"), 0)
+                if name and name.value == title.encode():
+                    size, at = window.get_geometry(), self.root.translate_coords(window, 0, 0)
+                    return at.x, at.y, size.width, size.height
+                window = window.query_tree().parent
         return None
 
-    def has_focus(self, window: Any) -> bool:
-        focus = self.display.get_input_focus().focus
-        with suppress(self.gone):
-            while not isinstance(focus, int) and focus != window:  # it may be on a child
-                focus = focus.query_tree().parent
-        return focus == window
-
     def pointer(self) -> tuple[int, int]:
-        pointer = self.root.query_pointer()
-        return pointer.root_x, pointer.root_y
+        return (at := self.root.query_pointer()).root_x, at.root_y
 
     def press(self, key: str, down: bool) -> None:
-        code = self.display.keysym_to_keycode(self.keysym(KEY_NAMES[key]))
-        self.display.xtest_fake_input(2 if down else 3, code)  # KeyPress or KeyRelease
+        self.display.xtest_fake_input(2 if down else 3, self.codes[key])
         self.display.sync()
+
+    def is_down(self, key: str) -> int:
+        return self.display.query_keymap()[self.codes[key] // 8] >> self.codes[key] % 8 & 1
 
 
 class WindowsDesktop:
     def __init__(self) -> None:
-        import pydirectinput
+        import pydirectinput as keys
 
-        pydirectinput.PAUSE = 0  # or else each key costs 100 ms
-        pydirectinput.FAILSAFE = False  # it refuses to release keys too; `Window` has its own
-        self.input, self.user32 = pydirectinput, ctypes.windll.user32  # type: ignore[attr-defined]
+        keys.PAUSE, keys.FAILSAFE = 0, False  # one is slow, and the other keeps keys down
+        self.keys, self.pointer = keys, keys.position
+        self.user32 = ctypes.windll.user32  # type: ignore[attr-defined]
 
-    def find(self, title: str) -> Iterator[int]:
-        window = None
-        while window := self.user32.FindWindowExW(None, window, None, title):
-            yield window
-
-    def area(self, window: int) -> Area | None:
-        size, corner = (ctypes.c_long * 4)(), (ctypes.c_long * 2)()
-        if not self.user32.GetClientRect(window, size):
-            return None
-        self.user32.ClientToScreen(window, corner)
-        return Area(corner[0], corner[1], size[2], size[3])
-
-    def has_focus(self, window: int) -> bool:
-        return self.user32.GetForegroundWindow() == window
-
-    def pointer(self) -> tuple[int, int]:
-        return self.input.position()
+    def focused_area(self, title: str) -> tuple | None:
+        window, name = self.user32.GetForegroundWindow(), ctypes.create_unicode_buffer(256)
+        self.user32.GetWindowTextW(window, name, len(name))
+        self.user32.GetClientRect(window, area := (ctypes.c_long * 4)())
+        self.user32.ClientToScreen(window, area)  # which moves the corner, not the size
+        return tuple(area) if name.value == title else None
 
     def press(self, key: str, down: bool) -> None:
-        (self.input.keyDown if down else self.input.keyUp)(key)
+        (self.keys.keyDown if down else self.keys.keyUp)(key)
 
-
-def is_16_by_9(width: int, height: int) -> bool:
-    return abs(9 * width - 16 * height) < 0.16 * height  # to 1%
+    def is_down(self, key: str) -> int:
+        code = self.user32.MapVirtualKeyW(self.keys.KEYBOARD_MAPPING[key], 1)
+        arrows = {"left": 37, "up": 38, "right": 39, "down": 40}  # not the keypad's
+        return self.user32.GetAsyncKeyState(arrows.get(key, code)) & 0x8000
 
 
 class Window:
-    """The real game: screen capture in, key events out, and only while it has the focus."""
+    """Screen capture and keys, only while the game has the focus."""
 
     def __init__(self, title: str, keys: dict[str, str]) -> None:
-        if sys.platform not in ("linux", "win32"):
-            raise UsageError("the game can be played on Windows or Linux only: try --practice")
         self.desktop = WindowsDesktop() if sys.platform == "win32" else X11Desktop()
-        self.screen = mss.MSS()  # first, since on Windows it makes sizes count true pixels
-        self.title, self.keys, self.due = title, keys, 0.0
-        self.held: set[str] = set()
-        found = {window: self.desktop.area(window) for window in self.desktop.find(title)}
-        # The game's folder has the same name, but not the same shape. Minimised, a window has none.
-        wide = [key for key, area in found.items() if area and is_16_by_9(*area[2:])]
-        minimised = [key for key, area in found.items() if area and not area.height]
-        if not found:
-            raise UsageError(f"no window is called {title!r}: start the game, or use --practice")
-        self.window = [*wide, *minimised, *found][0]
+        self.screen = mss.MSS()  # on Windows, this also makes sizes count true pixels
+        self.title, self.keys, self.held, self.due = title, keys, set[str](), 0.0
 
-    def focused_area(self) -> Area:
-        """Where the game is now. If keys would not reach it, let go of them all and raise."""
-        area = self.desktop.area(self.window)
-        if area is None:
-            raise UsageError(f"the window {self.title!r} has closed: start the game again")
-        focused = area.height > 0 and self.desktop.has_focus(self.window)
-        if focused and self.desktop.pointer() != (0, 0):
-            return area
-        self.hold(set())
-        if focused:
-            signal.raise_signal(signal.SIGINT)  # the fail-safe corner is a Ctrl-C
-            raise BrokenFight("the pointer is in the corner")
-        raise BrokenFight("the game lost the focus")
+    def area(self) -> tuple:
+        left, top, width, height = self.desktop.focused_area(self.title) or (0,) * 4
+        if abs(9 * width - 16 * height) >= 0.16 * height:  # such as the game's folder
+            raise Paused(f"waiting for a click on a 16:9 window called {self.title}")
+        if self.desktop.pointer() == (0, 0):  # the fail-safe corner
+            raise SystemExit(130)
+        return left, top, left + width, top + height
 
     def grab(self) -> np.ndarray:
-        area = self.focused_area()
-        if not is_16_by_9(area.width, area.height):
-            size = f"{area.width}x{area.height}"
-            raise UsageError(f"the window is {size}: pick a 16:9 resolution, such as 1280x720")
         try:
-            return np.asarray(self.screen.grab(area._asdict()))[..., 2::-1]  # from BGRA
+            return np.asarray(self.screen.grab(self.area()))[..., 2::-1]  # from BGRA
         except mss.ScreenShotError as error:
-            raise UsageError("cannot capture the window: move all of it onto the screen") from error
+            with suppress(mss.ScreenShotError), self.screen:  # it may have failed for good
+                self.screen = mss.MSS()
+            raise Paused("the capture failed; is the whole window on the screen?") from error
 
     def hold(self, buttons: set[str]) -> None:
         if buttons:
-            self.focused_area()
-        for button in self.held - buttons:
-            self.desktop.press(self.keys[button], down=False)
-            self.held.remove(button)
-        for button in sorted(buttons - self.held, reverse=True):  # "up" goes before "attack"
-            self.held.add(button)
-            self.desktop.press(self.keys[button], down=True)
+            self.area()
+        changes, self.held = self.held ^ buttons, self.held | buttons
+        for button in sorted(changes, reverse=True):  # "up" goes before "attack"
+            self.desktop.press(self.keys[button], button in buttons)
+        self.held = buttons
 
-    def wait(self, seconds: float, idle: Idle) -> None:
-        # Counting from the last deadline keeps the beat. After a stall, start a new beat instead,
-        # or the key just pressed would come up before the game had seen it.
-        now = time.perf_counter()
-        self.due = (self.due if now - self.due < seconds / 2 else now) + seconds
-        while (spare := self.due - time.perf_counter()) > 0:
-            if self.held:
-                self.focused_area()
-            idle(spare)
-            time.sleep(min(max(self.due - time.perf_counter(), 0), 0.01))
+    def pressed(self) -> set[str]:
+        self.area()
+        return {button for button, key in self.keys.items() if self.desktop.is_down(key)}
 
+    def wait(self, seconds: float) -> None:
+        now = time.perf_counter()  # keep the beat, but after a stall start a new one
+        self.due = (self.due if now - self.due < 0.04 else now) + seconds
+        time.sleep(max(self.due - now, 0))
 
-def exit_by_sigterm(signum: int, frame: object) -> None:
-    """By way of SIGTERM, because in training that has a handler which saves first."""
-    if signum == signal.SIGTERM:
-        sys.exit(128 + signum)
-    signal.raise_signal(signal.SIGTERM)
+    def close(self) -> None:
+        self.desktop = type(self.desktop)()  # a signal may have left X11 in mid-request
+        self.hold(set())
 
 
-@contextmanager
-def open_window(title: str, keys: dict[str, str]) -> Iterator[Window]:
-    """A key stays down when its process dies, so every signal becomes an exit through here."""
-    window = Window(title, keys)
-    stops = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK")]
-    stops = [stop for stop in stops if signal.getsignal(stop) != signal.SIG_IGN]  # as under nohup
-    if threading.current_thread() is not threading.main_thread():
-        stops = []  # Python gives it no signals
-    before = {stop: signal.signal(stop, exit_by_sigterm) for stop in stops}
-    try:
-        yield window
-    finally:
-        if window.held:  # a signal in mid-request leaves an X11 connection stuck, so open another
-            window.desktop = type(window.desktop)()
-        window.hold(set())
-        window.screen.close()
-        for stop, handler in before.items():
-            signal.signal(stop, handler)
+# ---- The practice arena, in 720p pixels above the floor, and seconds ----
 
-
-# ---- The practice arena --------------------------------------------------------------------------
-# Lengths are in the same 720p pixels, with y as the height above the floor; times are in seconds.
-
-TICK, FLOOR, WALLS, GRAVITY = 0.015, 620, (100, 1180), 2400
-ZOOM = 0.3  # it is drawn at 384x216
-Colour = tuple[int, int, int]
-Script = Iterator[None]  # something that unfolds, and yields once a tick
-Spectator = Callable[[np.ndarray], None]  # is shown every fourth tick
-SPECTATOR_FPS = 1 / (4 * TICK)
-WHITE, BLACK = (240, 240, 245), (10, 10, 15)
+TICK, FLOOR, WALLS, GRAVITY, ZOOM = 0.015, 620, (100, 1180), 2400, 0.3
+WHITE, BLACK, BOSS_HEALTH = (240, 240, 245), (10, 10, 15), 42
 POSES = {  # the boss's width, height and colour
     "rest": (110, 120, (200, 110, 60)),
-    "crouch": (150, 70, (255, 200, 70)),  # it is about to charge: jump over it
-    "rear": (80, 190, (240, 130, 210)),  # it is about to leap: walk away
-    "swell": (140, 140, (120, 240, 230)),  # it is about to roll a ball: jump
+    "crouch": (150, 70, (255, 200, 70)),  # before a charge
+    "rear": (80, 190, (240, 130, 210)),  # before a leap
+    "swell": (140, 140, (120, 240, 230)),  # before it rolls a ball
     "slam": (230, 60, (240, 130, 210)),
 }
 
 
-@dataclass
 class Body:
-    x: float
-    y: float
-    width: float
-    height: float
-    vx: float = 0
-    vy: float = 0
+    def __init__(self, x: float, y: float, width: float, height: float, vx: float = 0) -> None:
+        self.x, self.y, self.width, self.height, self.vx, self.vy = x, y, width, height, vx, 0.0
 
     def move(self) -> None:
         self.x = min(max(self.x + self.vx * TICK, WALLS[0]), WALLS[1])
         self.y = max(self.y + self.vy * TICK, 0)
         self.vy = self.vy - GRAVITY * TICK if self.y else 0
 
-    def touches(self, other: Body) -> bool:
+    def touches(self, other: "Body") -> bool:
         beside = abs(self.x - other.x) < (self.width + other.width) / 2
         return beside and -self.height < self.y - other.y < other.height
 
 
-def pause(seconds: float) -> Script:
-    for _ in range(round(seconds / TICK)):
-        yield
+def ticks(seconds: float) -> range:
+    return range(round(seconds / TICK))
 
 
 class Duel:
-    """The rules of one practice fight."""
-
-    BOSS_HEALTH = 42  # in slashes
-
     def __init__(self, rng: np.random.Generator, masks: int) -> None:
-        self.rng, self.masks, self.health, self.soul = rng, masks, self.BOSS_HEALTH, 0
+        self.rng, self.masks, self.health, self.facing = rng, masks, BOSS_HEALTH, 1
         self.knight = Body(rng.uniform(200, 500), 0, 40, 70)
-        self.boss = Body(rng.uniform(800, 1100), 0, 0, 0)
-        self.ball: Body | None = None
-        self.blade = Body(0, 0, 0, 0)
-        self.facing, self.pose, self.boss_script = 1, "rest", self.run_boss()
-        self.since = dict.fromkeys(["strike", "hit", "hurt", "dash"], math.inf)
+        self.boss, self.balls = Body(rng.uniform(800, 1100), 0, 110, 120), list[Body]()
+        self.pose, self.boss_script = "rest", self.run_boss()
+        self.since = dict.fromkeys(["slash", "hit", "hurt"], math.inf)
 
     def tick(self, held: set[str], pressed: set[str]) -> None:
         self.since = {event: seconds + TICK for event, seconds in self.since.items()}
-        self.move_knight(held, pressed)
-        if self.since["strike"] > 0.3 and pressed & {"attack", "cast"}:
-            self.strike(held, spell="cast" in pressed)
-        next(self.boss_script)
-        self.boss.move()
-        if self.ball:
-            self.ball.move()
-            self.ball = None if self.ball.x in WALLS else self.ball
-        touched = self.knight.touches(self.boss) or (self.ball and self.knight.touches(self.ball))
-        if touched and self.health and self.since["hurt"] > 1:
-            self.masks, self.since["hurt"] = self.masks - 1, 0
-
-    def move_knight(self, held: set[str], pressed: set[str]) -> None:
         knight, direction = self.knight, ("right" in held) - ("left" in held)
-        self.facing = direction or self.facing
-        if "dash" in pressed and self.since["dash"] > 0.6:
-            self.since["dash"] = 0
-        knight.vx = 900 * self.facing if self.since["dash"] < 0.2 else 350 * direction
+        self.facing, knight.vx = direction or self.facing, 350 * direction
         if "jump" in pressed and knight.y == 0:
             knight.vy = 1050
         if "jump" not in held:
-            knight.vy = min(knight.vy, 200)  # letting go cuts a jump short
+            knight.vy = min(knight.vy, 200)
         knight.move()
+        if "attack" in pressed and self.since["slash"] > 0.3:
+            self.blade = Body(knight.x + self.facing * 75, knight.y + 15, 150, 40)
+            self.since["slash"] = 0
+            if self.blade.touches(self.boss):
+                self.health, self.since["hit"] = self.health - 1, 0
+        next(self.boss_script)
+        for body in self.boss, *self.balls:
+            body.move()
+        self.balls = [ball for ball in self.balls if ball.x not in WALLS]
+        touched = any(map(knight.touches, [self.boss, *self.balls]))
+        if touched and self.health and self.since["hurt"] > 1:
+            self.masks, self.since["hurt"] = self.masks - 1, 0
 
-    def strike(self, held: set[str], spell: bool) -> None:
-        """Three slashes that land earn a spell, which goes three times as far and hits twice."""
-        if spell and self.soul < 3:
-            return
-        x, y, reach = self.knight.x, self.knight.y, 450 if spell else 150
-        if "up" in held:
-            self.blade = Body(x, y + 70, 80, reach)
-        elif "down" in held:
-            self.blade = Body(x, 0, reach, 40)
-        else:
-            self.blade = Body(x + self.facing * reach / 2, y + 15, reach, 40)
-        self.since["strike"] = 0
-        self.soul -= 3 * spell
-        if self.blade.touches(self.boss):
-            self.health, self.since["hit"] = max(self.health - 1 - spell, 0), 0
-            self.soul = min(self.soul + (not spell), 9)
-
-    def run_boss(self) -> Script:
-        yield from self.hold_pose("rest", 2.5)
-        while True:
-            yield from [self.charge, self.leap, self.roll][self.rng.integers(3)]()
-            self.boss.vx = 0
-            yield from self.hold_pose("rest", self.rng.uniform(0.6, 1.0))
-
-    def hold_pose(self, pose: str, seconds: float) -> Script:
-        self.pose = pose
+    def show(self, pose: str, seconds: float) -> range:
+        self.pose, self.boss.vx = pose, 0
         self.boss.width, self.boss.height, _ = POSES[pose]
-        yield from pause(seconds)
+        return ticks(seconds)
 
-    def towards_knight(self, speed: float) -> float:
-        return math.copysign(speed, self.knight.x - self.boss.x)
-
-    def charge(self) -> Script:
-        yield from self.hold_pose("crouch", 0.6)
-        self.boss.vx = self.towards_knight(800)
-        yield from pause((abs(self.knight.x - self.boss.x) + 250) / 800)
-
-    def leap(self) -> Script:
-        yield from self.hold_pose("rear", 0.6)
-        self.boss.vx, self.boss.vy = (self.knight.x - self.boss.x) / 0.9, GRAVITY * 0.9 / 2
-        yield from pause(0.9)
-        self.boss.vx = 0
-        yield from self.hold_pose("slam", 0.2)
-
-    def roll(self) -> Script:
-        yield from self.hold_pose("swell", 0.6)
-        self.ball = Body(self.boss.x, 0, 60, 60, vx=self.towards_knight(600))
+    def run_boss(self) -> Iterator:
+        yield from self.show("rest", 0.25)
+        while True:
+            yield from self.show(["crouch", "rear", "swell"][self.rng.integers(3)], 0.6)
+            gap = self.knight.x - self.boss.x
+            if self.pose == "crouch":
+                self.boss.vx = math.copysign(800, gap)
+                yield from ticks((abs(gap) + 250) / 800)
+            elif self.pose == "rear":
+                self.boss.vx, self.boss.vy = gap / 0.9, GRAVITY * 0.9 / 2
+                yield from ticks(0.9)
+                yield from self.show("slam", 0.2)
+            else:
+                self.balls = [Body(self.boss.x, 0, 60, 60, math.copysign(600, gap))]
+            yield from self.show("rest", self.rng.uniform(0.6, 1.0))
 
 
-@cache
-def oval(rows: int, columns: int) -> np.ndarray:
+def paint(frame: np.ndarray, body: Body, colour: tuple, gaze: float = 0) -> None:
+    """An oval, with an eye on the side of its gaze."""
+    rows, columns = round(body.height * ZOOM), round(body.width * ZOOM)
     y, x = np.ogrid[0.5:rows, 0.5:columns]
-    return (2 * y / rows - 1) ** 2 + (2 * x / columns - 1) ** 2 <= 1
-
-
-def paint(
-    frame: np.ndarray, x: float, y: float, width: float, height: float, colour: Colour
-) -> None:
-    """An oval around a point of the screen, cut off at the screen's edges."""
-    shape = oval(round(height * ZOOM), round(width * ZOOM))
-    top, left = round((y - height / 2) * ZOOM), round((x - width / 2) * ZOOM)
-    shape = shape[max(-top, 0) :, max(-left, 0) :]
-    area = frame[max(top, 0) :, max(left, 0) :][: shape.shape[0], : shape.shape[1]]
-    area[shape[: area.shape[0], : area.shape[1]]] = colour
-
-
-def paint_body(frame: np.ndarray, body: Body, colour: Colour, gaze: float = 0) -> None:
-    middle = FLOOR - body.y - body.height / 2
-    paint(frame, body.x, middle, body.width, body.height, colour)
+    y, x = np.nonzero((2 * y / rows - 1) ** 2 + (2 * x / columns - 1) ** 2 <= 1)
+    top, left = (FLOOR - body.y - body.height) * ZOOM, (body.x - body.width / 2) * ZOOM
+    frame[y + round(top), (x + round(left)).clip(0, frame.shape[1] - 1)] = colour
     if gaze:
-        paint(frame, body.x + gaze * body.width / 4, middle - body.height / 6, 16, 20, BLACK)
+        eye = body.x + math.copysign(body.width / 4, gaze), body.y + body.height * 2 / 3 - 10
+        paint(frame, Body(*eye, 16, 20), BLACK)
 
 
 @cache
 def scenery(scene: str, masks: int, total_masks: int) -> np.ndarray:
-    """All that does not move."""
     rng = np.random.default_rng(0)
     blotches = Image.fromarray(rng.integers(25, 75, (9, 40), np.uint8)).resize((384, 216))
     rock = np.asarray(blotches) + rng.integers(12, size=(216, 384))
     frame = (rock[..., None] * [0.8, 1.0, 1.4]).astype(np.uint8)
     for x, y in rng.uniform((0, 140), (1280, 560), (30, 2)):
-        paint(frame, x, y, 14, 14, (110, 140, 160))
+        paint(frame, Body(x, FLOOR - y - 7, 14, 14), (110, 140, 160))
     frame[round(FLOOR * ZOOM) :] //= 2
-    if scene != "fight":
-        frame //= 3
-        paint_body(frame, Body(640, 0, 110, 200), (70, 70, 80), gaze=-1)
-        paint_body(frame, Body(560, 0, 40, 70), WHITE, gaze=1)
-    if scene == "menu":
-        for x, y, width in [(825, 150, 170), (825, 548, 170), (1122, 328, 28)]:  # scrolls, arrow
-            paint(frame, x, y, width, 12, WHITE)
-        for y in (328, 402, 476):
-            paint(frame, 850, y, 120, 24, WHITE)
+    frame //= 1 if scene == "fight" else 3
+    for x, y, width in [(825, 464, 170), (825, 66, 170), (1122, 286, 28)] * (scene == "menu"):
+        paint(frame, Body(x, y, width, 12), WHITE)  # two scrolls and an arrow
     for slot, x in enumerate(MASK_X[:total_masks]):
-        paint(frame, x, 73, 26, 30, WHITE if slot < masks else (28, 28, 50))
-        paint(frame, x, 80, 14, 7, BLACK)
+        paint(frame, Body(x, 532, 26, 30), WHITE if slot < masks else (28, 28, 50))
+        paint(frame, Body(x, 536.5, 14, 7), BLACK)
     return np.full_like(frame, 235) if scene == "loading" else frame
 
 
 class Arena:
-    """A stand-in for the game, from the statue through the menu to the end of a fight."""
+    """Stands in for a `Window`, from the statue to the end of a fight."""
 
-    def __init__(
-        self, seed: int | list[int], masks: int, spectator: Spectator | None = None
-    ) -> None:
-        self.rng, self.total_masks = np.random.default_rng(seed), masks
-        self.held: set[str] = set()
-        self.pressed: set[str] = set()  # the buttons that went down since the last tick
-        self.polled: set[str] = set()
-        self.spectator, self.ticks = spectator, 0
+    def __init__(self, seed: Any, masks: int, spectator: Any = None) -> None:
+        self.rng, self.masks, self.spectator = np.random.default_rng(seed), masks, spectator
+        self.held, self.polled, self.ticks = set[str](), set[str](), 0
         self.scene, self.duel, self.script = "hall", Duel(self.rng, masks), self.run_scenes()
 
     def hold(self, buttons: set[str]) -> None:
-        self.held = set(buttons)
+        self.held = buttons
 
-    def wait(self, seconds: float, idle: Idle) -> None:
-        idle(0)
-        for _ in pause(seconds):
-            self.pressed, self.polled = self.held - self.polled, self.held
+    def pressed(self) -> set[str]:
+        return self.held
+
+    def wait(self, seconds: float) -> None:
+        for _ in ticks(seconds):
             next(self.script)
-            self.ticks += 1
-            if self.spectator and self.ticks % 4 == 0:
-                self.spectator(self.grab())
+            self.polled, self.ticks = self.held, self.ticks + 1
+            if self.spectator and self.ticks % 2:
+                self.spectator(self)
 
-    def run_scenes(self) -> Script:
+    def run_scenes(self) -> Iterator:
         while True:
-            # The first Up only gets the knight off the floor.
-            for scene, button in [("hall", "up"), ("hall", "up"), ("menu", "jump")]:
-                self.scene = scene
-                yield from pause(0.3)
-                while button not in self.pressed:
+            for self.scene, button in [("hall", "up"), ("menu", "jump")]:
+                while button not in self.held - self.polled:
                     yield
             self.scene = "loading"
-            yield from pause(1)
+            yield from ticks(1)
             self.scene = "fight"
+            yield from ticks(2.25)
             while self.duel.masks and self.duel.health:
-                self.duel.tick(self.held, self.pressed)
+                self.duel.tick(self.held, self.held - self.polled)
                 yield
             self.duel.since = dict.fromkeys(self.duel.since, math.inf)
-            yield from pause(1.5)
-            self.scene, self.duel = "loading", Duel(self.rng, self.total_masks)
-            yield from pause(0.5)
+            yield from ticks(1.5)
+            self.scene, self.duel = "loading", Duel(self.rng, self.masks)
+            yield from ticks(0.5)
 
     def grab(self) -> np.ndarray:
         duel = self.duel
-        still = scenery(self.scene, duel.masks, self.total_masks)
-        frame = still.copy()
+        frame = scenery(self.scene, duel.masks, self.masks).copy()
         if self.scene == "fight":
-            self.paint_fight(frame)
-            frame[:30] = still[:30]  # the masks stay on top
-        if 0 < duel.health < duel.BOSS_HEALTH:  # as in the game, it shows only in between
-            bar, red = frame[206:212, 96:288], STOCK_RED[np.arange(192) * 10 // 3]
-            filled = round(192 * duel.health / duel.BOSS_HEALTH)
+            self.paint_fight(frame, duel)
+        if 0 < duel.health < BOSS_HEALTH:  # as in the game
+            bar, filled = frame[206:212, 96:288], round(192 * duel.health / BOSS_HEALTH)
             bar //= 2
-            bar[:, :filled] = red[:filled]
-        if duel.since["hurt"] < 0.06:
-            frame += (255 - frame) // 3  # a flash, which the HUD reader has to see through
-        return frame
+            bar[:, :filled] = STOCK_RED[np.arange(filled) * 10 // 3]
+        return frame + (255 - frame) // 3 if duel.since["hurt"] < 0.06 else frame
 
-    def paint_fight(self, frame: np.ndarray) -> None:
-        duel = self.duel
+    def paint_fight(self, frame: np.ndarray, duel: Duel) -> None:
         if duel.health:
             colour = WHITE if duel.since["hit"] < 0.06 else POSES[duel.pose][2]
-            paint_body(frame, duel.boss, colour, gaze=duel.towards_knight(1))
-        if duel.ball:
-            paint_body(frame, duel.ball, POSES["swell"][2])
-        if duel.since["strike"] < 0.2:
-            paint_body(frame, duel.blade, (150, 170, 210))
+            paint(frame, duel.boss, colour, gaze=duel.knight.x - duel.boss.x or 1)
+        for ball in duel.balls:
+            paint(frame, ball, POSES["swell"][2])
+        if duel.since["slash"] < 0.2:
+            paint(frame, duel.blade, (150, 170, 210))
         colour = (190, 170, 190) if duel.since["hurt"] < 1 else WHITE
-        paint_body(frame, duel.knight, colour, gaze=duel.facing)
+        paint(frame, duel.knight, colour, gaze=duel.facing)
 
 
-# ---- Watching and opening a game -----------------------------------------------------------------
-
-
-def film_fight(args: Namespace, policy: Policy) -> list[np.ndarray]:
-    frames: list[np.ndarray] = []
-    play(BossFight(Arena([args.seed, 2], args.masks, frames.append), args), policy)
-    return frames
-
-
-def save_gif(path: Path, frames: list[np.ndarray], fps: float) -> None:
-    from PIL import Image
-
-    first, *rest = map(Image.fromarray, frames)
-    with atomic(path) as file:
-        first.save(file, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
-
-
-def open_viewer() -> Spectator:
-    """A spectator that shows the arena in a window, and slows it down to its true speed."""
+def open_viewer(keys: dict[str, str]) -> Callable:
+    """A spectator that shows an arena at its true speed, and gives it these keys."""
     import pygame
 
-    pygame.display.init()
-    if pygame.display.get_driver() == "offscreen":
-        raise UsageError("--render needs a display: use --capture-video")
     screen, clock = pygame.display.set_mode((1152, 648)), pygame.time.Clock()
+    if pygame.display.get_driver() == "offscreen":
+        raise UsageError("--render and --record need a display")
+    names = {"enter": "return"} | {key: f"left {key}" for key in ("shift", "ctrl", "alt")}
+    codes = {x: pygame.key.key_code(names.get(key, key)) for x, key in keys.items()}
 
-    def show(frame: np.ndarray) -> None:
+    def show(arena: Arena) -> None:
         if any(event.type == pygame.QUIT for event in pygame.event.get()):
-            signal.raise_signal(signal.SIGINT)
-        picture = pygame.surfarray.make_surface(frame.swapaxes(0, 1))
+            raise SystemExit(130)
+        if codes:
+            arena.hold({x for x, code in codes.items() if pygame.key.get_pressed()[code]})
+        picture = pygame.surfarray.make_surface(arena.grab().swapaxes(0, 1))
         screen.blit(pygame.transform.scale(picture, screen.get_size()))
         pygame.display.flip()
-        clock.tick(SPECTATOR_FPS)
+        clock.tick(1 / (2 * TICK))
 
     return show
 
 
-def open_arena(args: Namespace, stream: int) -> Arena:
-    """Fights from different streams of random numbers have nothing in common."""
-    return Arena([args.seed, stream], args.masks, open_viewer() if args.render else None)
+def film(args: Namespace, policy: Callable) -> None:
+    frames: list[np.ndarray] = []
+    arena = Arena([args.seed, 2], args.masks, lambda arena: frames.append(arena.grab()))
+    play(BossFight(arena, args), policy)
+    first, *rest = map(Image.fromarray, frames[::2])
+    first.save(args.folder / "policy.gif", save_all=True, append_images=rest, duration=60, loop=0)
 
 
-@contextmanager
-def open_game(args: Namespace) -> Iterator[Game]:
-    if args.practice:
-        yield open_arena(args, stream=0)
-    else:
-        with open_window(args.window_title, bind_keys(args.keys)) as window:
-            yield window
+def open_game(args: Namespace, stream: int = 0) -> Window | Arena:
+    if not args.practice:
+        return Window(args.window_title, bind_keys(args.keys))
+    keys = bind_keys(args.keys) if args.record else {}
+    viewer = open_viewer(keys) if args.render or args.record else None
+    return Arena([args.seed, stream], args.masks, viewer)
 
 
-# ---- Calibration ---------------------------------------------------------------------------------
+# ---- The run folder: the same text in every trainer, from here to main ----
 
-
-def load_screenshot(path: Path) -> np.ndarray:
-    try:
-        frame = np.asarray(Image.open(path).convert("RGB"))
-    except (OSError, Image.DecompressionBombError) as error:
-        raise UsageError(f"cannot read {path}: give a PNG or JPEG screenshot") from error
-    height, width, _ = frame.shape
-    title_bar = height - round(width * 9 / 16)
-    if not is_16_by_9(width, height) and not 0 < title_bar < 0.08 * height:
-        raise UsageError(f"{path} is {width}x{height}: crop it to the game's 16:9 picture")
-    return frame if is_16_by_9(width, height) else frame[title_bar:]
-
-
-def calibrate(args: Namespace, output: Path) -> None:
-    if not args.calibrate:
-        with open_game(args) as game:
-            env = BossFight(game, args)
-            env.wait_for_focus()
-            env.game.wait(1, env.idle)  # for the window to come to the front
-            frame = env.wait_for_focus()
-    elif Path(args.calibrate).resolve() == output.resolve():
-        raise UsageError(f"{output} would be overwritten: rename the screenshot")
-    else:
-        frame = load_screenshot(Path(args.calibrate))
-    hud = read_hud(frame, args.masks, args.hud_offset)
-    bar = "not seen (it shows after the first hit)" if hud.boss is None else f"{hud.boss:.1%}"
-    menu = "not seen" if read_menu(frame) is None else "open"
-    print(f"Masks: {hud.masks} of {args.masks}\nBoss bar: {bar}\nDifficulty menu: {menu}")
-    shifts = itertools.product(range(-14, 15), repeat=2)
-    if (full := read_masks(frame, len(MASK_X), *args.hud_offset)) != args.masks:
-        fits = [shift for shift in shifts if read_masks(frame, args.masks, *shift) == args.masks]
-        mend = f"--masks {full}" if full else "a picture in which the masks show"
-        if fits and full < args.masks:
-            mend = "--hud-offset {:.0f} {:.0f}".format(*np.mean(fits, axis=0))
-        print(f"If the knight is at full health, try {mend}")
-
-    picture = Image.fromarray(frame).resize((1280, 720))
-    pen, (dx, dy) = ImageDraw.Draw(picture), args.hud_offset
-    for slot, x in enumerate(MASK_X[: args.masks] + dx):
-        box = x - 5, MASK_Y + dy - 5, x + 5, MASK_Y + dy + 5
-        pen.rectangle(box, outline="lime" if slot < hud.masks else "red", width=2)
-    pen.rectangle((BAR_X[0], BAR_Y - 3, BAR_X[-1], BAR_Y + 3), outline="grey", width=2)
-    if hud.boss:
-        edge = BAR_X[0] + hud.boss * len(BAR_X)
-        pen.rectangle((BAR_X[0], BAR_Y - 3, edge, BAR_Y + 3), outline="lime", width=2)
-    middle = observe(frame)[:, SHIFT : HEIGHT - SHIFT, SHIFT : WIDTH - SHIFT]
-    seen = Image.fromarray(middle.transpose(1, 2, 0))
-    inset = seen.resize((5 * seen.width, 5 * seen.height), Image.Resampling.NEAREST)
-    picture.paste(inset, (900, 20))
-    pen.rectangle((900, 20, 900 + inset.width, 20 + inset.height), outline="grey", width=2)
-    pen.text((900, 24 + inset.height), "what the agent sees", fill="white")
-    picture.save(output)
-    print(f"See {output}: each box belongs on a mask's forehead, or along the bar.")
-
-
-# ---- Flags and the run folder: the same text in every trainer, from here to main ----------------
-
-FORMAT_VERSION = 1
-THIS_CALL = ["run_dir", "resume", "evaluate", "device", "render", "capture_video"]  # not saved
-TRAINED = ["checkpoint.pt", "policy.pt", "results.json"]
+FORMAT_VERSION, SOURCE = 2, Path(__file__).read_bytes()
+FILES = "checkpoint.pt config.json policy.pt results.json script.py metrics.csv curves.png"
 CLOCKS = {"train_seconds": time.perf_counter, "cpu_seconds": time.process_time}
-PATIENCE = 1  # seconds that the loop has to notice a signal, before it is broken into
+FOLDERS = r'"(\w:)?(/|\\\\)([^"]*(/|\\\\))?'  # of an absolute path, in JSON text
 
 
 class UsageError(ValueError):
     """A bad flag, file or folder. The message names the cause and the mend."""
 
 
-def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callable[[str], Any]:
-    """An argparse type: a finite int or float from low to high. An int may be typed as 1e6."""
-
-    def number(text: str) -> Any:  # argparse puts this name in its own messages
-        value = float(text)
-        if not (math.isfinite(value) and low <= value <= high and kind(value) == value):
-            noun = "whole number" if kind is int else "number"
-            raise argparse.ArgumentTypeError(f"{text} is not a {noun} from {low} to {high}")
-        return kind(value)
+def number(kind: type, low: float = -1e18, high: float = 1e18) -> Callable:
+    def number(text: str) -> Any:  # an argparse type; an int may be typed as 1e6
+        if low <= float(text) <= high and kind(float(text)) == float(text):
+            return kind(float(text))
+        raise argparse.ArgumentTypeError(f"{text} is no {kind.__name__} from {low} to {high}")
 
     return number
 
 
-class Parser(argparse.ArgumentParser):
-    class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
-        """Shows the defaults, and the docstring as it is laid out."""
-
-    def __init__(self, description: str | None) -> None:
-        super().__init__(description=description, formatter_class=self.Help, allow_abbrev=False)
-
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(message)
-
-    def add_run_flags(self) -> Callable[..., argparse.Action]:
-        flag = self.add_argument_group("run").add_argument
-        flag("--seed", type=number(int, 0, 2**31), default=1, help="the same seed, the same run")
-        flag("--smoke", action="store_true", help="a few steps of every stage, in seconds")
-        flag("--run-dir", metavar="DIR", help="in place of runs/ENV__SCRIPT__SEED__TIME")
-        flag("--resume", metavar="DIR", help="go on with this run")
-        flag("--evaluate", metavar="DIR", help="score this run's policy, without training")
-        flag("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="for torch")
-        flag("--tensorboard", action="store_true", help="also log to TensorBoard")
-        return flag
-
-    def parse_run(self, argv: list[str] | None, task_defaults: Callable | None = None) -> Namespace:
-        """Typed flags win over a saved run's or --smoke's, and those over the task's defaults."""
-        args = self.parse_args(argv)
-        if args.resume and (args.evaluate or args.run_dir):
-            self.error("--resume goes on in its own folder: leave out --evaluate and --run-dir")
-        settings: dict[str, Any] = SMOKE if args.smoke else {}
-        if args.evaluate:
-            settings = OLD_SETTINGS | load_file(Path(args.evaluate, "policy.pt"))["settings"]
-        elif args.resume:
-            settings = OLD_SETTINGS | load_file(Path(args.resume, "config.json"))["settings"]
-        self.set_defaults(**settings)
-        if task_defaults:
-            self.set_defaults(**task_defaults(self.parse_args(argv)) | settings)
-        return self.parse_args(argv)
-
-
-def pick_device(name: str, auto: str = "cpu") -> torch.device:
-    device = torch.device(auto if name == "auto" else name)
-    if not torch.get_device_module(device).is_available():
-        raise UsageError(f"torch finds no {device} device here: use --device cpu")
-    return device
-
-
-def seed_all(seed: int) -> None:
-    """The global generators too, since a user's environment may draw from them."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[BinaryIO]:
-    """Whatever happens meanwhile, the path holds either all of the old file or all of the new."""
-    draft = path.with_name(path.name + ".partial")
-    try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
-        raise OSError(f"cannot write {path}: is the disk full or read-only? ({error})") from error
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keeps other processes out. The system lets go of the lock however this one ends."""
-    if folder.is_file():
-        raise UsageError(f"{folder} is a file: name a folder")
-    try:
-        held = filelock.FileLock(folder / ".lock").acquire(timeout=0)
-    except filelock.Timeout:
-        raise UsageError(f"another process is using {folder}: wait for it, or stop it") from None
-    with held:
-        try:
-            yield
-        finally:
-            with suppress(OSError):  # on Windows, filelock removes the file itself
-                (folder / ".lock").unlink()
+def parse_run(parser: Any, argv: list[str] | None, task: Callable) -> Namespace:
+    """Typed flags win over a saved run's settings, or over those of --smoke."""
+    styles = argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter
+    parser.formatter_class, parser.usage = type("Help", styles, {}), argparse.SUPPRESS
+    flag = parser.add_argument
+    flag("--seed", type=number(int, 0, 2**31), default=1, help="of every random draw")
+    flag("--smoke", action="store_true", help="a few steps of every stage")
+    flag("--run-dir", type=Path, help="in place of runs/ENV__SCRIPT__SEED__TIME")
+    flag("--resume", type=Path, metavar="DIR", help="go on with this run")
+    flag("--evaluate", type=Path, metavar="DIR", help="score this run's policy")
+    flag("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
+    flag("--tensorboard", action="store_true", help="also log to TensorBoard")
+    typed = parser.parse_args(argv)
+    if typed.resume and (typed.evaluate or typed.run_dir):
+        parser.error("--resume takes neither --evaluate nor --run-dir")
+    saved: dict[str, Any] = SMOKE if typed.smoke else {}
+    if folder := typed.resume or typed.evaluate:
+        whole = typed.resume or (folder / "checkpoint.pt").exists()
+        saved = load_file(folder / ("checkpoint.pt" if whole else "policy.pt"))["settings"]
+    parser.set_defaults(**saved)
+    args = parser.parse_args(argv)
+    wanted = json.loads(json.dumps(vars(args), default=str))
+    for key in saved.keys() - {*MAY_CHANGE, "tensorboard"}:
+        if args.resume and wanted[key] != saved[key]:
+            parser.error(f"a resume cannot change --{key.replace('_', '-')} {saved[key]}")
+    if ":" in wanted.get("env_id", "") and args.env_id != typed.env_id:
+        parser.error(f"this run imports code: add --env-id {args.env_id!r} to allow it")
+    if args.device != "auto" and not torch.get_device_module(args.device).is_available():
+        parser.error(f"there is no --device {args.device} here")
+    name = f"{task(args)}__{SCRIPT}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+    args.folder = folder or args.run_dir or Path("runs", re.sub(r"[^\w-]", "-", name))
+    return args
 
 
 def save_file(path: Path, content: dict[str, Any]) -> None:
-    """Write a .json or .pt file, stamped so that `load_file` knows it again."""
+    """Whatever happens, the path holds all of the old file or all of the new."""
     content = {"script": SCRIPT, "format_version": FORMAT_VERSION, **content}
-    with atomic(path) as file:
-        if path.suffix == ".json":
-            file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
-        else:
-            torch.save(content, file)
+    draft = Path(f"{path}.partial")
+    try:
+        with draft.open("wb") as file:
+            if path.suffix == ".json":
+                file.write(json.dumps(content, indent=2).encode())
+            else:
+                torch.save(content, file)
+            file.flush()
+            os.fsync(file.fileno())
+    except (OSError, RuntimeError) as error:
+        draft.unlink(missing_ok=True)
+        raise OSError(f"cannot write {path}: is the disk full?") from error
+    draft.replace(path)
 
 
 def load_file(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise UsageError(f"{path} does not exist: name the folder of a {SCRIPT} run")
     try:
-        if path.suffix == ".json":
-            content = json.loads(path.read_bytes())
-        else:
-            content = torch.load(path, map_location="cpu", weights_only=True)
-        script, newer = content["script"], content["format_version"] > FORMAT_VERSION
-    except Exception as error:  # torch has a different exception for each kind of damage
-        raise UsageError(f"{path} is damaged or is not from {SCRIPT}: restore it") from error
-    if script != SCRIPT:
-        raise UsageError(f"{path} is from {script}.py: open it with that script")
-    if newer:
-        raise UsageError(f"{path} is from a newer {SCRIPT}.py: update this one")
+        content = torch.load(path, map_location="cpu", weights_only=True)
+        script, age = content["script"], FORMAT_VERSION - content["format_version"]
+    except Exception as error:  # torch has one for each kind of damage
+        raise UsageError(f"{path} is missing or damaged") from error
+    if script != SCRIPT or age:
+        mend = "run tools/upgrade_run.py on its folder" if age > 0 else "open it with that"
+        raise UsageError(f"{path} is from another {script}.py: {mend}")
     return content
 
 
-@contextmanager
-def restoring(path: Path) -> Iterator[None]:
+def snapshot(parts: dict[str, Any]) -> dict[str, Any]:
+    probes = {name: x.probe().tolist() for name, x in parts.items() if hasattr(x, "probe")}
+    return {"parts": {name: x.state_dict() for name, x in parts.items()}, "probes": probes}
+
+
+def restore(parts: dict[str, Any], path: Path) -> dict[str, Any]:
+    saved = load_file(path)
     try:
-        yield
-    except (KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise UsageError(f"{path} does not fit: use the copy of the script that made it") from error
-
-
-def is_finite(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(map(is_finite, value.values()))
-    return not isinstance(value, Tensor) or bool(value.isfinite().all())
+        for name, part in parts.items():
+            part.load_state_dict(saved["parts"][name])
+        for name, outputs in saved["probes"].items():
+            np.testing.assert_allclose(parts[name].probe().tolist(), outputs, 1e-3, 1e-3)
+    except (AssertionError, KeyError, RuntimeError, ValueError) as error:
+        cause = f"{path} has another network, features or optimiser"
+        raise UsageError(f"{cause}: open it with {path.with_name('script.py')}") from error
+    return saved
 
 
 class Run:
-    """A run's folder, clock and progress bar.
+    """Keeps `state`, of plain values, and `parts`, each with a state_dict."""
 
-    A checkpoint holds `parts`, each with a state_dict, and `state`, a namespace of plain values.
-    With --resume, both are restored in place. `policy` gives what policy.pt holds, if anything yet.
-    """
-
-    def __init__(
-        self, args: Namespace, task: str, parts: dict, state: Namespace, policy: Callable = dict
-    ) -> None:
-        stamp = datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]
-        name = re.sub(r"[^\w-]", "-", f"{task}__{SCRIPT}__{args.seed}__{stamp}")
-        self.folder = Path(args.resume or args.run_dir or f"runs/{name}")
-        settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
-        self.settings = json.loads(json.dumps(settings, default=str))  # as a resume will read them
-        self.args, self.parts, self.state, self.policy = args, parts, state, policy
-        held = (getattr(part, "optimizer", part) for part in parts.values())
-        self.optimizers = [type(x).__name__ for x in held if isinstance(x, torch.optim.Optimizer)]
-        self.rows: list[dict[str, Any]] = []
-        self.columns: list[str] = []
-        self.spent = dict.fromkeys(CLOCKS, 0.0)
-        self.started: dict[str, float] = {}  # empty while the clocks stand still
-        self.interrupted = 0  # by which signal
-        # A run that was killed before its first save starts afresh.
-        if args.resume and any((self.folder / name).exists() for name in TRAINED):
-            self.restore(self.folder / "checkpoint.pt")
-
-    def restore(self, path: Path) -> None:
-        saved = load_file(path)
-        for key, value in (OLD_SETTINGS | saved["settings"]).items():
-            if key not in [*MAY_CHANGE, "tensorboard"] and self.settings.get(key, value) != value:
-                flag = "--" + key.replace("_", "-")
-                raise UsageError(f"{path} has {flag} set to {value}: start anew to change it")
-        if saved.get("optimizers", self.optimizers) != self.optimizers:  # torch would load it
-            raise UsageError(f"{path} has another optimiser: start anew to change it")
-        with restoring(path):
-            for name, part in self.parts.items():
-                part.load_state_dict(saved["parts"][name])
-            vars(self.state).update(saved["state"])
-            self.rows, self.spent = saved["rows"], saved["clock"]
+    def __init__(self, args: Namespace, state: Namespace, parts: dict, about: dict) -> None:
+        self.args, self.state, self.parts, self.about = args, state, parts, about
+        self.folder, self.saved_at = args.folder, -math.inf
+        saved: dict[str, Any] = {"rows": [], "clock": dict.fromkeys(CLOCKS, 0)}
+        if args.resume:
+            saved = restore(parts, self.folder / "checkpoint.pt")
+            vars(state).update(saved["state"])
+        elif held := {*FILES.split(), *OWN_FILES} & set(os.listdir(self.folder)):
+            raise UsageError(f"{self.folder} holds a {min(held)}: pick another --run-dir")
+        self.rows = saved["rows"]
+        self.began = {name: now() - saved["clock"][name] for name, now in CLOCKS.items()}
 
     @contextmanager
-    def training(self, total: int, done: int) -> Iterator[None]:
-        """Holds the folder while the loop runs, and saves however that ends."""
-        with locked(self.folder), self.catching_signals():
-            self.begin(total, done)
-            try:
-                with self.bar, self.board or nullcontext():
-                    yield
-            except KeyboardInterrupt:
-                self.interrupted = self.interrupted or signal.SIGINT
-            except Exception as error:  # the task has gone wrong, but the learning so far has not
-                if (self.rows or self.state.updates) and not isinstance(error, FloatingPointError):
-                    self.finish(early=True)
-                raise
-            self.finish(early=bool(self.interrupted))
-        if self.interrupted:
-            raise SystemExit(128 + self.interrupted)
+    def training(self, total: int) -> Iterator[None]:
+        """Saves however the loop ends: by itself, by an error or by a signal."""
+        if self.args.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
 
-    def begin(self, total: int, done: int) -> None:
-        held = {file.name for file in self.folder.iterdir()}
-        if held & {*TRAINED, "metrics.csv"} and not self.args.resume:
-            raise UsageError(f"{self.folder} holds a run: --resume it, or pick another --run-dir")
-        if "config.json" in held:
-            load_file(self.folder / "config.json")  # which refuses somebody else's
-        self.board = self.open_board() if self.args.tensorboard else None
-        versions = {"python": sys.version.split()[0]} | {name: version(name) for name in PACKAGES}
-        save_file(self.folder / "config.json", {"settings": self.settings, "versions": versions})
-        self.first_step = done
-        self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
-        self.started = {name: now() for name, now in CLOCKS.items()}
-        self.saved_at = time.perf_counter()
-
-    def finish(self, early: bool) -> None:
-        self.spent, self.started = self.clock(), {}
-        self.save()
-        if early:
-            python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
-            words = [*python, Path(sys.argv[0]).as_posix(), "--resume", self.folder.as_posix()]
-            print(f"Saved. To go on: {shlex.join(words)}")
-
-    @contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """Ctrl-C, SIGTERM and a closed terminal set `interrupted`, which ends the loop."""
-        stops, resend = [signal.SIGINT, signal.SIGTERM], signal.raise_signal
-        if sys.platform != "win32":
-            resend = partial(os.kill, os.getpid())  # which also wakes a loop that sleeps
-            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-                stops.append(signal.SIGHUP)
-        if threading.current_thread() is not threading.main_thread():
-            stops = []  # Python gives it no signals
-        self.alarm = threading.Timer(PATIENCE, resend, [signal.SIGINT])
-        before = {stop: signal.signal(stop, self.interrupt) for stop in stops}
+            self.board = SummaryWriter(self.folder, purge_step=self.state.steps + 1)
         try:
-            yield
-        finally:
-            self.alarm.cancel()
-            for stop, handler in before.items():
-                signal.signal(stop, handler)
-
-    def interrupt(self, signum: int, frame: object) -> None:
-        """A loop that is too busy to notice, as in a long check, is broken into by the alarm."""
-        if not self.interrupted:
-            self.interrupted, self.deadline = signum, time.perf_counter() + PATIENCE / 2
-            self.alarm.start()
-        elif self.started and time.perf_counter() > self.deadline:  # never in the last save
-            raise KeyboardInterrupt
-
-    def goes_on(self) -> bool:
-        """For each turn of the loop: shows progress, saves if that is due, and heeds a signal."""
-        self.bar.update(min(self.state.steps, self.bar.total) - self.bar.n)
-        if time.perf_counter() - self.saved_at > SAVE_EVERY and not self.interrupted:
+            with tqdm(total=total, initial=self.state.steps, unit_scale=True) as self.bar:
+                yield
+            if not (self.folder / "results.json").exists():  # or else no step was taken
+                self.save()
+        except BaseException:
             self.save()
-        return not self.interrupted
+            words = [sys.executable, __file__, "--resume", str(self.folder)]
+            words += ["--env-id", self.args.env_id] if "env_id" in self.args else []
+            print("Saved. To go on:", shlex.join(x.replace(os.sep, "/") for x in words))
+            raise
+
+    def tick(self) -> None:
+        self.bar.update(min(self.state.steps, self.bar.total) - self.bar.n)
+        if time.monotonic() - self.saved_at > SAVE_EVERY:
+            self.save()
 
     def clock(self) -> dict[str, float]:
-        """Seconds of training so far, on the wall and on the CPU, over all resumes."""
-        running = {name: CLOCKS[name]() - then for name, then in self.started.items()}
-        return {name: spent + running.get(name, 0) for name, spent in self.spent.items()}
+        return {name: now() - self.began[name] for name, now in CLOCKS.items()}
 
-    def open_board(self) -> Any:
-        try:
-            from torch.utils.tensorboard import SummaryWriter
-        except ImportError as error:
-            raise UsageError("--tensorboard needs its package: pip install tensorboard") from error
-        return SummaryWriter(self.folder, purge_step=self.rows[-1]["step"] + 1 if self.rows else 0)
-
-    def log(self, step: int, figures: dict[str, Any]) -> None:
-        """Add a row to metrics.csv. An array counts as its mean, and None leaves a cell empty."""
-        array = partial(torch.as_tensor, dtype=torch.float64, device="cpu")
-        known = {key: array(x).mean().item() for key, x in figures.items() if x is not None}
-        if not all(math.isfinite(known[key]) for key in known if "loss" in key):
-            raise FloatingPointError(f"the loss is not finite at step {step}")
-        self.bar.set_postfix(dict(list(known.items())[:1]), refresh=False)
-        clock = self.clock()
-        known["SPS"] = step / max(clock["train_seconds"], 1e-6)
-        self.rows.append({"step": step, **figures, **known, **clock})
-        self.write_metrics(whole=not self.rows[-1].keys() <= set(self.columns))
-        if self.board:
-            for key, value in known.items():
-                group = "losses" if "loss" in key or "q_values" in key else "charts"
-                self.board.add_scalar(f"{group}/{key}", value, step)
-
-    def write_metrics(self, whole: bool) -> None:
-        """Append the last row, or write all the rows under a header that has every key so far."""
-        path = self.folder / "metrics.csv"
-        with path.open("w" if whole else "a", encoding="utf-8", newline="") as file:
-            if whole:
-                keys = dict.fromkeys(key for row in self.rows for key in row)
-                self.columns = sorted(keys, key=lambda key: key in ("SPS", *CLOCKS))  # those last
-                csv.writer(file).writerow(self.columns)
-            csv.DictWriter(file, self.columns).writerows(self.rows if whole else self.rows[-1:])
+    def log(self, figures: dict[str, Any]) -> None:
+        """Add a row to metrics.csv. An array counts as its mean."""
+        plain = {key: x.tolist() if torch.is_tensor(x) else x for key, x in figures.items()}
+        row = {key: float(np.mean(x)) for key, x in plain.items() if np.size(x)}
+        row["SPS"] = self.state.steps / self.clock()["train_seconds"]
+        self.rows.append({"step": self.state.steps, **row, **self.clock()})
+        self.bar.set_postfix(dict([*row.items()][:1]), refresh=False)
+        for key in row if self.args.tensorboard else []:
+            group = "losses" if "loss" in key or "q_values" in key else "charts"
+            self.board.add_scalar(f"{group}/{key}", row[key], self.state.steps)
+            self.board.flush()
+        if len(self.rows) % (1 + len(self.rows) // 50) == 0:  # more rarely as it grows
+            self.write_metrics()
 
     def save(self) -> None:
-        parts = {name: part.state_dict() for name, part in self.parts.items()}
-        if not is_finite(parts):
-            raise FloatingPointError("the weights are not finite")
-        state = vars(self.state).items()  # a NumPy number would save, and then never load
-        plain = {key: x.item() if isinstance(x, np.generic) else x for key, x in state}
-        progress = {"state": plain, "rows": self.rows, "clock": self.clock()}
-        progress["optimizers"] = self.optimizers
-        settings = {"settings": self.settings}
-        save_file(self.folder / "checkpoint.pt", settings | progress | {"parts": parts})
-        if policy := self.policy():
-            save_file(self.folder / "policy.pt", settings | policy)
-        (self.folder / "results.json").unlink(missing_ok=True)  # it scored an older policy
-        self.write_metrics(whole=True)
-        self.draw_curves()
-        self.saved_at = time.perf_counter()
+        networks = nn.ModuleList(x for x in self.parts.values() if isinstance(x, nn.Module))
+        if not all(x.isfinite().all() for x in networks.parameters()):
+            raise SystemExit("error: the weights are not finite: lower --learning-rate")
+        kept = {key: x for key, x in vars(self.args).items() if key not in THIS_CALL}
+        text = json.dumps(kept, default=str, ensure_ascii=False)
+        settings, versions = {"settings": json.loads(text)}, {x: version(x) for x in PACKAGES}
+        state = {key: np.asarray(x).tolist() for key, x in vars(self.state).items()}
+        progress = {"state": state, "rows": self.rows, "clock": self.clock()}
+        save_file(self.folder / "checkpoint.pt", settings | progress | snapshot(self.parts))
+        save_file(self.folder / "config.json", settings | {"versions": versions})
+        if not (self.folder / "script.py").exists():
+            (self.folder / "script.py").write_bytes(SOURCE)
+        if self.rows:
+            about = {"settings": json.loads(re.sub(FOLDERS, '"', text)), **self.about}
+            save_file(self.folder / "policy.pt", about | snapshot({"policy": self.parts["policy"]}))
+            (self.folder / "results.json").unlink(missing_ok=True)  # of an older policy
+            self.draw_curves(self.write_metrics())
+        self.saved_at = time.monotonic()
 
-    def draw_curves(self) -> None:
-        from matplotlib.figure import Figure  # here, so that training starts sooner
+    def write_metrics(self) -> list[str]:
+        keys = [*{key: None for row in self.rows for key in row}]
+        keys.sort(key=lambda key: key in ("SPS", *CLOCKS))
+        try:
+            with open(self.folder / "metrics.csv", "w", encoding="utf-8", newline="") as file:
+                csv.writer(file).writerows([keys, *(map(row.get, keys) for row in self.rows)])
+        except OSError:  # as when Excel has it open
+            self.bar.set_description("metrics.csv could not be written")
+        return keys
 
-        figure = Figure(figsize=(12, 3.6))
-        figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15, wspace=0.25)
-        panels = {"return": "Return", "loss": "Loss", "q_values": "Q-values"}
-        for axes, (word, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-            for key in (key for key in self.columns if word in key):
-                points = [(row["step"], row[key]) for row in self.rows if row.get(key) is not None]
-                axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
-                axes.legend(handles=axes.lines[:5], fontsize=8)  # a team's would fill the panel
-            axes.set(title=title, xlabel="step")
-            axes.ticklabel_format(axis="x", scilimits=(0, 4))
-            axes.grid(alpha=0.3)
-        with atomic(self.folder / "curves.png") as file:
-            figure.savefig(file, format="png")
+    def draw_curves(self, keys: list[str]) -> None:
+        figure = Figure(figsize=(4 * len(CURVES), 3.6), layout="tight")
+        for word, axes in figure.subplot_mosaic([CURVES]).items():
+            axes.set(title=word, xlabel="step")
+            for key in (key for key in keys if word in key):
+                points = [(row["step"], row[key]) for row in self.rows if key in row]
+                axes.plot(*np.transpose(points), ".-", label=key.replace("$", r"\$"))
+                axes.legend(handles=axes.lines[:5])
+        with suppress(OSError):
+            figure.savefig(self.folder / "curves.png")
 
 
-class Console:
-    """An output stream that may go away, as a pipe or a terminal does, and take no run with it."""
-
-    def __init__(self, stream: Any) -> None:
-        self.stream = stream
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.stream, name)
+class Console(ObjectWrapper):
+    """An output stream that may go away, as a pipe does, and take no run with it."""
 
     def write(self, text: str) -> None:
-        encoding = self.stream.encoding or "utf-8"  # any console can then print any path
+        code = self.encoding or "utf-8"
         try:
-            self.stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-            self.stream.flush()
+            print(text.encode(code, "replace").decode(code), end="", file=self._wrapped, flush=True)
         except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.fileno())
+
+
+def stop(signum: int, frame: object) -> None:
+    if not isinstance(sys.exception(), SystemExit):  # which is saving already
+        raise SystemExit(128 + signum)
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
-    """Turn the failures that a user can mend into one line and an exit status."""
-    stdout, stderr = Console(sys.stdout), Console(sys.stderr)
-    try:
-        with redirect_stdout(stdout), redirect_stderr(stderr):  # type: ignore[type-var]
+def plain_exits() -> Iterator[None]:
+    """A signal unwinds the program, and a fault that the user can mend is one line."""
+    out, err = Console(sys.stdout), Console(sys.stderr)
+    with ExitStack() as stack, redirect_stdout(out), redirect_stderr(err):
+        for each in signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", 0):
+            with suppress(ValueError):  # a thread gets no signals, and Windows no SIGHUP
+                if each == signal.SIGINT or signal.getsignal(each) != signal.SIG_IGN:  # nohup
+                    stack.callback(signal.signal, each, signal.signal(each, stop))
+        try:
             yield
-    except (UsageError, OSError, MemoryError) as error:
-        full = "out of memory: lower --buffer-size or --batch-size"
-        print(f"error: {full if isinstance(error, MemoryError) else error}", file=stderr)
-        raise SystemExit(2) from None
-    except FloatingPointError as error:
-        mend = "any earlier checkpoint is untouched; try a lower --learning-rate"
-        raise SystemExit(f"error: {error}; {mend}") from None
-    except KeyboardInterrupt:
-        raise SystemExit(130) from None
+        except (UsageError, OSError, MemoryError, ImportError) as error:
+            busy = isinstance(error, Timeout) and "another process is using this folder"
+            print("error:", busy or error, file=sys.stderr)
+            raise SystemExit(2) from None
 
 
+@plain_exits()
 def main(argv: list[str] | None = None) -> None:
-    with plain_errors():
-        args = parse_args(argv)
-        torch.set_num_threads(1)  # the other cores are the game's
-        if args.calibrate is not None:
-            return calibrate(args, Path("calibration.png"))
-        seed_all(args.seed)
-        with open_game(args) as game:
-            env = BossFight(game, args)
-            folder, totals = (Path(args.evaluate), {}) if args.evaluate else train(args, env)
-            saved = load_file(folder / "policy.pt")
-            with restoring(folder / "policy.pt"):
-                branches = saved["shape"][0]
-            if branches != env.branches:
-                raise UsageError(f"{folder} has other MOVES or ACTS: use the script that made it")
-            seed_all(args.seed + 2**31)  # past every training seed
-            if args.practice:
-                env = BossFight(open_arena(args, stream=1), args)
-            with nullcontext() if args.evaluate else locked(folder), env.serving(folder):
-                results = evaluate(env, load_policy(folder), args.eval_episodes) | totals
-                if not args.evaluate:
-                    save_file(folder / "results.json", results)
-        for name, value in results.items():
-            print(f"{name:<20}{round(value, 2):>12,}")
-        if args.capture_video:
-            save_gif(folder / "policy.gif", film_fight(args, load_policy(folder)), SPECTATOR_FPS)
-        print(f"Run folder: {folder}")
+    args = parse_args(argv)
+    torch.set_num_threads(1)  # the other cores are the game's
+    for seed in random.seed, np.random.seed, torch.manual_seed:
+        seed(args.seed)
+    if args.calibrate is not None:
+        return calibrate(args)
+    if args.record:
+        recorder, args.folder = Recorder(open_game(args, time.time_ns()), args), args.record
+        args.folder.mkdir(parents=True, exist_ok=True)
+        print(f"Start each fight with up, then jump. Ctrl-C ends. {bind_keys(args.keys)}")
+        while True:
+            recorder.record()
+    env = BossFight(open_game(args), args)
+    with ExitStack() as stack:
+        if not args.practice:  # a key would stay down after the process
+            stack.callback(env.game.close)
+        if not args.evaluate:
+            stack.enter_context(FileLock(args.folder / ".lock", timeout=0))
+        totals = {} if args.evaluate else train(args, env)
+        policy = load_policy(args.folder, env.controls)
+        env.game = open_game(args, stream=1) if args.practice else env.game
+        results = evaluate(env, policy, args.eval_episodes) | totals
+        if totals and not (args.folder / "results.json").exists():
+            save_file(args.folder / "results.json", results)
+    for name, value in results.items():
+        print(f"{name:<20}{value:>12,.6g}")
+    print(f"Run folder: {args.folder}")
+    if args.capture_video:
+        film(args, policy)
 
 
 if __name__ == "__main__":
     main()
-    gc.freeze()  # or Python spends a last second collecting torch's objects

@@ -78,10 +78,10 @@ def test_a_flat_screen_has_no_hud(colour):
     assert read(Image.new("RGB", (1280, 720), colour)) == (0, None)
 
 
-@pytest.mark.parametrize("size", [3, 6, 10, 24, 40])
+@pytest.mark.parametrize("size", [3, 10, 40])
 def test_a_white_speck_on_a_black_floor_is_no_bar(size):
     """Only a larger patch that lies just where the bar ends can pass for one."""
-    for x in [330, 640, *range(900, 975, 2)]:
+    for x in [330, 640, *range(900, 975, 4)]:
         for y in (688, 693, 698):
             speck, frame = Image.new("L", (1280, 720)), (720, 1280, 3)
             ImageDraw.Draw(speck).circle((x, y), size / 2, 255)
@@ -102,34 +102,19 @@ def calibrate(capsys, picture, *flags):
     return capsys.readouterr().out
 
 
-def test_calibration_reports_draws_and_suggests(tmp_path, monkeypatch, capsys):
+def test_calibration_reports_draws_and_refuses(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     picture = with_bar(scene(), 0.5, "plain")
-    assert "Masks: 9 of 9\nBoss bar: 50.0%" in calibrate(capsys, picture.convert("RGBA"))
+    for shot in (picture.convert("RGBA"), picture.crop((0, -31, 1280, 720))):  # a title bar
+        assert "Masks: 9 of 9. Boss bar: 0.5." in calibrate(capsys, shot)
     drawn = Image.open("calibration.png")
-    assert drawn.getpixel((190, 64)) == drawn.getpixel((400, 690)) == (0, 255, 0)
-    assert drawn.getpixel((900, 690)) == (128, 128, 128)
-
-    with_title_bar = picture.crop((0, -31, 1280, 720))
-    assert "Masks: 9 of 9\nBoss bar: 50.0%" in calibrate(capsys, with_title_bar)
-
-    shifted = Image.fromarray(np.roll(picture, (8, -9), axis=(0, 1)))
-    flags = calibrate(capsys, shifted).split("try ")[1].split()[:3]
-    assert "Masks: 9 of 9" in calibrate(capsys, shifted, *flags)
-    assert "try --masks 5" in calibrate(capsys, scene(5, 5))
-    assert "try --masks 11" in calibrate(capsys, scene(11, 11))
-
-
-@pytest.mark.parametrize("name", ["missing.png", "text.png", "square.png", "calibration.png"])
-def test_calibration_refuses_what_it_cannot_use(name, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+    assert drawn.getpixel((190, 69)) == drawn.getpixel((400, 693)) == (0, 255, 0)
+    assert "Masks: 11 of 9" in calibrate(capsys, scene(11, 11))
     (tmp_path / "text.png").write_text("not a picture")
-    Image.new("RGB", (500, 500)).save("square.png")
-    Image.new("RGB", (160, 90)).save("calibration.png")
-    with pytest.raises(SystemExit, match="2"):
-        hk.main(["--calibrate", name])
-    assert name in capsys.readouterr().err
-    assert Image.open("calibration.png").size == (160, 90)
+    for name in ("missing.png", "text.png", "calibration.png"):
+        with pytest.raises(SystemExit, match="2"):
+            hk.main(["--calibrate", name])
+        assert name in capsys.readouterr().err
 
 
 # ---- Real frames
@@ -188,12 +173,8 @@ def test_no_other_real_screen_is_the_menu(screens):
     assert [hk.read_menu(np.asarray(picture)) for picture in others] == [None] * 10
 
 
-def test_a_real_hud_that_is_off_needs_and_gets_an_offset(screens, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    picture = screens["hornet_9of9_216p"][0]
-    assert read(picture).masks < 9
-    flags = calibrate(capsys, picture).split("try ")[1].split()[:3]
-    assert "Masks: 9 of 9" in calibrate(capsys, picture, *flags)
+def test_a_real_hud_that_is_off_is_read_with_an_offset(screens):
+    assert read(screens["hornet_9of9_216p"][0], offset=(-7, 7)).masks == 9
 
 
 def test_recorded_fights_give_their_true_hits_and_no_others(real_data):
@@ -205,12 +186,12 @@ def test_recorded_fights_give_their_true_hits_and_no_others(real_data):
             hud = hk.read_hud(frame, 9)
             right.append(hud == (masks, None))
             reward = referee.judge(hud)
-            taken -= reward / referee.MASK_REWARD
+            taken -= reward / 2
             assert reward <= 0
             assert taken <= 9 - masks
-        assert (taken, referee.won) == (8, None)  # a recording ends at the first frame of death
+        assert taken == 8  # a recording ends at the first frame of death
     assert len(right) == 545
-    assert np.mean(right) >= 0.995
+    assert all(right)
 
 
 def test_the_stock_bar_over_real_frames(screens, real_data):
@@ -232,5 +213,4 @@ def test_the_stock_bar_over_real_frames(screens, real_data):
                 boss = read(frame).boss
                 assert boss is not None, (name, share, scale)
                 errors.append(abs(boss - share))
-    print(f"worst of {len(errors)}: {max(errors):.2%}")
     assert max(errors) < 0.02

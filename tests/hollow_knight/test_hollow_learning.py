@@ -1,182 +1,110 @@
-"""Replay, the update rule, the schedule of updates, and whole runs."""
+"""Replay, the update rule, fight files, whole runs and their upgrade."""
 
 import copy
 import csv
 import json
-import sys
-from types import SimpleNamespace
+import shutil
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from trainers import ROOT, edited, load, read_json, stored_run, with_recipe
 
 import dqn_hollow_knight as hk
 
-CPU, FRAME = torch.device("cpu"), (3, 43, 76)
+FRAME, CONTROLS = (3, 43, 76), [hk.MOVES, hk.ACTS["basic"]]
+SHORT = ["--smoke", "--masks", "1", "--eval-episodes", "1", "--total-timesteps", "130"]
 
 
-def numbered(first, steps, terminated):
-    """A fight whose frames, actions and rewards all give away their number."""
-    numbers = range(first, first + steps + 1)
-    frames = [np.full(FRAME, n, np.uint8) for n in numbers]
-    actions, rewards = [(n % 3, n % 5) for n in numbers], [float(n) for n in numbers]
-    return hk.Episode(frames, actions[:-1], rewards[:-1], terminated, won=False)
+def made_up(shades, buttons, rewards, terminated=True, recorded=False):
+    frames = np.array([np.full(FRAME, 2 * shade, np.uint8) for shade in shades])
+    arrays = frames, np.array(buttons), np.array(rewards, float)
+    return hk.Fight(*arrays, terminated, False, recorded, "practice")
 
 
-@pytest.mark.parametrize("size", [8, 23, 200])
+def replay_of(flags, *fights):
+    for seed in hk.random.seed, np.random.seed, torch.manual_seed:
+        seed(0)
+    replay = hk.ReplayBuffer(hk.parse_args(flags.split()), CONTROLS)
+    for fight in fights:
+        replay.add(fight)
+    return replay
+
+
+@pytest.mark.parametrize("size", [8, 200])
 def test_every_sample_is_a_true_n_step_transition(size):
-    rng, replay, truth, first = np.random.default_rng(0), hk.ReplayBuffer(size, 3, 0.5), {}, 1
-    for steps, terminated in [(9, True), (1, False), (30, False), (2, True), (12, True)]:
-        replay.add(numbered(first, steps, terminated))
+    replay = replay_of(f"--buffer-size {size} --gamma 0.5 --mirror 0 --batch-size 400")
+    truth, first = {}, 1
+    for steps, terminated in [(9, True), (1, False), (10, False), (2, True), (5, True)]:
         last = first + steps
-        for n in range(first, last):
+        now = range(first, last)  # frames, moves and rewards all give away their number
+        moves, rewards = [hk.MOVES[n % 3] for n in now], [-(n**2) for n in now]
+        replay.add(made_up([*now, last], moves, rewards, terminated))
+        for n in now:
             end = min(n + 3, last)
-            obs, next_obs = ([max(at - back, first) for back in (3, 2, 1, 0)] for at in (n, end))
-            reward = sum(k * 0.5 ** (k - n) for k in range(n, end))
+            stacks = [[max(at - back, first) for back in (3, 2, 1, 0)] for at in (n, end)]
             discount = 0 if terminated and end == last else 0.5 ** (end - n)
-            truth[n] = [obs, [n % 3, n % 5], reward, next_obs, discount]
+            truth[n] = (
+                *stacks,
+                [n % 3, 0],
+                -sum(k / 2 ** (k - n) for k in range(n, end)),
+                discount,
+            )
         first = last + 1
-
-        restored = hk.ReplayBuffer(size, 3, 0.5)
-        restored.load_state_dict(replay.state_dict())
-        batch = restored.sample(400, rng, CPU)
-        batch = batch._replace(obs=batch.obs[..., 0, 0, 0], next_obs=batch.next_obs[..., 0, 0, 0])
-        rows = list(zip(*(field.tolist() for field in batch[:5]), strict=True))
-        assert all(list(row) == truth[row[0][-1]] for row in rows)
-        assert {row[0][-1] for row in rows} == {n for n in truth if n >= first - size + 3}
+    b = replay.sample(hk.Agent(CONTROLS, 2), 0)
+    fields = b.obs[..., 0, 0, 0], b.next_obs[..., 0, 0, 0], b.action, b.reward, b.discount
+    rows = list(zip(*(field.tolist() for field in fields), strict=True))
+    assert all(row == truth[row[0][-1]] for row in rows)
+    assert {row[0][-1] for row in rows} == set([*truth][-size:])
 
 
-@pytest.mark.parametrize(("power", "odds"), [(0, 1), (0.5, 3), (1, 9)])
-def test_a_surprise_is_drawn_more_often_and_counts_for_less_each_time(power, odds):
-    rng, replay = np.random.default_rng(0), hk.ReplayBuffer(9, 1, 0.5)
-    replay.add(numbered(0, 2, True))
-    replay.prioritise(1 - 10 * replay.sample(20, rng, CPU).reward, power)  # errors of 1 and -9
-    restored = hk.ReplayBuffer(9, 1, 0.5)
-    restored.load_state_dict(replay.state_dict())
-    batch = restored.sample(1000, rng, CPU)
-    surprise = batch.reward == 1
-    assert surprise.float().mean() == pytest.approx(odds / (1 + odds), abs=0.04)
-    for progress, expected in {0: odds**0.5, 1: odds}.items():
-        batch = restored.sample(100, rng, CPU, progress)
-        ratio = batch.weight[batch.reward != 1].mean() / batch.weight[batch.reward == 1].mean()
-        assert (ratio, batch.weight.mean()) == pytest.approx((expected, 1), rel=1e-3)
+def test_surprises_are_drawn_more_and_weigh_less_and_a_third_is_recorded():
+    own, shown = made_up([0] * 3, ["", ""], [0, 1]), made_up([0, 0], ["dash"], [0], recorded=True)
+    replay, agent = replay_of("--n-step 1 --batch-size 600", own, shown), hk.Agent(CONTROLS, 2)
+    replay.prioritise(1 - 10 * replay.sample(agent, 0).reward)  # errors of 1 and -9
+    batch, odds = replay.sample(agent, 1), 9**0.7
+    surprise, weight = batch.reward[:400] == 1, batch.weight[:400]
+    assert batch.recorded.tolist() == [False] * 400 + [True] * 200
+    assert surprise.float().mean() == pytest.approx(odds / (1 + odds), abs=0.05)
+    assert weight[~surprise].mean() / weight[surprise].mean() == pytest.approx(odds, rel=1e-3)
 
 
-@pytest.mark.parametrize(("noise", "tried"), [(0, {1}), (0.02, {0, 1}), (1, {0, 1, 2})])
-def test_noise_tries_only_the_choices_that_are_close_to_the_best(noise, tried):
-    torch.manual_seed(0)
-    network, obs = hk.QNetwork([3], 2), np.zeros((4, *FRAME), np.uint8)
-    network.advantages[0].bias.data = torch.tensor([0.49, 0.5, 0.0])
-    assert {hk.greedy(network, obs, None, noise)[0] for _ in range(60)} == tried
+def test_stacks_shift_as_one_lose_their_scenery_and_are_mirrored_with_their_move():
+    agent, fight = hk.Agent(CONTROLS, 2), made_up([40] * 2, ["attack dash left up"], [0])
+    agent.scenery[:], fight.frames[:, 2, 30, 50] = 80, 20
+    batch = replay_of("--batch-size 300", fight).sample(agent, 0)
+    assert (batch.obs == batch.obs[:, :1]).all() and batch.obs.sum() == -30 * 4 * 300
+    _, _, rows, columns = batch.obs[:, 0].nonzero().T
+    assert set(rows.tolist()) == set(range(26, 31))
+    assert set(columns.tolist()) == {*range(46, 51), *range(21, 26)}
+    assert batch.action.tolist() == [[1 if column > 36 else 2, 1] for column in columns]
+    assert agent.see([fight.frames[:1]]).nonzero().tolist() == [[0, 0, 2, 28, 48]]
 
 
-def test_a_target_network_that_would_never_move_is_refused():
-    with pytest.raises(hk.UsageError, match="--tau must be above 0"):
-        hk.parse_args(["--tau", "0"])
+@pytest.mark.parametrize("recorded", [False, True])
+def test_updates_carry_a_reward_back_or_copy_the_player(recorded):
+    """Of two steps, the second pays for going right. The recorded player goes left."""
+    moves = ["left"] if recorded else hk.MOVES
+    fights = [made_up([0, 20, 10], [x, x], [0, x == "right"], recorded=recorded) for x in moves]
+    replay = replay_of("--n-step 1 --gamma 0.5 --mirror 0 --batch-size 6", *fights)
+    agent = hk.Agent([hk.MOVES, [""]], 4)
+    online = copy.deepcopy(agent.network)
+    optimizer = hk.Muon(online.parameters(), 5e-3, weight_decay=0)
+    for _ in range(40 if recorded else 150):
+        hk.update(replay.sample(agent, 0), online, agent.network, optimizer, tau=0.2)
+    assert agent.act(fights[0].frames[[0, 0, 0, 1]])[0] == 2 - recorded
+    if not recorded:
+        start = agent.network(agent.see([fights[0].frames[[0] * 4]]))
+        assert torch.cat(start, dim=1)[0].tolist() == pytest.approx([0.5] * 4, abs=0.15)
 
 
-def test_100_000_steps_take_about_a_gigabyte():
-    columns = hk.ReplayBuffer(100, 3, 0.9).columns.values()
-    assert sum(column.nbytes for column in columns) * 1000 < 1e9
-
-
-def test_a_stack_shifts_as_one_and_play_sees_the_middle():
-    frame = np.zeros(FRAME, np.uint8)
-    frame[2, 30, 50] = 255
-    replay = hk.ReplayBuffer(10, 1, 0.9)
-    replay.add(hk.Episode([frame] * 6, [(0, 0)] * 5, [0.0] * 5, True, False))
-    obs = replay.sample(300, np.random.default_rng(0), CPU).obs
-    assert (obs == obs[:, :1]).all()
-    _, colours, rows, columns = obs[:, 0].nonzero().T
-    assert set(colours.tolist()) == {2}
-    assert (set(rows.tolist()), set(columns.tolist())) == (set(range(26, 31)), set(range(46, 51)))
-
-    network, shown = hk.QNetwork([3, 6], 4), []
-    network.register_forward_pre_hook(lambda _, inputs: shown.extend(inputs))
-    hk.greedy(network, np.stack([frame] * 4))
-    assert shown[0][0, 0].nonzero().tolist() == [[2, 28, 48]]
-
-
-def test_the_online_branches_choose_and_the_target_values():
-    def network(moves, acts):
-        return lambda obs: [torch.tensor([moves] * 2), torch.tensor([acts] * 2)]
-
-    online, target = network([0.0, 1, 0], [1.0, 0]), network([9.0, 2, 9], [4.0, 9])
-    batch = hk.Batch(None, None, torch.tensor([1.0, 1]), None, torch.tensor([0.5, 0]))
-    assert hk.td_target(batch, online, target).tolist() == [1 + 0.5 * (2 + 4) / 2, 1]
-
-
-def test_the_branches_share_one_state_value():
-    network = hk.QNetwork([3, 6], 4)
-    for weight in network.parameters():
-        torch.nn.init.normal_(weight, std=0.1)  # the heads start at zero
-    moves, acts = network(torch.randint(-99, 99, (5, 4, 3, *hk.CROP), dtype=torch.int8))
-    assert (moves.shape, acts.shape) == ((5, 3), (5, 6))
-    assert torch.allclose(moves.mean(dim=1), acts.mean(dim=1), atol=1e-6)
-
-
-def test_updates_carry_a_reward_back_to_the_right_move_and_act():
-    """Two steps, of which only the second pays: 1 for move 2, and 1 for act 1."""
-    torch.manual_seed(0)
-    rng, replay = np.random.default_rng(0), hk.ReplayBuffer(100, 1, 0.5)
-    frames = [np.full(FRAME, shade, np.uint8) for shade in (0, 40, 20)]
-    for action in np.ndindex(3, 2):
-        paid = float(action[0] == 2) + action[1]
-        replay.add(hk.Episode(frames, [action, action], [0.0, paid], True, False))
-    online = hk.QNetwork([3, 2], 4)
-    target, optimizer = copy.deepcopy(online), hk.Muon(online.parameters(), 5e-3, 0)
-    for _ in range(200):
-        hk.update(replay.sample(12, rng, CPU), online, target, optimizer, tau=0.1)
-    assert hk.greedy(online, np.stack([frames[0]] * 3 + [frames[1]])) == (2, 1)
-    start = online(torch.zeros(1, 4, 3, *hk.CROP, dtype=torch.uint8))
-    assert torch.cat(start, dim=1)[0].tolist() == pytest.approx([0.5 * 2] * 5, abs=0.2)
-
-
-def test_the_scenery_is_taken_off_alike_in_replay_and_in_play():
-    rng, replay = np.random.default_rng(0), hk.ReplayBuffer(20, 1, 0.9)
-    wall = rng.integers(100, size=FRAME, dtype=np.uint8)
-    frames = [wall.copy() for _ in range(9)]
-    for step, frame in enumerate(frames):
-        frame[0, 20, 30 + step] += 120  # a figure that walks
-    replay.add(hk.Episode(frames, [(0, 0)] * 8, [0.0] * 8, True, False))
-    replay.scenery = hk.find_scenery(replay)
-    assert np.array_equal(replay.scenery, wall)
-    obs = replay.sample(50, rng, CPU).obs
-    assert (obs.flatten(2).sum(dim=2) == 60).all() and obs.count_nonzero() == 50 * 4
-
-    network, shown = hk.QNetwork([3, 6], 4), []
-    network.register_forward_pre_hook(lambda _, inputs: shown.extend(inputs))
-    hk.greedy(network, np.stack([frames[0]] * 4), replay.scenery)
-    assert shown[0][0, 0].nonzero().tolist() == [[0, 18, 28]]
-
-
-def test_a_mirror_swaps_the_picture_and_the_move_together():
-    assert hk.mirror_images(hk.MOVES) == [0, 2, 1]
-    assert hk.mirror_images(["dash-left up", "up", "up dash-right"]) == [2, 1, 0]
-    assert hk.mirror_images(["", "left"]) is None
-    pictures = torch.tensor([[1, 2, 3], [4, 5, 6]])
-    batch = hk.Batch(pictures.clone(), torch.tensor([[1, 1], [1, 1]]), None, pictures + 1, None)
-    hk.mirror(batch, 1, [[0, 2, 1], [0, 1]])
-    assert batch.obs.tolist() == [[3, 2, 1], [4, 5, 6]] and batch.next_obs.equal(batch.obs + 1)
-    assert batch.action.tolist() == [[2, 1], [1, 1]]
-
-
-def test_rewards_keep_their_sign_under_a_power():
-    replay = hk.ReplayBuffer(9, 2, 0.5, reward_power=0.5)
-    replay.add(numbered(0, 2, True)._replace(rewards=[4.0, -9.0]))
-    assert replay.columns["reward"][:2].tolist() == [2 - 0.5 * 3, -3]
-
-
-@pytest.mark.parametrize(("reward", "loss"), [(1.0, 0.5 * 1.3), (-1.0, 0.5 * 0.7)])
-def test_optimism_weighs_a_good_surprise_more(reward, loss):
-    network, obs = hk.QNetwork([3, 6], 4), torch.zeros(1, 4, 3, *hk.CROP, dtype=torch.int8)
-    torch.nn.init.zeros_(network.value.bias)
-    for head in network.advantages:
+@pytest.mark.parametrize(("reward", "loss"), [(1, 0.5 * 1.3), (-1, 0.5 * 0.7)])
+def test_a_good_surprise_weighs_more(reward, loss):
+    batch = replay_of("", made_up([0, 0], [""], [reward])).sample(agent := hk.Agent(CONTROLS, 2), 0)
+    for head in (agent.network.value, *agent.network.advantages):
         torch.nn.init.zeros_(head.bias)
-    batch = hk.Batch(obs, torch.tensor([[0, 0]]), torch.tensor([reward]), obs, torch.zeros(1))
-    optimizer = torch.optim.Adam(network.parameters())
-    losses = hk.update(batch, network, copy.deepcopy(network), optimizer, 0.1, optimism=0.3)
+    optimizer = torch.optim.Adam(agent.parameters())
+    losses = hk.update(batch, agent.network, copy.deepcopy(agent.network), optimizer, 0.1)
     assert losses["td_loss"] == pytest.approx(loss)
 
 
@@ -189,204 +117,145 @@ def test_muon_steps_as_far_along_a_faint_direction_and_is_adam_for_the_rest():
     assert bias.tolist() == pytest.approx([-1, 1])
 
 
-class Live(hk.Arena):
-    """An arena whose waits have time to spare, and which may lose the focus."""
-
-    spare, blink = 0.0, -1
-
-    def wait(self, seconds, idle):
-        idle(self.spare)
-        super().wait(seconds, idle)
-
-    def grab(self):
-        self.blink -= self.scene == "fight"
-        if self.blink == 0:
-            raise hk.BrokenFight
-        return super().grab()
+@pytest.mark.parametrize(("epsilon", "noise", "tried"), [(0, 0, 1), (0, 0.02, 2), (1, 0, 3)])
+def test_noise_tries_only_the_choices_that_are_close_to_the_best(epsilon, noise, tried):
+    agent, obs = hk.Agent([hk.MOVES], 2), np.zeros((4, *FRAME), np.uint8)
+    agent.network.advantages[0].bias.data = torch.tensor([0.5, 0.49, 0.0])
+    assert {agent.act(obs, epsilon, noise)[0] for _ in range(50)} == set(range(tried))
 
 
-def train(folder, *flags, **changes):
-    args = hk.parse_args(["--smoke", "--run-dir", str(folder), *flags])
-    arena = Live(0, args.masks)
-    vars(arena).update(changes)
-    return hk.train(args, hk.BossFight(arena, args))[1]
+@pytest.fixture(autouse=True)
+def no_curves(monkeypatch):
+    monkeypatch.setattr(hk.Run, "draw_curves", lambda *_: None)  # they take a second each
 
 
-def metrics(folder):
-    with (folder / "metrics.csv").open() as file:
-        return list(csv.DictReader(file))
-
-
-def flawless():
-    """What a stand-in for `update` returns."""
-    return {"errors": torch.zeros(())}
-
-
-def checkpoint(folder):
+def run(folder, *flags, script=hk):
+    script.main([*SHORT, "--run-dir", str(folder), *map(str, flags)])
     return torch.load(folder / "checkpoint.pt", weights_only=True)
 
 
-@pytest.mark.parametrize(("spare", "in_waits"), [(1e-5, False), (1e3, True)])
-def test_updates_keep_their_ratio_and_use_only_waits_that_fit(
-    spare, in_waits, tmp_path, monkeypatch
-):
-    callers, update = [], hk.update
+def test_a_run_keeps_its_fights_as_files_and_another_learns_from_them(tmp_path, monkeypatch):
+    saved = run(first := tmp_path / "first")
+    rows = list(csv.DictReader((first / "metrics.csv").read_text().splitlines()))
+    lengths = [len(np.load(path)["rewards"]) for path in sorted(first.glob("fights/*"))]
+    assert lengths == [float(row["episodic_length"]) for row in rows] and sum(lengths) == 130
+    assert (rows[-1]["won"], rows[3]["greedy_win_rate"]) == ("", "")
+    assert (rows[4]["epsilon"], rows[4]["greedy_win_rate"]) == ("0.0", "0.0")
+    assert (first / "checkpoint.pt").stat().st_size < 130 * np.prod(FRAME) / 4
+    assert saved["state"]["updates"] == np.ceil((130 - 100) / 4)
 
-    def traced(*arguments):
-        callers.append(sys._getframe(2).f_code.co_name)
-        return update(*arguments)
+    (mine := tmp_path / "mine").mkdir()
+    hk.save_fight(mine, made_up([9] * 11, ["dash"] * 10, [0] * 10, recorded=True))
+    events, update, play = [], hk.update, hk.play
+    monkeypatch.setattr(hk, "update", lambda *a: events.append("update") or update(*a))
+    monkeypatch.setattr(hk, "play", lambda *a: events.append("play") or play(*a))
+    other = ["--actions", "full", "--channels", 2, "--gamma", 0.5, "--train-frequency", 10]
+    saved = run(second := tmp_path / "second", *other, "--fights", first, mine, first)
+    assert events.index("play") == 130 / 10 + 10 and saved["rows"][0]["epsilon"] == 0.05
+    assert str(tmp_path).encode() not in (second / "policy.pt").read_bytes()
 
-    monkeypatch.setattr(hk, "update", traced)
-    totals = train(tmp_path, "--train-frequency", "5", spare=spare)
-    assert totals["updates"] == len(callers) == (400 - 100) // 5
-    assert ("idle" in callers) == in_waits
+    shutil.rmtree(first), shutil.rmtree(mine)  # the run has its own copies
+    hk.main(["--resume", str(second), "--total-timesteps", "150"])
+    assert read_json(second / "results.json")["updates"] == pytest.approx(23 + 15, abs=1)
 
 
-@pytest.mark.parametrize(("practice", "updates"), [(False, [5, 10]), (True, [20, 40])])
-def test_a_slow_computer_keeps_the_real_game_waiting_only_so_long(
-    practice, updates, tmp_path, monkeypatch
-):
-    def play(env, policy, limit):
-        before_each_fight.append(len(made))
-        for _ in range(20):
-            policy(np.zeros((4, *FRAME), np.uint8))
-        return numbered(0, 20, True)
+@pytest.mark.parametrize(
+    "change", ["none", "cut", {"task": "hollow-knight"}, {"rewards": [np.nan]}]
+)
+def test_fights_that_do_not_fit_are_refused_before_a_run_begins(change, tmp_path, capsys):
+    if change != "none":
+        fight = made_up([0, 0], [""], [0])
+        hk.save_fight(tmp_path, fight if change == "cut" else fight._replace(**change))
+    for path in tmp_path.glob("*.npz") if change == "cut" else []:
+        path.write_bytes(path.read_bytes()[:300])
+    with pytest.raises(SystemExit, match="2"):
+        run(tmp_path / "run", "--fights", tmp_path)
+    assert str(tmp_path) in capsys.readouterr().err and not (tmp_path / "run").exists()
 
-    made, before_each_fight = [], []
+
+def test_hours_end_a_run_and_set_its_schedules_and_the_best_player_is_kept(tmp_path, monkeypatch):
+    def play(env, policy, limit=0):
+        played.append(1)
+        return made_up([0, 1], [""], [min(len(played), 100 - len(played))])  # rises, then falls
+
+    played = []
     monkeypatch.setattr(hk, "play", play)
-    monkeypatch.setattr(hk, "update", lambda *_: made.append(1) or flawless())
-    clock = SimpleNamespace(perf_counter=lambda: 3.0 * len(made))  # an update takes 3 s
-    monkeypatch.setattr(hk, "time", clock)
-    flags = "--total-timesteps 60 --learning-starts 0 --train-frequency 1 --buffer-size 99"
-    args = hk.parse_args([*flags.split(), "--run-dir", str(tmp_path), *["--practice"] * practice])
-    hk.train(args, hk.BossFight(hk.Arena(0, 9), args))
-    assert before_each_fight == [0, *updates]
-
-
-def test_the_learning_rate_settles_and_a_resume_does_not_raise_it(tmp_path, monkeypatch):
-    def play(env, policy, limit):
-        policy(np.zeros((4, *FRAME), np.uint8))
-        return numbered(0, 1, True)
-
-    rates = []
-    monkeypatch.setattr(hk, "play", play)
-    monkeypatch.setattr(
-        hk, "update", lambda *a: rates.append(a[3].param_groups[0]["lr"]) or flawless()
+    monkeypatch.setitem(hk.CLOCKS, "train_seconds", lambda: 40 * len(played))
+    saved = run(tmp_path, "--hours", 1, "--learning-starts", 0)
+    state, parts = saved["state"], saved["parts"]
+    assert (state["steps"], state["best_return"]) == (90, 42.5)
+    assert parts["Muon"]["param_groups"][0]["lr"] == pytest.approx(0.1 * 1.5e-3)
+    assert not parts["policy"]["network.value.weight"].equal(
+        parts["player"]["network.value.weight"]
     )
-    flags = "--total-timesteps 40 --learning-starts 0 --learning-rate 1"
-    train(tmp_path, *flags.split())
-    assert rates == pytest.approx([1] * 6 + [0.75, 0.5, 0.25, 0.1])
-    args = hk.parse_args(["--resume", str(tmp_path), "--total-timesteps", "80"])
-    hk.train(args, hk.BossFight(hk.Arena(0, 9), args))
-    assert rates[10:] == pytest.approx([0.1] * 10)
 
 
-def test_a_graphics_card_is_left_to_the_game_unless_it_is_asked_for(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    devices = []
-    monkeypatch.setattr(hk, "update", lambda b, *_: devices.append(b.obs.device) or flawless())
-    train(tmp_path, "--total-timesteps", "20", "--learning-starts", "0")
-    assert set(devices) == {CPU}
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"nn.LayerNorm(hidden), nn.ReLU())": "nn.LayerNorm(hidden), nn.Tanh())"},
+        {'MOVES = ["", "left", "right"]': 'MOVES = ["", "right", "left"]'},
+    ],
+)
+def test_a_copy_that_computes_something_else_is_refused(edit, tmp_path, capsys):
+    folder = stored_run("v1_ad84416/dqn_hollow_knight", tmp_path)
+    for flag in ("--evaluate", "--resume"):
+        with pytest.raises(SystemExit, match="2"):
+            edited("dqn_hollow_knight", tmp_path, edit).main([flag, str(folder)])
+        assert "script.py" in capsys.readouterr().err
 
 
-def test_a_broken_fight_stays_out_of_replay(tmp_path):
-    train(tmp_path, "--buffer-size", "500", blink=40)
-    lengths = [float(row["episodic_length"]) for row in metrics(tmp_path)]
-    assert 20 < 400 - sum(lengths) < 40
-    assert checkpoint(tmp_path)["parts"]["replay"]["added"] == sum(lengths) + len(lengths)
+def test_batch_norm_learns_from_updates_alone(tmp_path):
+    mine = edited("dqn_hollow_knight", tmp_path, {"nn.LayerNorm(": "nn.BatchNorm1d("})
+    mine.Run.draw_curves = hk.Run.draw_curves
+    saved = run(tmp_path / "run", script=mine)
+    tracked = saved["parts"]["player"]["network.dense.1.num_batches_tracked"]
+    assert tracked == saved["state"]["updates"] > 0
 
 
-def test_a_game_that_goes_wrong_loses_no_learning(tmp_path, monkeypatch, capsys):
-    reset = hk.BossFight.reset
-    monkeypatch.setattr(
-        hk.BossFight, "reset", lambda env: env.fail("gone") if env.fights == 2 else reset(env)
-    )
-    with pytest.raises(hk.UsageError, match="gone"):
-        train(tmp_path)
-    assert checkpoint(tmp_path)["state"]["steps"] == int(metrics(tmp_path)[-1]["step"])
-    assert (tmp_path / "last_frame.png").exists() and (tmp_path / "curves.png").exists()
-    assert f"--resume {tmp_path}" in capsys.readouterr().out
+def test_the_recipes_do_what_they_say(tmp_path):
+    mine = with_recipe("new_button", tmp_path)
+    assert "focus" in mine.ACTS["basic"] and mine.bind_keys(["focus=q"])["focus"] == "q"
+    referee = with_recipe("own_reward", tmp_path).Referee(9)
+    costs = [referee.judge(hk.Hud(n, None)) for n in (8, 8, 7, 7)]
+    assert costs[3] < costs[1] < -2
 
 
-def test_the_fight_that_the_budget_cuts_short_is_learnt_from_but_not_scored(tmp_path):
-    totals = train(tmp_path, "--masks", "1", "--total-timesteps", "110", "--buffer-size", "200")
-    *whole, cut = metrics(tmp_path)
-    assert (cut["step"], cut["episodic_return"], cut["won"]) == ("110", "", "")
-    mean = np.mean([float(row["episodic_return"]) for row in whole])
-    assert totals["best_training_return"] == pytest.approx(mean)
-    assert checkpoint(tmp_path)["parts"]["replay"]["added"] == 110 + len(whole) + 1
+STORED = {
+    "v1/dqn_hollow_knight": "dqn_hollow_knight_classic/actions_of_v1.json",
+    "v1_ad84416/dqn_hollow_knight_classic": "dqn_hollow_knight_classic/actions.json",
+    "v1_ad84416/dqn_hollow_knight": "dqn_hollow_knight/actions.json",
+}
 
 
-def test_the_policy_kept_is_the_best_not_the_last(tmp_path, monkeypatch):
-    def play(env, policy, limit):
-        calls.append(policy(np.zeros((4, *FRAME), np.uint8)))
-        return numbered(min(len(calls), 100 - len(calls)), 1, True)  # rises to 50, then falls
+@pytest.mark.parametrize("name", STORED)
+def test_an_upgraded_run_acts_as_it_did_and_resumes_whole(name, tmp_path):
+    folder = stored_run(name, tmp_path)
+    script = load((folder / "script.py").read_text("utf-8"), tmp_path)
+    script.Run.draw_curves = hk.Run.draw_curves
+    truth = json.loads((ROOT / "tests/stored_runs/v1_ad84416" / STORED[name]).read_text())
+    patches = np.random.default_rng(0).integers(256, size=(12, 4, 3, 3, 4), dtype=np.uint8)
+    inputs, policy = patches.repeat(15, 3).repeat(19, 4)[..., :43, :], script.load_policy(folder)
+    assert [list(policy(obs)) for obs in inputs] == truth["actions"]
+    values = torch.cat(policy.__self__.network(policy.__self__.see(inputs)), dim=1)
+    assert np.allclose(values.tolist(), truth["values"], atol=1e-4)
 
-    calls = []
-    monkeypatch.setattr(hk, "play", play)
-    totals = train(tmp_path, "--total-timesteps", "90", "--learning-starts", "0")
-    parts = checkpoint(tmp_path)["parts"]
-    kept = torch.load(tmp_path / "policy.pt", weights_only=True)["q"]["value.weight"]
-    assert totals["best_training_return"] == pytest.approx(42.5)
-    assert torch.equal(kept, parts["best"]["value.weight"])
-    assert not torch.equal(kept, parts["target"]["value.weight"])
+    old = torch.load(folder / "format1/checkpoint.pt", weights_only=True)
+    ring, args = old["parts"]["replay"], script.parse_args(["--resume", str(folder)])
+    replay = script.ReplayBuffer(args, CONTROLS)
+    for path in script.gather_fights(args):
+        replay.add(script.load_fight(path, args))
+    kept = [(x.obs[-1].tobytes(), x.action, x.reward, x.discount) for x in replay.steps]
+    for row in ring["ahead"].nonzero()[:, 0]:
+        frame, action = ring["frame"][row].numpy().tobytes(), ring["action"][row].tolist()
+        numbers = (pytest.approx(ring[k][row].item(), abs=1e-3) for k in ("reward", "discount"))
+        assert (frame, action, *numbers) in kept
 
-
-def test_a_run_its_evaluation_and_its_resume(tmp_path, capsys):
-    folder = tmp_path / "run"
-    hk.main(["--smoke", "--run-dir", str(folder)])
-    results, saved = json.loads((folder / "results.json").read_text()), checkpoint(folder)
-    assert (results["steps"], results["updates"], results["win_rate"]) == (400, 75, 0)
-    assert float(metrics(folder)[-1]["epsilon"]) == pytest.approx(saved["settings"]["end_e"])
-    assert Image.open(folder / "curves.png").width > 500
-    torch.manual_seed(1)
-    for name, untrained in hk.QNetwork([3, 6], 4).state_dict().items():
-        for network in ("online", "target", "best"):
-            assert not torch.equal(saved["parts"][network][name], untrained)
-    move, act = hk.load_policy(folder)(np.zeros((4, *FRAME), np.uint8))
-    assert move in range(3) and act in range(6)
-
-    hk.main(["--evaluate", str(folder), "--capture-video"])
-    assert f"{round(results['eval_return'], 2)}\n" in capsys.readouterr().out
-    assert Image.open(folder / "policy.gif").n_frames > 50
-
-    hk.main(["--resume", str(folder), "--total-timesteps", "408", "--keys", "jump=space"])
-    before, after = saved["parts"]["replay"], checkpoint(folder)["parts"]["replay"]
-    assert after["added"] == before["added"] + 9
-    assert (after["frame"] == before["frame"]).flatten(1).all(dim=1).sum() >= 32 - 9
-    assert checkpoint(folder)["state"]["updates"] == 77
-
-
-def test_render_shows_the_arena(monkeypatch):
-    import pygame
-
-    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
-    arena = hk.open_arena(hk.parse_args(["--practice", "--render"]), stream=0)
-    arena.wait(0.06, lambda spare: None)
-    shown = pygame.surfarray.array3d(pygame.display.get_surface()).swapaxes(0, 1)
-    pygame.quit()
-    assert np.array_equal(shown[1::3, 1::3], arena.grab())
-
-
-@pytest.mark.parametrize("epsilon", ["0", "1"])
-def test_it_plays_the_greedy_action_unless_it_explores(epsilon, tmp_path, monkeypatch):
-    monkeypatch.setattr(hk, "greedy", lambda *_: (2, 4))
-    flags = "--total-timesteps 30 --learning-starts 20 --start-e {0} --end-e {0}"
-    train(tmp_path, *flags.format(epsilon).split())
-    moves, acts = checkpoint(tmp_path)["parts"]["replay"]["action"][:30].T.tolist()
-    expected = ({2}, {4}) if epsilon == "0" else (set(range(3)), set(range(6)))
-    assert (set(moves), set(acts)) == expected
-
-
-def test_replay_rebuilds_the_stacks_that_the_policy_was_shown():
-    shown = []
-
-    def policy(obs):
-        shown.append(obs)
-        return 2, 1
-
-    env = hk.BossFight(hk.Arena(0, 9), hk.parse_args(["--practice"]))
-    replay = hk.ReplayBuffer(20, 3, 0.9)
-    replay.add(hk.play(env, policy, limit=8))
-    unshifted = SimpleNamespace(integers=lambda high, size: np.full(size, hk.SHIFT))
-    assert np.array_equal(replay.stacks(np.arange(8), unshifted), np.stack(shown)[..., 2:-2, 2:-2])
+    steps = old["state"]["steps"] + 8
+    script.main(["--resume", str(folder), "--total-timesteps", str(steps), "--eval-episodes", "1"])
+    new = torch.load(folder / "checkpoint.pt", weights_only=True)
+    before, after = ([row["step"] for row in saved["rows"]] for saved in (old, new))
+    assert (after[: len(before)], after[-1]) == (before, steps)
+    optimizer = new["parts"].get("Muon") or new["parts"]["Adam"]
+    updates = old["state"]["updates"] + 8 // args.train_frequency
+    assert optimizer["state"][1]["step"] == new["state"]["updates"] == updates

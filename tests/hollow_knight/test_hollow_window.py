@@ -1,9 +1,10 @@
-"""The script against the arena in a real window: real capture, real key events, two processes.
+"""The script against a real window: real capture, real key events, separate processes.
 
-With WINDOWS_PYTHON set, as wine.sh does, both processes run under Wine.
+With WINDOWS_PYTHON set, as wine.sh does, the script and the window run under Wine.
 """
 
 import csv
+import json
 import os
 import shutil
 import signal
@@ -11,219 +12,161 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager
+from itertools import groupby
+from pathlib import Path
 
-import arena_window
+import mss
 import numpy as np
 import pytest
-import torch
-from PIL import Image
+from trainers import ROOT
 
 import dqn_hollow_knight as hk
 
 WINE = os.environ.get("WINDOWS_PYTHON")
-PYTHON = ["wine", WINE] if WINE else [sys.executable]
-TINY = "--channels 4 --batch-size 8 --buffer-size 2000 --learning-starts 10 --keys jump=space"
-x11_only = pytest.mark.skipif(bool(WINE), reason="concerns X11 or POSIX signals")
-pytestmark = pytest.mark.slow
+PYTHON = ["wine", WINE, "-u"] if WINE else [sys.executable, "-u"]
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+SCRIPT = [ROOT / "dqn_hollow_knight.py", "--masks", "2", "--keys", "jump=space"]
+no_xdotool = pytest.mark.skipif(not shutil.which("xdotool"), reason="xdotool is not installed")
+pytestmark = [pytest.mark.long if WINE else pytest.mark.slow, no_xdotool]
 
 
-@pytest.fixture(autouse=True)
-def desktop(xvfb, monkeypatch, tmp_path):
+def xdotool(words):
+    subprocess.run(["xdotool", *words.split()], check=True, timeout=120)
+
+
+def on_game(words):
+    xdotool(f"search --sync --onlyvisible --name ^Hollow.Knight$ {words}")
+
+
+def until(condition):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@contextmanager
+def running(*words, cwd=None):
+    """A process, and the lines that it has `said` so far."""
+    process = subprocess.Popen([*PYTHON, *words], cwd=cwd, errors="replace", **PIPES)
+    process.said = []
+    threading.Thread(target=lambda: process.said.extend(process.stdout), daemon=True).start()
+    process.has_said = lambda text: sum(text in line for line in process.said)
+    try:
+        yield process
+    finally:
+        process.kill()
+        print(*process.said[-20:])
+
+
+@pytest.fixture
+def game(xvfb, monkeypatch, tmp_path):
+    """Gives the window a command, and returns its state."""
     monkeypatch.setenv("DISPLAY", xvfb)
-    for name in ("WAYLAND_DISPLAY", "XDG_SESSION_TYPE", "SDL_VIDEODRIVER"):
+    for name in ("WAYLAND_DISPLAY", "SDL_VIDEODRIVER"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.chdir(tmp_path)
-    shutil.copy(hk.__file__, tmp_path)
-    yield
+    with running("-m", "rigs.boss_window", cwd=ROOT) as process:
+
+        def command(word="state"):
+            before = process.has_said("scene")
+            print(word, file=process.stdin, flush=True)
+            until(lambda: process.has_said("scene") > before)
+            return json.loads(process.said[-1])
+
+        command()
+        on_game("windowfocus mousemove 900 600")
+        yield command
     if WINE:  # its server belongs to this display
-        subprocess.run(["wineserver", "--wait"], check=True, timeout=60)
+        subprocess.run(["wineserver", "--kill"], check=False)
 
 
-class Script(subprocess.Popen):
-    """A lone copy of the script, running, and what it has `said` so far."""
-
-    def __init__(self, flags):
-        command = [*PYTHON, "dqn_hollow_knight.py", *TINY.split(), *flags.split()]
-        super().__init__(command, **arena_window.PIPES)
-        self.said, self.listener = "", threading.Thread(target=self.listen, daemon=True)
-        self.listener.start()
-
-    def listen(self):
-        for line in self.stdout:
-            self.said += line
-
-    def __exit__(self, *error):
-        self.kill()
-        self.wait()
-        self.listener.join(5)
-        print(self.said)
+def tap(key, seconds=0.1):
+    xdotool(f"keydown {key} sleep {seconds} keyup {key} sleep 0.6")
 
 
-def playing(fight):
-    return lambda state: len(state["fights"]) == fight and state["slashes"] and state["keys_down"]
+def test_a_recording_gives_back_the_keys_that_were_pressed_from_outside(game):
+    with running(*SCRIPT, "--record", "mine") as script:
+        until(lambda: script.has_said("Start each fight"))
+        until(lambda: tap("Up") or game()["scene"] == "menu")
+        time.sleep(1)
+        tap("space")
+        until(lambda: game()["scene"] == "fight")
+        time.sleep(4)
+        for key, seconds in [("Right", 0.7), ("x", 0.1), ("q", 0.3), ("space", 0.7), ("c", 0.1)]:
+            tap(key, seconds)
+        tap("Left", 0.7)
+        for _ in range(4):
+            game("hit")
+            time.sleep(0.7)
+        until(lambda: script.has_said("Stored fight 1: a win"))
+        assert game()["seen"] == ["attack", "dash", "jump", "left", "right", "up"]
+    (path,) = Path("mine").iterdir()
+    fight = hk.load_fight(path, hk.parse_args([]))
+    pressed = [buttons for buttons, _ in groupby(fight.buttons) if buttons]
+    assert pressed == ["right", "attack", "long-jump", "dash", "left"]
+    assert (fight.recorded, fight.won, fight.rewards.sum()) == (True, True, pytest.approx(26))
 
 
-def test_whole_fights_a_lost_focus_and_the_fail_safe_corner():
-    with (
-        arena_window.launch(PYTHON, 1280, 720, 3) as rig,
-        Script("--masks 3 --run-dir run") as process,
-    ):
-        rig("unfocus")
-        state = rig.until(lambda state: "Paused" in process.said)
-        assert (state["seen"], state["stray"]) == ([], 0)
+def test_training_outlasts_a_lost_picture_and_a_stop_leaves_no_key_down(game):
+    flags = ["--channels", "2", "--batch-size", "4", "--learning-starts", "0"]
+    with running(*SCRIPT, *flags, "--run-dir", "run") as script:
 
-        # The first fight is lost, as random play does.
-        rig("focus")
-        rig.until(lambda state: state["fights"] and state["fights"][0][0] == 0)
+        def lose_a_fight():
+            until(lambda: game()["scene"] == "fight" and "attack" in game()["held"])
+            game("wound")
+            time.sleep(0.7)
+            game("wound")
+            until(lambda: game()["scene"] != "fight")
 
-        # The second is interrupted, with keys down.
-        rig.until(lambda state: len(state["fights"]) == 2)
-        rig("calm")
-        rig.until(playing(2))
-        rig("unfocus")
-        stray = rig.until(lambda state: process.said.count("Paused") == 2)["stray"]
-        assert stray <= 3  # only what was down or on its way at that moment
-        for _ in range(20):
-            time.sleep(0.05)
-            assert (rig()["keys_down"], rig()["stray"]) == (0, stray)
-        rig("focus")
-        rig("kill")
-
-        # The third is won.
-        rig.until(lambda state: len(state["fights"]) == 3)
-        rig("calm")
-        rig.until(playing(3))
-        for _ in range(2):  # each wound stays on show for a few steps
-            slashes = rig("wound")["slashes"]
-            rig.until(lambda state, before=slashes: state["slashes"] > before + 3)
-        rig("kill")
-
-        rig.until(lambda state: len(state["fights"]) == 4)
-        rig("calm")
-        rig.until(playing(4))
-        rig("corner")
-        assert process.wait(60) == 130
-        state = rig()
-
-    assert state["keys_down"] == 0
-    assert state["seen"] == ["attack", "jump", "left", "right", "up"]
-    assert "--resume" in process.said
-    with open("run/metrics.csv") as file:
-        lost, won = csv.DictReader(file)
-    dealt = 1 - state["fights"][0][1] / hk.Duel.BOSS_HEALTH
-    assert (float(lost["won"]), float(won["won"])) == (0, 1)
-    assert float(lost["episodic_return"]) == pytest.approx(25 * dealt - 2 * 3 - 1, abs=0.15)
-    assert float(won["episodic_return"]) == pytest.approx(25 + 1)
-    saved = torch.load("run/checkpoint.pt", weights_only=True)
-    steps = sum(float(row["episodic_length"]) for row in (lost, won))
-    assert saved["parts"]["replay"]["added"] == steps + 2  # nothing of the other two fights
-    assert saved["state"]["updates"] > 0
+        lose_a_fight()
+        until(lambda: game()["scene"] == "fight" and "attack" in game()["held"])
+        if not WINE:  # which captures beyond the screen's edge
+            on_game("windowmove 1500 900")
+            until(lambda: script.has_said("the capture failed") and not game()["held"])
+            on_game("windowmove 100 100")
+            game("wound"), game("wound")
+            until(lambda: game()["scene"] == "fight" and "attack" in game()["held"])
+        xdotool("mousemove 0 0") if WINE else script.send_signal(signal.SIGTERM)
+        assert script.wait(120) == (130 if WINE else 143)
+    until(lambda: not game()["held"])
+    assert game()["seen"] == ["attack", "jump", "left", "right", "up"]
+    (row,) = csv.DictReader(Path("run/metrics.csv").read_text().splitlines())
+    assert (float(row["won"]), float(row["episodic_return"])) == (0, -2 * 2 - 1)
 
 
-@pytest.mark.parametrize(
-    ("stop", "evaluating", "status"),
-    [
-        ("SIGINT", False, 130),
-        pytest.param("SIGHUP", True, 143, marks=x11_only),  # which goes through SIGTERM
-    ],
-)
-def test_a_signal_leaves_no_key_down(stop, evaluating, status, request):
-    stop = signal.Signals[stop]
-    before = signal.signal(stop, signal.SIG_DFL)  # the script would inherit nohup's deafness
-    request.addfinalizer(lambda: signal.signal(stop, before))
-    if evaluating:
-        hk.main(["--smoke", "--run-dir", "run"])
-        policy = torch.load("run/policy.pt", weights_only=True)
-        policy["settings"]["practice"] = False
-        for head in ("advantages.0.bias", "advantages.1.bias"):
-            policy["q"][head][1] = 1000  # always left and attack
-        torch.save(policy, "run/policy.pt")
-    with (
-        arena_window.launch(PYTHON, 640, 360) as rig,
-        Script("--evaluate run" if evaluating else "--run-dir run") as process,
-    ):
-        rig("focus")
-        rig.until(playing(1))
-        process.send_signal(stop)
-        assert process.wait(60) == status
-        assert rig()["keys_down"] == 0
-    assert "Traceback" not in process.said
+@pytest.mark.skipif(bool(WINE), reason="concerns X11")
+def test_keys_go_only_to_the_game_and_a_dead_capture_is_reopened(xvfb, monkeypatch):
+    monkeypatch.setenv("DISPLAY", xvfb)
+    monkeypatch.delenv("WAYLAND_DISPLAY", raising=False)
+    window = hk.Window("Game", hk.KEYS)
+    display = window.desktop.display
 
+    def focus_on(name, *size):
+        other = window.desktop.root.create_window(10, 10, *size, 0, 0, background_pixel=0xFF8000)
+        other.change_property(*map(display.get_atom, ["_NET_WM_NAME", "UTF8_STRING"]), 8, name)
+        other.map()
+        other.set_input_focus(2, 0)
 
-def test_calibration_looks_at_the_window_and_presses_nothing():
-    with (
-        arena_window.launch(PYTHON, 1366, 768, 7) as rig,
-        Script("--calibrate --masks 7") as process,
-    ):
-        rig("focus")
-        assert process.wait(120) == 0
-        assert rig()["seen"] == []
-    assert "Masks: 7 of 7" in process.said
-    statue = np.asarray(Image.open("calibration.png"))[580, 640]
-    assert statue.tolist() == [70, 70, 80]  # RGB, not the capture's BGR
+    def fail(area):
+        raise mss.ScreenShotError("for good")
 
-
-@x11_only
-def test_each_trouble_with_the_window_has_its_message():
-    with pytest.raises(hk.UsageError, match=r"no window is called .* start the game"):
-        hk.Window("Hollow Knight", hk.KEYS)
-    with (
-        arena_window.launch(PYTHON, 800, 600) as rig,
-        hk.open_window("Hollow Knight", hk.KEYS) as window,
-    ):
-        rig("focus")
-        with pytest.raises(hk.UsageError, match="800x600: pick a 16:9"):
-            window.grab()
-    with arena_window.launch(PYTHON, 640, 360) as rig:
-        window = hk.Window("Hollow Knight", hk.KEYS)
-        rig("focus")
-        assert window.grab().shape == (360, 640, 3)
-        rig("leave_screen")
-        with pytest.raises(hk.UsageError, match="move all of it onto the screen"):
-            window.grab()
-    with pytest.raises(hk.UsageError, match="has closed"):
+    for name, *size in [(b"caf\xe9", 640, 360), (b"Game", 500, 400)]:  # such as its folder
+        focus_on(name, *size)
+        for use in (window.grab, window.pressed, lambda: window.hold({"attack"})):
+            with pytest.raises(hk.Paused):
+                use()
+    assert not any(display.query_keymap())
+    focus_on(b"Game", 640, 360)
+    window.hold({"attack", "left"})
+    assert window.pressed() == {"attack", "left"}
+    window.screen.grab = fail
+    with pytest.raises(hk.Paused, match="capture"):
         window.grab()
-
-
-@x11_only
-def test_a_folder_with_the_games_name_gets_no_keys():
-    desktop = hk.X11Desktop()
-    windows = []
-    for name, size in [(b"caf\xe9", (9, 9)), (b"Game", (500, 400)), (b"Game", (640, 360))]:
-        windows.append(desktop.root.create_window(10, 10, *size, 0, 0))
-        atoms = map(desktop.display.get_atom, ["_NET_WM_NAME", "UTF8_STRING"])
-        windows[-1].change_property(*atoms, 8, name)
-        windows[-1].map()
-    _, folder, game = windows
-    game.set_input_focus(2, 0)
-    desktop.display.sync()
-    with hk.open_window("Game", hk.KEYS) as window:
-        window.hold({"attack"})
-        assert any(desktop.display.query_keymap())
-        folder.set_input_focus(2, 0)
-        desktop.display.sync()
-        with pytest.raises(hk.BrokenFight):
-            window.wait(10, lambda spare: None)
-        with pytest.raises(hk.BrokenFight):
-            window.hold({"attack"})
-        assert not any(desktop.display.query_keymap())
-
-
-STOPPED_IN_MID_REQUEST = """
-import select, signal, dqn_hollow_knight as hk
-with hk.open_window("Hollow Knight", hk.KEYS) as window:
-    window.hold({"attack"})
-    def stop(*_, real=select.select):
-        select.select = real
-        signal.raise_signal(signal.SIGTERM)
-    select.select = stop
-    window.grab()
-"""
-
-
-@x11_only
-def test_a_signal_in_the_middle_of_an_x11_request_leaves_no_key_down():
-    with arena_window.launch(PYTHON, 640, 360) as rig:
-        rig("focus")
-        stopped = subprocess.run([*PYTHON, "-c", STOPPED_IN_MID_REQUEST], timeout=60, check=False)
-        assert (stopped.returncode, rig()["keys_down"]) == (143, 0)
+    assert np.array_equal(window.grab(), np.broadcast_to((255, 128, 0), (360, 640, 3)))
+    xdotool("mousemove 0 0")
+    with pytest.raises(SystemExit, match="130"):
+        window.grab()
+    window.close()
+    assert not any(display.query_keymap())

@@ -1,8 +1,4 @@
-"""dqn_hollow_knight.py in an arena that is no easy mark. It takes the script's flags.
-
-    python benchmarks/hollow_knight_hard.py --practice --capture-video
-
-The duel is the practice fight's. What changes is what the real game has and that fight lacks:
+"""The practice duel, with what the real game has and the practice fight lacks.
 
 - The boss and its ball have one colour in every pose: the hue of Hornet's cloak at the scenery's
   mean brightness, with a dark outline. Only the boss's shape announces an attack.
@@ -13,16 +9,13 @@ The duel is the practice fight's. What changes is what the real game has and tha
 - Every key acts a step late.
 """
 
-import sys
 from collections import deque
 from functools import cache
-from pathlib import Path
-from unittest.mock import patch
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import dqn_hollow_knight as hk
 
 BRIGHTNESS, CONTRAST, TINT = 76, 40, (1.19, 0.93, 0.83)
@@ -49,9 +42,7 @@ def backdrop() -> np.ndarray:
 
 
 class HardArena(hk.Arena):
-    def __init__(
-        self, seed: int | list[int], masks: int, spectator: hk.Spectator | None = None
-    ) -> None:
+    def __init__(self, seed: Any, masks: int, spectator: Any = None) -> None:
         super().__init__(seed, masks, spectator)
         self.chance = self.rng.spawn(1)[0]  # so that drawing changes no duel
         self.wanted: set[str] = set()
@@ -61,41 +52,39 @@ class HardArena(hk.Arena):
         self.drifts = self.chance.uniform(-DRIFT, DRIFT, (PARTICLES, 2))
 
     def hold(self, buttons: set[str]) -> None:
-        self.wanted = set(buttons)
+        self.wanted = buttons
 
-    def wait(self, seconds: float, idle: hk.Idle) -> None:
-        for _ in hk.pause(seconds):
+    def pressed(self) -> set[str]:
+        return self.wanted
+
+    def wait(self, seconds: float) -> None:
+        for _ in hk.ticks(seconds):
             self.on_their_way.append(self.wanted)
-            super().hold(self.on_their_way.popleft())
-            super().wait(hk.TICK, idle)
+            self.held = self.on_their_way.popleft()
+            super().wait(hk.TICK)
             aim = FOLLOW * (self.duel.knight.x - 640)
             self.camera += (aim - self.camera) * hk.TICK / FOLLOW_SECONDS
 
-    def paint_fight(self, frame: np.ndarray) -> None:
-        duel, world = self.duel, backdrop().copy()
+    def paint_fight(self, frame: np.ndarray, duel: hk.Duel) -> None:
+        world = backdrop().copy()
         stage = world[MARGIN:, MARGIN:]
         world[MARGIN + round(hk.FLOOR * hk.ZOOM) :] //= 2
-        for body in filter(None, [duel.boss if duel.health else None, duel.ball]):
+        for body in [duel.boss] * (duel.health > 0) + duel.balls:
             is_boss = body is duel.boss
             width, height = (max(side - 2 * OUTLINE, 0) for side in (body.width, body.height))
-            inside = hk.Body(body.x, body.y + OUTLINE, width, height)
             colour = hk.WHITE if is_boss and duel.since["hit"] < 0.06 else BOSS
-            hk.paint_body(stage, body, hk.BLACK)
-            hk.paint_body(stage, inside, colour, gaze=is_boss * duel.towards_knight(1))
-        if duel.since["strike"] < 0.2:
-            hk.paint_body(stage, duel.blade, (150, 170, 210))
+            gaze = is_boss * (duel.knight.x - body.x)
+            hk.paint(stage, body, hk.BLACK)
+            hk.paint(stage, hk.Body(body.x, body.y + OUTLINE, width, height), colour, gaze)
+        if duel.since["slash"] < 0.2:
+            hk.paint(stage, duel.blade, (150, 170, 210))
         colour = (190, 170, 190) if duel.since["hurt"] < 1 else hk.WHITE
-        hk.paint_body(stage, duel.knight, colour, gaze=duel.facing)
+        hk.paint(stage, duel.knight, colour, gaze=duel.facing)
         places = (self.motes[:, :2] + self.drifts * self.ticks * hk.TICK) % (1280, 720)
         for (x, y), size in zip(places.tolist(), self.motes[:, 2].tolist(), strict=True):
-            hk.paint(stage, x, y, size, size, (235, 215, 200))
+            hk.paint(stage, hk.Body(x, hk.FLOOR - y - size / 2, size, size), (235, 215, 200))
 
         shaken = duel.since["hurt"] < SHAKE_SECONDS or duel.pose == "slam"
         dx, dy = self.chance.uniform(-SHAKE, SHAKE, 2) * shaken
         left, top = MARGIN + round((self.camera + dx) * hk.ZOOM), MARGIN + round(dy * hk.ZOOM)
-        frame[:] = world[top : top + 216, left : left + 384]
-
-
-if __name__ == "__main__":
-    with patch.object(hk, "Arena", HardArena):
-        hk.main(["--practice", *sys.argv[1:]])
+        frame[30:] = world[top + 30 : top + 216, left : left + 384]  # the masks stay on top
