@@ -1,28 +1,16 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = [
-#     "torch>=2.5.1",
-#     "numpy>=1.26.4",
-#     "gymnasium>=1.1.0",
-#     "pettingzoo>=1.25",
-#     "mpe2>=1.1",
-#     "matplotlib>=3.9.2",
-#     "pillow>=10.4",
-#     "filelock>=3.13.1",
-#     "tqdm>=4.66",
-# ]
+# dependencies = ["torch>=2.5.1", "mpe2>=1.1", "matplotlib", "filelock", "tqdm"]
 # ///
-"""MADDPG on the particle environments, or on any PettingZoo parallel environment.
+"""MADDPG on the particle world, or on any PettingZoo parallel environment.
 
-    python maddpg_mpe.py                                    # three predators learn simple_tag
-    python maddpg_mpe.py --env-id simple_spread --env-kwargs N=6 --share-weights
+    python maddpg_mpe.py              # three predators learn simple_tag
+    python maddpg_mpe.py --env-id my_game:parallel_env
     python maddpg_mpe.py --evaluate runs/NAME --capture-video
 
-Papers: MADDPG (Lowe et al. 2017), Gumbel-softmax (Jang et al. 2017), the particle world
-(Mordatch and Abbeel 2018), critics that pool (Liu et al. 2019).
-
-Agents are an axis, not a loop: arrays are (batch, agents, features), padded with zeros to the
-widest agent. To change it, start at `Actors`, `Critics`, `td_target` or `actor_loss`.
+Papers: MADDPG (Lowe et al. 2017), critics that pool (Liu et al. 2019).
+Agents are an axis: arrays are (batch, agents, features), padded to the widest.
+To change it, start at `mlp`, `td_target`, `actor_loss` or `make_env`.
 """
 
 from __future__ import annotations
@@ -30,7 +18,6 @@ from __future__ import annotations
 import argparse
 import copy
 import csv
-import gc
 import json
 import math
 import os
@@ -40,1602 +27,1160 @@ import re
 import shlex
 import signal
 import sys
-import threading
 import time
 import traceback
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import (
-    closing,
-    contextmanager,
-    nullcontext,
-    redirect_stderr,
-    redirect_stdout,
-    suppress,
-)
-from dataclasses import asdict, dataclass, field, fields, replace
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from datetime import datetime
-from functools import lru_cache, partial
 from importlib.metadata import version
 from itertools import compress
 from pathlib import Path
-from typing import Any, BinaryIO, ClassVar, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-import filelock
 import numpy as np
 import torch
-import torch.nn.functional as F
+from filelock import FileLock, Timeout
 from gymnasium import spaces
+from matplotlib.figure import Figure
 from mpe2.all_modules import mpe_environments
 from pettingzoo import AECEnv, ParallelEnv
-from pettingzoo.utils.conversions import aec_to_parallel_wrapper, turn_based_aec_to_parallel_wrapper
+from pettingzoo.utils import conversions
+from PIL import Image
 from torch import Tensor, nn
 from tqdm import tqdm
-
-__all__ = ["Actors", "Critics", "load_policy", "main"]
-
-MAY_CHANGE = ["total_timesteps", "eval_episodes"]  # the settings that a resumed run may change
-SMOKE = {"total_timesteps": 200, "learning_starts": 64, "num_envs": 4, "train_frequency": 4}
-SMOKE |= {"hidden_size": 16, "batch_size": 32, "check_every": 100, "eval_episodes": 4}
+from tqdm.utils import ObjectWrapper
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    parser = Parser(description=__doc__)
-    count, share, rate = number(int, 1), number(float, 0, 1), number(float, 1e-12)
-
-    flag = parser.add_argument_group("task").add_argument
-    flag("--env-id", type=full_name, default="simple_tag", help="an mpe2 name, or module:name")
-    flag("--env-kwargs", action=Keywords, nargs="+", default={}, help="KEY=VALUE ..., or JSON")
-    flag("--opponent", default="random", help="random, learning, or an earlier run's folder")
-    flag("--team", nargs="+", metavar="PREFIX", help="the agents that face the opponent")
-    flag("--eval-episodes", type=count, default=1000, help="episodes behind the final scores")
-
-    flag = parser.add_argument_group("pace", "by task: see task_defaults").add_argument
-    flag("--total-timesteps", type=count, help="budget, over all environments")
-    flag("--num-envs", type=count, help="environments stepped together")
-    flag("--train-frequency", type=count, help="steps per update")
-    flag("--check-every", type=count, help="steps between greedy checks")
-    flag("--random-fraction", type=share, help="of the budget, in which actions are random")
-
-    flag = parser.add_argument_group("learning", "task_defaults changes some").add_argument
-    flag("--critic", choices=["central", "local"], default="central", help="MADDPG or DDPG")
-    flag("--share-weights", action="store_true", help="one actor and critic for each kind of agent")
-    flag("--features", choices=FEATURES, default="raw", help="how networks see observations")
-    flag("--hidden-size", type=count, default=64, help="width of the two hidden layers")
-    flag("--learning-rate", type=rate, default=8e-3, help="of the critics, at the start")
-    flag("--actor-learning-rate", type=rate, default=3e-3, help="of the actors, at the start")
-    flag("--buffer-size", type=count, default=100_000, help="transitions in replay")
-    flag("--batch-size", type=count, default=256, help="transitions in an update")
-    flag("--gamma", type=share, default=0.88, help="discount")
-    flag("--tau", type=share, default=0.1, help="how far the target networks move per update")
-    flag("--exploration-noise", type=share, default=0.5, help="deviation, on actions in [-1, 1]")
-    flag("--learning-starts", type=number(int, 0), default=5000, help="random steps, at first")
-
-    flag = parser.add_run_flags()
-    flag("--render", action="store_true", help="show each new best policy, and the result")
+    parser = argparse.ArgumentParser(description=__doc__)
+    flag, count = parser.add_argument, number(int, 1)
+    share, rate = number(float, 0, 1), number(float, 1e-12)
+    flag("--env-id", type=task_name, default="simple_tag", help="or module:name")
+    flag("--env-kwargs", action=Keywords, nargs="+", default={}, help="KEY=VALUE")
+    flag("--opponent", default="random", help="or learning, or a run's folder")
+    flag("--team", nargs="+", metavar="PREFIX", help="who faces the opponent")
+    flag("--render", action="store_true", help="show the result in a window")
     flag("--capture-video", action="store_true", help="write policy.gif")
 
-    args = parser.parse_run(argv, task_defaults)
-    if args.total_timesteps < args.learning_starts + args.train_frequency:
-        parser.error("the budget ends before learning starts: raise --total-timesteps")
-    if args.features == "nearby" and not Nearby.fits(args):
-        parser.error("--features nearby is for simple_spread with everything in sight")
-    if args.buffer_size < max(args.batch_size, args.num_envs):
-        parser.error("--buffer-size must be at least --batch-size and --num-envs")
+    flag("--critic", choices=["central", "local"], default="central")
+    flag("--share-weights", action="store_true", help="among agents of one kind")
+    flag("--hidden-size", type=count, default=64, help="of both layers")
+    flag("--learning-rate", type=rate, default=8e-3, help="the critics' first")
+    flag("--actor-learning-rate", type=rate, default=3e-3, help="the actors'")
+    flag("--buffer-size", type=count, default=100_000, help="steps in replay")
+    flag("--batch-size", type=count, default=128, help="steps in an update")
+    flag("--tau", type=share, default=0.1, help="how far the targets move")
+    flag("--exploration-noise", type=share, default=0.5, help="on [-1, 1]")
+    flag("--learning-starts", type=number(int, 0), default=5000, help="step")
+    flag("--random-fraction", type=share, default=0.1, help="of the budget")
+
+    # Only the discount and the pace depend on the task.
+    flag("--gamma", type=share, help="short in mpe2, long in any other game")
+    pace = {  # where steps are dear, and where batched physics makes them cheap
+        "total_timesteps": (100_000, 1_920_000),
+        "num_envs": (16, 128),
+        "train_frequency": (8, 128),  # steps per update
+        "check_every": (10_000, 64_000),
+        "eval_episodes": (200, 1000),
+    }
+    for key, (dear, cheap) in pace.items():
+        flag("--" + key.replace("_", "-"), type=count, help=f"{dear}; batched, {cheap}")
+    args = parse_task(parser, argv)
+    for key, (dear, cheap) in pace.items():
+        vars(args)[key] = vars(args)[key] or (cheap if args.batched else dear)
+    if args.gamma is None:
+        args.gamma = 0.88 if args.env_id in MPE else 0.98
     return args
 
 
-# ---- Networks ------------------------------------------------------------------------------------
-
-
 class Linears(nn.Module):
-    """A linear layer for each of `count` agents, all applied in one batched product."""
+    """An nn.Linear for each agent. Agents of one kind share its weights."""
 
-    def __init__(self, count: int, inputs: int, outputs: int, kinds: Tensor | None = None) -> None:
+    def __init__(self, kinds: Tensor, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.kinds: Tensor | None  # agents with the same number here share their weights
-        self.register_buffer("kinds", kinds, persistent=False)
-        count = count if kinds is None else len(kinds.unique())
-        bound = inputs**-0.5  # as nn.Linear starts
-        self.weight = nn.Parameter(torch.empty(count, outputs, inputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(count, outputs, 1).uniform_(-bound, bound))
+        self.kinds = nn.Buffer(kinds)
+        self.shared = not kinds.equal(torch.arange(len(kinds)))
+        count, bound = len(kinds.unique()), inputs**-0.5
+        self.weight = nn.Parameter(bound * (2 * torch.rand(count, outputs, inputs) - 1))
+        self.bias = nn.Parameter(bound * (2 * torch.rand(count, outputs, 1) - 1))
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.kinds is None:
-            return torch.baddbmm(self.bias, self.weight, x)
-        bias, weight = (each.index_select(0, self.kinds) for each in (self.bias, self.weight))
-        return torch.baddbmm(bias, weight, x)
+        weight = self.weight.index_select(0, self.kinds) if self.shared else self.weight
+        bias = self.bias.index_select(0, self.kinds) if self.shared else self.bias
+        # With the batch last in memory, a narrow layer costs far less.
+        return torch.baddbmm(bias, weight, x.permute(1, 2, 0)).permute(2, 0, 1)
 
 
-class MLPs(nn.Sequential):
-    """A network for each agent: (batch, count, inputs) to (batch, count, outputs).
-
-    Its layers see (count, features, batch), so one that you add must work on the middle axis.
-    """
-
-    def __init__(
-        self, count: int, inputs: int, hidden: int, outputs: int, act: nn.Module, kinds: Any = None
-    ) -> None:
-        super().__init__(
-            Linears(count, inputs, hidden, kinds),
-            act,
-            Linears(count, hidden, hidden, kinds),
-            act,
-            Linears(count, hidden, outputs, kinds),
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        # With the batch last, the narrow output layer costs a fraction of what it would.
-        return super().forward(x.permute(1, 2, 0)).permute(2, 0, 1)
+def mlp(kinds: Tensor, inputs: int, hidden: int, outputs: int, act: type) -> nn.Module:
+    """(batch, agents, inputs) to (batch, agents, outputs)."""
+    return nn.Sequential(
+        Linears(kinds, inputs, hidden),
+        act(),
+        Linears(kinds, hidden, hidden),
+        act(),
+        Linears(kinds, hidden, outputs),
+    )
 
 
-class Team(nn.Module):
-    """Some of the agents. They act at random; `Actors` replaces `logits` with networks."""
-
-    seats: Tensor
-    used: Tensor  # (members, action_width): False on padding
-    discrete: Tensor  # (members, 1)
-
-    def __init__(self, agents: list[Agent], seats: list[int]) -> None:
-        super().__init__()
-        self.agents, self.members = agents, [agents[seat] for seat in seats]
-        sizes = torch.tensor([agent.action_size for agent in agents])[:, None]
-        discrete = torch.tensor([agent.kind == "discrete" for agent in agents])[:, None]
-        self.any_discrete = bool(discrete.any())
-        self.obs_width, self.action_width = widths(agents)
-        self.seats = nn.Buffer(torch.tensor(seats, dtype=torch.long), persistent=False)
-        self.used = nn.Buffer(torch.arange(self.action_width) < sizes[seats], persistent=False)
-        self.discrete = nn.Buffer(discrete[seats], persistent=False)
-
-    def logits(self, obs: Tensor) -> Tensor:
-        uniform = 2 * torch.rand(len(obs), *self.used.shape) - 1
-        return uniform.atanh().clamp(-10, 10).to(obs.device)  # uniform again after `squash`
-
-    def legal(self, obs: Tensor) -> Tensor:
-        """`used`, without masked actions, and all False for a member that has finished."""
-        flags = obs[..., self.obs_width :]  # see `Features`
-        return self.used & (flags[:, self.seats] > 0) if flags.numel() else self.used
-
-    def squash(self, logits: Tensor, legal: Tensor, sample: bool = False) -> Tensor:
-        """Logits to actions: in [-1, 1] if continuous, one-hot if discrete, and 0 if illegal."""
-        if not self.any_discrete:
-            return logits.tanh() * legal
-        masked = logits.masked_fill(~legal, -1e30)  # not -inf, since all may be illegal
-        if sample:  # one-hot, but with the gradient of a softmax
-            choice = F.gumbel_softmax(masked, hard=True)
-        else:
-            choice = torch.zeros_like(masked).scatter(2, masked.argmax(dim=2, keepdim=True), 1)
-        return torch.where(self.discrete, choice, logits.tanh()) * legal
-
-    def forward(self, obs: Tensor, noise: float | None = None) -> Tensor:
-        """Everyone's observations to the members' actions: greedy, unless `noise` is given."""
-        legal = self.legal(obs)
-        action = self.squash(self.logits(obs), legal, sample=noise is not None)
-        if noise:
-            jitter = noise * torch.randn_like(action) * (legal & ~self.discrete)
-            action = (action + jitter).clamp(-1, 1)
-        return action
-
-
-class Actors(Team):
-    """A policy for each member, which sees only that member's observation."""
-
-    def __init__(
-        self,
-        agents: list[Agent],
-        seats: list[int],
-        hidden_size: int,
-        share_weights: bool = False,
-        features: str = "raw",
-    ) -> None:
-        super().__init__(agents, seats)
-        self.hidden_size, self.options = hidden_size, (share_weights, features)  # for `export`
-        self.share_weights, self.features = share_weights, FEATURES[features](agents, share_weights)
-        sizes = self.features.width, hidden_size, self.action_width
-        kinds = kinds_of(self.members, share_weights)
-        self.net = MLPs(len(seats), *sizes, nn.ReLU(inplace=True), kinds)
-
-    def logits(self, obs: Tensor) -> Tensor:
-        seen, heading = self.features(obs)
-        logits = self.net(seen.index_select(1, self.seats))
-        return logits if heading is None else turn(logits, heading[:, self.seats])
-
-
-@torch.no_grad()
-def joint_action(obs: Tensor, team: Team, opponents: Team, noise: float | None = None) -> Tensor:
-    action = obs.new_zeros(len(obs), len(team.agents), team.action_width)
-    action[:, team.seats] = team(obs, noise)
-    if opponents.members:
-        action[:, opponents.seats] = opponents(obs)
-    return action
+def make_actors(team: Team, hidden: int) -> nn.Module:
+    """For each member, from its own observation to the logits of its action."""
+    obs_width, action_width = widths(team.agents)
+    return mlp(team.kinds, obs_width, hidden, action_width, nn.ReLU)
 
 
 class Critics(nn.Module):
-    """A Q-function for each learner. A central one also sees what all the others see and do."""
+    """A Q-function for each learner. A central one sees what all see and do."""
 
-    def __init__(self, team: Actors, hidden_size: int, central: bool) -> None:
+    def __init__(self, team: Team, hidden: int, central: bool) -> None:
         super().__init__()
-        n, width = len(team.agents), team.features.width + team.action_width
-        watched = others(team.seats.tolist(), n)
-        self.watched = nn.Buffer(watched if central else watched[:, :0], persistent=False)
-        self.seats, self.features = nn.Buffer(team.seats, persistent=False), team.features
-        self.encode, rest = None, self.watched.shape[1] * width
-        if central and team.share_weights:
-            self.encode = Linears(n, width, hidden_size, kinds_of(team.agents, True))
-            rest = hidden_size
-        kinds = kinds_of(team.members, team.share_weights)
+        watched = others(len(team.agents))[team.seats, : None if central else 0]
+        self.watched = nn.Buffer(watched.flatten())
+        self.seats = nn.Buffer(team.seats)
+        width = sum(widths(team.agents))
+        self.encode, rest = None, watched.shape[1] * width
+        if central and team.plan["share"]:
+            self.encode, rest = Linears(kinds_of(team.agents), width, hidden), hidden
         # An actor follows its critic's slope, which SiLU keeps smooth.
-        self.net = MLPs(len(self.seats), width + rest, hidden_size, 1, nn.SiLU(), kinds)
+        self.net = mlp(team.kinds, width + rest, hidden, 1, nn.SiLU)
 
-    def forward(self, obs: Tensor, action: Tensor, own: Tensor | None = None) -> Tensor:
-        """Values (batch, learners). Each critic takes its own agent's action from `own`."""
-        own = action.index_select(1, self.seats) if own is None else own
-        seen, heading = self.features(obs)
-        if heading is not None:  # each agent's force, as it looks to that agent
-            action, own = turn(action, heading.conj()), turn(own, heading[:, self.seats].conj())
+    def forward(self, seen: Tensor, action: Tensor, own: Tensor | None = None) -> Tensor:
+        """Values (batch, learners). Each takes its own agent's action from `own`."""
+        own = action[:, self.seats] if own is None else own
         pairs = torch.cat([seen, action], dim=2)
         if self.encode is None:  # the others end to end, as in the paper
-            rest = pairs.index_select(1, self.watched.flatten()).view(*own.shape[:2], -1)
-        else:  # the others pooled: one sum over everyone, less oneself
-            codes = F.silu(self.encode(pairs.permute(1, 2, 0))).permute(2, 0, 1)
-            codes = codes * self.features.playing(obs) / obs.shape[1]
+            rest = pairs.index_select(1, self.watched).view(*own.shape[:2], -1)
+        else:  # pooled: one sum over everyone, less oneself
+            codes = nn.functional.silu(self.encode(pairs)) / pairs.shape[1]
             rest = codes.sum(dim=1, keepdim=True) - codes.index_select(1, self.seats)
         x = torch.cat([seen.index_select(1, self.seats), own, rest], dim=2)
         return self.net(x).squeeze(2)
 
 
-# ---- Learning ------------------------------------------------------------------------------------
-
-LOGIT_PENALTY = 1e-3  # keeps tanh and softmax from saturating, where no gradient gets through
-LAST_RATE = 0.05  # the learning rates fall linearly to this share of their first values
-
-
-class Networks(nn.Module):
-    def __init__(self, actors: Actors, critics: Critics) -> None:
-        super().__init__()
-        self.actors, self.critics = actors, critics
+class Batch(NamedTuple):
+    obs: Tensor
+    legal: Tensor  # like action: False if masked, padding, or the agent has left
+    action: Tensor
+    reward: Tensor  # (batch, learners)
+    discount: Tensor  # 0 after a termination, but not after a time limit
+    next_obs: Tensor
+    next_legal: Tensor
 
 
 @torch.no_grad()
-def td_target(batch: Batch, target: Networks, opponents: Team) -> Tensor:
+def td_target(batch: Batch, target: Players) -> Tensor:
     """y_i = r_i + gamma Q'_i(x', a'_1, ..., a'_N), where a'_j = mu'_j(o'_j)."""
-    next_action = joint_action(batch.next_obs, target.actors, opponents)
-    # discount is 0 after a termination but not after a time limit, where the state lives on.
-    return batch.reward + batch.discount * target.critics(batch.next_obs, next_action)
+    action = target(batch.next_obs, batch.next_legal)
+    seen = target.team.see(batch.next_obs, batch.next_legal)
+    return batch.reward + batch.discount * target.critics(seen, action)
 
 
-def actor_loss(batch: Batch, online: Networks) -> Tensor:
-    """-Q_i(x, a_1, ..., mu_i(o_i), ..., a_N), with the others' actions from replay."""
-    logits, legal = online.actors.logits(batch.obs), online.actors.legal(batch.obs)
-    own = online.actors.squash(logits, legal, sample=True)
-    q = online.critics(batch.obs, batch.action, own) * legal.any(dim=-1)
-    return LOGIT_PENALTY * (logits * legal).square().mean(dim=2) - q
+def actor_loss(batch: Batch, team: Team, critics: Critics) -> Tensor:
+    """-Q_i(x, a_1, ..., mu_i(o_i), ..., a_N), the others' actions from replay."""
+    seen, legal = team.see(batch.obs, batch.legal), batch.legal[:, team.seats]
+    logits = team.logits(seen)
+    own = team.squash(logits, legal, sample=True)
+    q = critics(seen, batch.action, own)
+    if team.options:  # a choice has no slope: take the exact mean over its options
+        with torch.no_grad():
+            repeated = (x.repeat(team.options, 1, 1) for x in (seen, batch.action))
+            values = critics(*repeated, team.alternatives(own)).view(-1, *q.shape)
+        mean = (team.chances(logits, legal) * values.permute(1, 2, 0)).sum(dim=2)
+        q = torch.where(team.discrete.T, mean, q)
+    penalty = (logits * legal).square().mean(dim=2)  # or tanh and softmax saturate
+    return 1e-3 * penalty - q * legal.any(dim=2)
 
 
-def update(
-    batch: Batch,
-    online: Networks,
-    target: Networks,
-    opponents: Team,
-    optimizer: torch.optim.Optimizer,
-    tau: float,
-) -> dict[str, Tensor]:
-    """One gradient step for every critic and every actor; then the target networks follow."""
-    online.train()  # only here: BatchNorm and Dropout rest while it acts and gives targets
-    q = online.critics(batch.obs, batch.action)
-    playing = online.actors.legal(batch.obs).any(dim=-1)  # False once an agent has finished
-    td_loss = ((q - td_target(batch, target, opponents)) * playing).square().mean()
+def update(batch: Batch, online: Players, target: Players, optimizer: Any, tau: float) -> dict:
+    team, critics = online.team, online.critics
+    online.train()  # only here, in case you add Dropout
+    q = critics(team.see(batch.obs, batch.legal), batch.action)
+    playing = batch.legal[:, team.seats].any(dim=2)
+    td_loss = ((q - td_target(batch, target)) * playing).square().mean()
     optimizer.zero_grad()
-    # A mean over agents still gives each network only the gradient of those who use it.
     td_loss.backward()
-    actor_loss(batch, online).mean().backward(inputs=list(online.actors.parameters()))
+    rows = math.ceil(len(q) * 8 / max(team.options, 8))  # many options are slow
+    loss = actor_loss(Batch(*(x[:rows] for x in batch)), team, critics)
+    loss.mean().backward(inputs=list(team.parameters()))
     optimizer.step()
     online.eval()
-    with torch.no_grad():
-        for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
-            follower.lerp_(leader, tau)
-        for statistic, latest in zip(target.buffers(), online.buffers(), strict=True):
-            statistic.copy_(latest)
-    return {"td_loss": td_loss.detach(), "q_values": q.detach().masked_select(playing).mean()}
 
-
-# ---- Replay --------------------------------------------------------------------------------------
-
-
-class Batch(NamedTuple):
-    obs: Tensor  # (batch, agents, obs_width)
-    action: Tensor  # (batch, agents, action_width)
-    reward: Tensor  # (batch, learners)
-    next_obs: Tensor
-    discount: Tensor  # (batch, learners): what the value of next_obs counts for
+    for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
+        follower.data.lerp_(leader.data, tau)
+    for statistic, latest in zip(target.buffers(), online.buffers(), strict=True):
+        statistic.copy_(latest)
+    q_values = (q.detach() * playing).sum(dim=0) / playing.sum(dim=0).clamp(min=1)
+    return {"td_loss": td_loss.detach(), "q_values": q_values}
 
 
 class ReplayBuffer:
-    """One ring of joint transitions, from which every agent learns."""
+    """A ring of joint steps. Its rewards come out scaled: a value is centre + unit Q."""
 
-    def __init__(self, size: int, team: Team) -> None:
-        obs, action = pad({}, team.agents)[0].shape, (len(team.agents), team.action_width)
-        shapes = obs, action, team.seats.shape, obs, team.seats.shape
-        columns = (np.empty((size, *shape), np.float32) for shape in shapes)
-        self.columns = [torch.as_tensor(column, device=team.seats.device) for column in columns]
+    def __init__(self, size: int, learners: int) -> None:
         self.size, self.added = size, 0
+        self.columns: list[Tensor] = []
+        self.centre, self.unit = torch.zeros(2, learners).double()
 
-    def __len__(self) -> int:
-        return min(self.added, self.size)
+    def add(self, *fields: Any) -> None:
+        for i, field in enumerate(torch.as_tensor(x).cpu() for x in fields):
+            if i == len(self.columns):
+                empty = np.zeros((self.size, *field.shape[1:]), field.numpy().dtype)
+                self.columns.append(torch.from_numpy(empty))
+            self.columns[i][(self.added + torch.arange(len(field))) % self.size] = field
+        self.added += len(fields[0]) if fields else 0
 
-    def add(self, batch: Batch) -> None:
-        rows = torch.arange(self.added, self.added + len(batch.obs)) % self.size
-        for column, values in zip(self.columns, batch, strict=True):
-            column[rows] = values.to(column)
-        self.added += len(rows)
+    def fit(self, seats: list[int]) -> None:
+        """Fix each learner's units for good, once its rewards have varied."""
+        for i in (self.unit == 0).nonzero()[:, 0]:
+            data = Batch(*(column[: self.added] for column in self.columns))
+            playing = data.legal[:, seats[i]].any(dim=1)
+            reward, ending = data.reward[playing, i], 1 - data.discount[playing, i]
+            centre = reward.mean() / max(ending.mean(), 1e-3)  # the best constant Q
+            unit = (reward - centre * ending).std()
+            if unit > 1e-10 * reward.mean().abs():
+                hope = 2 / max(ending.mean(), 0.12)  # a critic learns faster from above
+                self.centre[i], self.unit[i] = centre + hope * unit, unit
 
-    def take(self, rows: Tensor) -> Batch:
-        return Batch(*(column.index_select(0, rows.to(column.device)) for column in self.columns))
+    def sample(self, count: int, device: str) -> Batch:
+        rows = torch.randint(min(self.added, self.size), (count,))
+        batch = Batch(*(column.index_select(0, rows) for column in self.columns))
+        excess = batch.reward - self.centre * (1 - batch.discount)
+        reward = torch.where(self.unit > 0, excess / self.unit, 0).float()
+        batch = batch._replace(reward=reward, discount=batch.discount.float())
+        return Batch(*(field.to(device) for field in batch))
 
-    def sample(self, count: int) -> Batch:
-        return self.take(torch.randint(len(self), (count,)))
+    def state_dict(self) -> list[Tensor]:
+        rows = torch.arange(max(self.added - self.size, 0), self.added) % self.size
+        return [self.centre, self.unit, *(column[rows] for column in self.columns)]
 
-    def state_dict(self) -> dict[str, Tensor]:
-        return self.take(torch.arange(self.added - len(self), self.added) % self.size)._asdict()
-
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self.add(Batch(**with_flags(state, self.columns[0].shape[2])))
-
-
-# ---- Training ------------------------------------------------------------------------------------
+    def load_state_dict(self, state: list[Tensor]) -> None:
+        self.centre, self.unit, *columns = state
+        self.add(*columns)
 
 
-def train(args: Namespace) -> tuple[Path, dict[str, Any]]:
-    agents = inspect_env(args)
-    seats, opponents = pick_sides(args, agents)
-    device = pick_device(args.device, auto="cpu")  # networks this small are fastest there
-    seed_all(args.seed)
-    actors = Actors(agents, seats, args.hidden_size, args.share_weights, args.features)
-    critics = Critics(actors, args.hidden_size, args.critic == "central")
-    online, novices = Networks(actors, critics), Team(agents, seats)
-    for module in (online, novices, opponents):
-        module.to(device).eval()
-    target, best = copy.deepcopy(online), copy.deepcopy(actors)
-    rates = {critics: args.learning_rate, actors: args.actor_learning_rate}
-    groups = [{"params": module.parameters(), "lr": rate} for module, rate in rates.items()]
-    optimizer = torch.optim.Adam(groups, fused=True)
-    replay = ReplayBuffer(args.buffer_size, actors)
-    parts = {"online": online, "target": target, "best": best, "adam": optimizer, "replay": replay}
-    state = Namespace(steps=0, updates=0, progress=0.0, best_return=None)
-    run = Run(args, task_name(args), parts, state, partial(describe_policy, best, opponents))
+def train(args: Namespace, seats: list[int], opponents: Team) -> dict[str, Any]:
+    device = args.device.replace("auto", "cpu")  # the fastest for small networks
+    team = Team(args.agents, seats, args.hidden_size, args.share_weights)
+    critics = Critics(team, args.hidden_size, args.critic == "central")
+    online = Players(team, opponents, critics).to(device).eval()
+    target, best = copy.deepcopy(online), Players(copy.deepcopy(team), opponents)
+    novices = Players(Team(args.agents, seats), opponents).to(device)
+    rates = {critics: args.learning_rate, team: args.actor_learning_rate}
+    optimizer = torch.optim.Adam([{"params": x.parameters()} for x in rates], fused=True)
+    replay = ReplayBuffer(args.buffer_size, len(seats))
+    state = Namespace(steps=0, updates=0, progress=0.0, checked_at=0)
+    state.best_return, state.opponents = -math.inf, opponents.plan
+    parts = {"online": online, "target": target, "policy": best, "replay": replay}
+    run = Run(args, state, parts | {type(optimizer).__name__: optimizer}, best.about())
 
-    print(f"Training {len(seats)} of {len(agents)} agents in {args.env_id} ({simulator(args)})")
-    envs, check_envs = (make_envs(args, agents, n) for n in (args.num_envs, check_episodes(args)))
-    rng = np.random.default_rng([args.seed, state.steps])
-    seed_all(int(rng.integers(2**31)))
-    obs = envs.reset(args.num_envs, seed=int(rng.integers(2**31)))
-    returns, checked_at = 0.0, run.rows[-1]["step"] if run.rows else 0
-    latest: dict[str, Any] = {"episodic_return": None, "td_loss": None, "q_values": None}
+    rng, total = np.random.default_rng([args.seed, state.steps]), args.total_timesteps
+    envs, check_envs = ((Particles if args.batched else Copies)(args) for _ in range(2))
+    print(f"Training {len(seats)} agents in {args.env_id} ({envs.simulator})")
+    returns: list[float] = []
+    latest: dict[str, Any] = {"episodic_return": []}
 
-    with run.training(args.total_timesteps, state.steps):
-        while checked_at < args.total_timesteps and run.goes_on():
-            # Act.
-            warming_up = state.steps < args.learning_starts or state.progress < args.random_fraction
-            team, seen = novices if warming_up else actors, torch.as_tensor(obs, device=device)
-            action = joint_action(seen, team, opponents, args.exploration_noise)
-            next_obs, reward, terminated, done = envs.step(action.cpu().numpy())
+    with envs, check_envs, run.training(total):
+        while state.checked_at < total:
+            run.tick()
+            # Act. Until some reward has varied, there is nothing to exploit.
+            if not len(envs.obs):
+                envs.reset(int(rng.integers(2**31)), args.num_envs)
+            obs, legal = envs.obs, envs.legal
+            team.see.note(obs, legal)
+            early = state.progress < args.random_fraction or not replay.unit.any()
+            action = novices(obs, legal) if early else online(obs, legal, args.exploration_noise)
+            reward, next_obs, next_legal = envs.step(action.cpu().numpy())
 
             # Remember.
-            reward, discount = reward[:, seats], args.gamma * (1 - terminated[:, seats])
-            replay.add(Batch(*map(torch.as_tensor, (seen, action, reward, next_obs, discount))))
+            reward, discount = reward[:, seats], args.gamma * next_legal[:, seats].any(2)
+            replay.add(obs, legal, action, reward, discount, next_obs, next_legal)
             state.steps += len(obs)
-            returns += reward.mean(axis=1).sum() / args.num_envs
-            obs = envs.obs
-            if done.all():
-                latest["episodic_return"], returns = returns, 0.0  # start the next round
-                obs = envs.reset(args.num_envs, seed=int(rng.integers(2**31)))
+            returns.append(reward.mean(axis=1).sum() / args.num_envs)
+            if not len(envs.obs):
+                latest["episodic_return"], returns = sum(returns), []
 
-            # Learn. With max, a resume with a larger budget cannot raise the rates again.
-            state.progress = max(state.progress, state.steps / args.total_timesteps)
+            # Learn. A resume with a larger budget does not raise the rates again.
+            state.progress = max(state.progress, state.steps / total)
             for group, rate in zip(optimizer.param_groups, rates.values(), strict=True):
-                group["lr"] = rate * max(1 - state.progress, LAST_RATE)
+                group["lr"] = rate * max(1 - state.progress, 0.05)
             while state.updates < (state.steps - args.learning_starts) // args.train_frequency:
-                batch = replay.sample(args.batch_size)
-                latest |= update(batch, online, target, opponents, optimizer, args.tau)
+                replay.fit(seats)
+                batch = replay.sample(args.batch_size, device)
+                latest |= update(batch, online, target, optimizer, args.tau)
+                latest["q_values"] = replay.centre + replay.unit * latest["q_values"].cpu()
                 state.updates += 1
 
-            # Check the greedy policy, and keep the best.
-            if state.steps % args.check_every < len(done) or state.steps >= args.total_timesteps:
-                score, each = check(args, check_envs, actors, opponents, best, state)
-                run.log(state.steps, {"greedy_return": score} | latest | each)
-                checked_at = state.steps
+            # Check. Keep the best; or the latest, if the learners may be rivals.
+            if state.steps % args.check_every < len(obs) or state.steps >= total:
+                mean, each = play(check_envs, online, args.seed, total, args.check_every / 5)
+                allies = args.env_id in MPE or opponents.plan["seats"] or envs.one_reward
+                if mean >= state.best_return or args.opponent == "learning" or not allies:
+                    best.team.load_state_dict(team.state_dict())
+                    state.best_return = mean
+                each = {f"return_{name}": x for name, x in each.items()}
+                run.log({"greedy_return": mean} | latest | each)
+                state.checked_at = state.steps
 
-    totals = {"steps": state.steps, "updates": state.updates, "simulator": simulator(args)}
-    return run.folder, {"best_check_return": state.best_return, **totals, **run.clock()}
+    totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
+    return {"best_check_return": state.best_return, "simulator": envs.simulator, **totals}
 
 
-# ---- Environment ---------------------------------------------------------------------------------
+# ---- From observations to actions ----
 
-MPE = {name.removeprefix("mpe/"): module for name, module in mpe_environments.items()}
-PREDATOR_TASKS = ["simple_tag", "simple_world_comm"]
-MEASURED = [*PREDATOR_TASKS, "simple_spread", "simple_speaker_listener", "simple_adversary"]
-TEAMS = {  # who faces the opponent, by the start of their names; elsewhere, everyone cooperates
+
+class Team(nn.Module):
+    """The agents in some seats. With no `hidden` size, they act at random."""
+
+    def __init__(self, agents: list, seats: list, hidden: int = 0, share: bool = False) -> None:
+        super().__init__()
+        self.agents, self.playing = agents, seats  # a trained team may play fewer
+        self.plan: dict = {"seats": seats, "hidden": hidden, "share": share}
+        self.kinds = kinds_of([agents[seat] for seat in seats], share)
+        self.see = Standardise(agents, share)
+        self.actors: Any = make_actors(self, hidden) if hidden else None
+        self.seats = nn.Buffer(torch.tensor(seats).long())
+        self.choices = nn.Buffer(choices_of(agents)[seats])
+        self.discrete = nn.Buffer(self.choices.any(dim=1)[:, :1])
+        self.options = self.choices.shape[2] if self.discrete.any() else 0
+
+    def logits(self, seen: Tensor) -> Tensor:
+        return self.actors(seen.index_select(1, self.seats))
+
+    def forward(self, obs: Tensor, legal: Tensor, noise: float | None = None) -> Tensor:
+        """The members' actions: greedy, unless `noise` is given."""
+        mine = legal[:, self.seats]
+        if self.actors is None:
+            uniform = 2 * torch.rand(mine.shape).to(obs) - 1
+            return self.squash(uniform.atanh().clamp(-10, 10), mine)
+        action = self.squash(self.logits(self.see(obs, legal)), mine, noise is not None)
+        if noise:
+            action += noise * torch.randn_like(action) * (mine & ~self.discrete)
+        return action.clamp(-1, 1)
+
+    def squash(self, logits: Tensor, legal: Tensor, sample: bool = False) -> Tensor:
+        """Actions: in [-1, 1] if continuous, one-hot if discrete, 0 if illegal."""
+        if not self.options:
+            return logits.tanh() * legal
+        gumbel = -torch.empty_like(logits).exponential_().log() if sample else 0
+        allowed = self.choices & legal[:, :, None]
+        scores = torch.where(allowed, (logits + gumbel)[:, :, None], -math.inf)
+        picks = nn.functional.one_hot(scores.argmax(dim=3), self.options) * allowed
+        return torch.where(self.discrete, picks.sum(dim=2), logits.tanh() * legal)
+
+    def chances(self, logits: Tensor, legal: Tensor) -> Tensor:
+        """A softmax over the legal options of each choice."""
+        allowed = self.choices & legal[:, :, None]
+        scores = torch.where(allowed, logits[:, :, None], -1e30)
+        return (scores.softmax(dim=3) * allowed).sum(dim=2)
+
+    def alternatives(self, action: Tensor) -> Tensor:
+        """These actions once for each option, which takes the place of its rivals."""
+        rivals = (self.choices.float().mT @ self.choices.float()).transpose(0, 1)
+        option = torch.eye(self.options).to(action)[:, None, None]
+        return torch.where(rivals[:, None] > 0, option, action).flatten(0, 1)
+
+
+class Standardise(nn.Module):
+    """Observations in any units, at mean 0 and deviation 1 over the run so far."""
+
+    def __init__(self, agents: list[Agent], share: bool) -> None:
+        super().__init__()
+        kinds = kinds_of(agents, share)  # who shares weights shares statistics
+        self.alike = nn.Buffer((kinds[:, None] == kinds).float())
+        self.count = nn.Buffer(torch.full((len(agents), 1), 1e-20))
+        self.mean = nn.Buffer(torch.zeros(len(agents), widths(agents)[0]))
+        self.var = nn.Buffer(torch.zeros_like(self.mean))
+        self.limit = nn.Buffer(torch.tensor(5.0))
+
+    def forward(self, obs: Tensor, legal: Tensor) -> Tensor:
+        floor = 1e-6 * self.mean.abs() + 1e-20  # or rounding would be magnified
+        seen = (obs - self.mean) / (self.var.sqrt() + floor)
+        return seen.clamp(-self.limit, self.limit) * legal.any(dim=2, keepdim=True)
+
+    def note(self, *view: np.ndarray) -> None:
+        obs, legal = (torch.as_tensor(x).to(self.mean) for x in view)
+        playing = legal.amax(dim=2, keepdim=True)
+        self.count += self.alike @ playing.sum(dim=0)
+        self.mean += self.alike @ ((obs - self.mean) * playing).sum(dim=0) / self.count
+        excess = ((obs - self.mean).square() - self.var) * playing
+        self.var += self.alike @ excess.sum(dim=0) / self.count
+
+
+class Players(nn.Module):
+    """A team, the opponents that fill the other seats, and perhaps its critics."""
+
+    def __init__(self, team: Team, opponents: Team, critics: Any = None) -> None:
+        super().__init__()
+        self.team, self.opponents, self.critics = team, opponents, critics
+
+    @torch.no_grad()
+    def forward(self, obs: Any, legal: Any, noise: float | None = None) -> Tensor:
+        obs, legal = (torch.as_tensor(x).to(self.team.seats.device) for x in (obs, legal))
+        action, mine = obs.new_zeros(2, *legal.shape)
+        if self.opponents.playing:
+            action[:, self.opponents.seats] = self.opponents(obs, legal)
+        mine[:, self.team.seats] = self.team(obs, legal, noise)
+        action[:, self.team.playing] = mine[:, self.team.playing]
+        return action
+
+    def about(self) -> dict[str, Any]:
+        agents = [agent._asdict() for agent in self.team.agents]
+        return {"agents": agents, "plans": [self.team.plan, self.opponents.plan]}
+
+    def probe(self) -> Tensor:
+        """Outputs for fixed inputs. They tell an edited network from a run's."""
+        see, width = self.team.see, widths(self.team.agents)[1]
+        noise = torch.arange(8 * see.mean.numel()).sin().view(8, *see.mean.shape)
+        obs = see.mean + see.var.sqrt() * noise.to(see.mean)
+        action = obs.new_ones(*obs.shape[:2], width)
+        seen = see(obs, action > 0)
+        values = [self.critics(seen, action)] if self.critics else []
+        return torch.cat([x.flatten() for x in (self.team.logits(seen), *values)])
+
+
+# ---- The task ----
+
+MPE = {re.sub(r"mpe/|_v\d+", "", name): x for name, x in mpe_environments.items()}
+TEAMS = {  # who faces the opponent; in any other game, everyone learns
     "simple_tag": ["adversary"],
     "simple_world_comm": ["adversary", "leadadversary"],
     "simple_adversary": ["agent"],
     "simple_push": ["agent"],
     "simple_crypto": ["alice", "bob"],
 }
-NO_PICTURES = "leave out --render and --capture-video"
-
-
-def full_name(env_id: str) -> str:
-    for name in MPE:
-        if env_id in (name, name.rpartition("_v")[0]):
-            return name
-    if ":" not in env_id:
-        raise argparse.ArgumentTypeError(f"{env_id} is not module:name, nor in\n{', '.join(MPE)}")
-    return env_id
-
-
-def task_name(args: Namespace) -> str:
-    return args.env_id.rpartition("_v")[0] if args.env_id in MPE else args.env_id
 
 
 def make_env(args: Namespace, **extra: Any) -> ParallelEnv:
+    """What is trained on and scored, with any wrapper that you add."""
     kwargs = args.env_kwargs | extra
-    try:
-        if args.env_id in MPE:
-            # This is parallel_env without its checks on actions, which cost up to half of a step.
-            kwargs.setdefault("continuous_actions", True)
-            kwargs["benchmark_data"] = task_name(args) in MEASURED
-            return aec_to_parallel_wrapper(MPE[args.env_id].raw_env(**kwargs))
-        if "" not in sys.path:
-            sys.path.append("")  # a user's module may be in the current folder
+    if args.env_id in MPE:  # parallel_env, less checks that cost half of a step
+        raw = MPE[args.env_id].raw_env(**{"continuous_actions": True} | kwargs)
+        env = conversions.aec_to_parallel_wrapper(raw)
+    else:
         maker = pkgutil.resolve_name(args.env_id)
         env = getattr(maker, "parallel_env", getattr(maker, "env", maker))(**kwargs)
-    except Exception as error:  # an environment refuses its arguments in any way it likes
-        where = traceback.extract_tb(error.__traceback__)[-1]
-        mend = f"check --env-id, --env-kwargs and {Path(where.filename).name}, line {where.lineno}"
-        if isinstance(error, ModuleNotFoundError):
-            mend = "install it, or check --env-id: it is module:name, with no .py"
-        mend = NO_PICTURES if extra else mend
-        raise UsageError(f"cannot make {args.env_id}: {error}; {mend}") from error
-    if isinstance(env, AECEnv | turn_based_aec_to_parallel_wrapper):
-        raise UsageError(f"{args.env_id} is turn-based: name a ParallelEnv, where all move at once")
-    if not isinstance(env, ParallelEnv):
-        raise UsageError(f"{args.env_id} gives no ParallelEnv: name a function or class that does")
     return env
 
 
-@dataclass
-class Agent:
-    """One agent's sizes, and how an action of the networks becomes one of the environment."""
-
-    name: str
-    seat: int  # its place on the agent axis
-    obs_size: int
-    action_size: int
-    kind: str  # "discrete": one-hot; "box": in [-1, 1]; "force": x, y, then a message
-    low: Any = 0  # the first discrete action, or a box's bounds as lists
-    high: Any = 1
-    dtype: str = "float32"
-    layout: Any = None  # of its observations, for `flatten`
-    # Older runs lack these two, and no network depends on them. No agent of mpe2 has either.
-    limited: bool = field(default=False, compare=False)  # it may have a mask, or finish early
-    mask_in_info: bool = field(default=False, compare=False)
-
-    def to_env(self, action: np.ndarray) -> Any:
-        action = action[: self.action_size]
-        if self.kind == "discrete":
-            return self.low + int(action.argmax())
-        share = (action + 1) / 2
-        if self.kind == "force":
-            x, y = action[:2]  # mpe2 wants [unused, left, right, down, up], each in [0, 1]
-            return np.array([0, -x, x, -y, y, *share[2:]], np.float32).clip(0, 1)
-        low, high = np.array(self.low), np.array(self.high)
-        return np.array((low + share.reshape(low.shape) * (high - low)).clip(low, high), self.dtype)
-
-
-def widths(agents: list[Agent]) -> tuple[int, int]:
-    return max(agent.obs_size for agent in agents), max(agent.action_size for agent in agents)
-
-
-def others(seats: list[int], n: int) -> Tensor:
-    """For each of these seats, all the n - 1 other seats."""
-    return torch.tensor([[j for j in range(n) if j != i] for i in seats], dtype=torch.long)
-
-
-def kinds_of(agents: list[Agent], share_weights: bool) -> Tensor | None:
-    """Agents are of one kind if their spaces are the same, and their names but for a number."""
-    keys = [repr(replace(a, name=str(a.name).rstrip("0123456789"), seat=0)) for a in agents]
-    return torch.tensor(np.unique(keys, return_inverse=True)[1]) if share_weights else None
-
-
-# ---- Defaults that depend on the task ------------------------------------------------------------
-
-# Steps of the batched physics are nearly free, so those runs take far more of them per update.
-PACE = {"total_timesteps": 100_000, "num_envs": 16, "train_frequency": 8, "check_every": 10_000}
-BATCHED_PACE = {"num_envs": 128, "train_frequency": 128}
-BATCHED_BUDGETS = {
-    "simple_tag": {"total_timesteps": 1_536_000, "check_every": 64_000},
-    "simple_spread": {"total_timesteps": 1_920_000, "check_every": 32_000},
-}
-# `Nearby` makes spread a small problem, which is learnt fastest in long strides from fresh play.
-NEARBY_PACE = {"gamma": 0.8, "tau": 0.3, "learning_rate": 0.02, "actor_learning_rate": 0.006}
-NEARBY_PACE |= {"buffer_size": 16_000, "batch_size": 128, "exploration_noise": 0.3}
-NEARBY_PACE |= {"total_timesteps": 192_000, "learning_starts": 2000, "eval_episodes": 200}
-# Other environments may be less forgiving: smaller steps, and more checks to catch a good policy.
-OWN_PACE = {"gamma": 0.9, "tau": 0.05, "learning_rate": 5e-3, "actor_learning_rate": 1e-3}
-OWN_PACE |= {"batch_size": 128, "check_every": 5000, "eval_episodes": 100}
-
-
-def task_defaults(args: Namespace) -> dict[str, Any]:
-    task, batched = task_name(args), simulator(args) == "batched"
-    defaults: dict[str, Any] = BATCHED_PACE | BATCHED_BUDGETS[task] if batched else PACE
-    if args.env_id not in MPE:
-        defaults = defaults | OWN_PACE | {"features": "standard"}
-    elif args.share_weights and Nearby.fits(args):
-        defaults = defaults | (NEARBY_PACE if batched else {}) | {"features": "nearby"}
-    # Predators share their reward. If they act on what they learn at once, the first to succeed
-    # earns nearly all of it, and another can settle for keeping out of the way.
-    return defaults | {"random_fraction": 0.25 if task in PREDATOR_TASKS else 0.0}
-
-
-# ---- Features: what the networks make of observations -------------------------------------------
-
-
-class Features(nn.Module):
-    """Observations as they come.
-
-    Outside mpe2, each is followed by a flag for each action, 1 if it is legal. An agent that has
-    finished has only zeros.
-    """
-
-    def __init__(self, agents: list[Agent], share_weights: bool = False) -> None:
-        super().__init__()
-        self.width = self.obs_width = widths(agents)[0]
-
-    def playing(self, obs: Tensor) -> Tensor:
-        """(batch, agents, 1)"""
-        flags = obs[..., self.obs_width :]
-        return flags.amax(dim=2, keepdim=True) if flags.numel() else torch.ones_like(obs[..., :1])
-
-    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor | None]:
-        """(batch, agents, width) and, if these are turned, the way that each agent faces."""
-        return obs[..., : self.obs_width], None
-
-
-class Standard(Features):
-    """Observations in any units, brought to mean 0 and deviation 1 over all updates so far."""
-
-    def __init__(self, agents: list[Agent], share_weights: bool = False) -> None:
-        super().__init__(agents)
-        kinds = kinds_of(agents, share_weights)
-        alike = torch.eye(len(agents)) if kinds is None else (kinds[:, None] == kinds).float()
-        self.alike = nn.Buffer(alike, persistent=False)  # who shares weights shares these too
-        self.count = nn.Buffer(torch.full((len(agents), 1), 1e-20))
-        self.mean, self.var = (nn.Buffer(torch.zeros(len(agents), self.width)) for _ in range(2))
-
-    def forward(self, obs: Tensor) -> tuple[Tensor, None]:
-        x, playing = obs[..., : self.obs_width], self.playing(obs)
-        if self.training:
-            self.count.add_(self.alike @ playing.sum(dim=0))
-            self.mean.add_(self.alike @ ((x - self.mean) * playing).sum(dim=0) / self.count)
-            excess = (x - self.mean).square() - self.var
-            self.var.add_(self.alike @ (excess * playing).sum(dim=0) / self.count)
-        floor = 1e-6 * self.mean.abs() + 1e-20  # or a constant's rounding would be magnified
-        return ((x - self.mean) / (self.var.sqrt() + floor)).clamp(-5, 5) * playing, None
-
-
-class Nearby(Features):
-    """simple_spread, the same in whatever order its landmarks and team-mates are listed.
-
-    An agent keeps its velocity, its nearest team-mates, and the landmarks to which it has the best
-    claim. It faces the first of them, so one lesson serves for every direction.
-    """
-
-    MATES, LANDMARKS = 2, 2
-    CONSIDERED = 10  # the nearest so many of each, or the cost would grow with the cube of the team
-
-    def __init__(self, agents: list[Agent], share_weights: bool = False) -> None:
-        super().__init__(agents)
-        mates, landmarks = min(self.MATES, len(agents) - 1), min(self.LANDMARKS, len(agents))
-        self.width = 5 * (1 + mates + landmarks) + landmarks
-        self.turns = agents[0].kind == "force"  # the five discrete moves cannot be turned
-
-    @staticmethod
-    def fits(args: Namespace) -> bool:
-        hides = any(key == "radius" or "neighbors" in key for key in args.env_kwargs)
-        return task_name(args) == "simple_spread" and not hides
-
-    # An update asks five times about two tensors. Drop the cache if you edit them in place.
-    @lru_cache(maxsize=2)  # noqa: B019
-    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
-        # Points are complex, and on the first axis, where sums over so few are fastest.
-        n, points = obs.shape[1], torch.complex(obs[..., ::2], obs[..., 1::2]).permute(2, 0, 1)
-        velocity, _, landmarks, mates, _ = points.split([1, 1, n, n - 1, n - 1])
-        landmarks, mates = self.nearest(landmarks), self.nearest(mates)
-        team = torch.cat([torch.zeros_like(velocity), mates])[: len(landmarks)]  # itself first
-        gaps = team[:, None] - landmarks
-        claims = (-10 * (gaps.real.square() + gaps.imag.square())).softmax(dim=1) + 1e-20
-        for _ in range(10):  # Sinkhorn: every landmark's claims sum to 1, and so do every agent's
-            claims = claims / claims.sum(dim=0)
-            claims = claims / claims.sum(dim=1, keepdim=True)
-        claim, best = claims[0].topk(min(self.LANDMARKS, n), dim=0)
-        points = torch.cat([velocity, landmarks.gather(0, best), mates[: self.MATES]])
-        heading = points[1].sgn() if self.turns else None
-        points = points if heading is None else points * heading.conj()
-        # Each point comes with its length and its direction, which fades out at short range.
-        length = points.abs()
-        direction = points / (length + 0.2)
-        parts = points.real, points.imag, length, direction.real, direction.imag, claim
-        return torch.cat(parts).permute(1, 2, 0), heading
-
-    def nearest(self, points: Tensor) -> Tensor:
-        return points.gather(0, points.abs().argsort(dim=0)[: self.CONSIDERED])
-
-
-def turn(points: Tensor, by: Tensor) -> Tensor:
-    """Points (..., 2), each turned about the origin by the angle of a complex number."""
-    return torch.view_as_real(torch.complex(*points.unbind(dim=-1)) * by)
-
-
-FEATURES = {"raw": Features, "standard": Standard, "nearby": Nearby}
-
-
-# ---- Evaluation ----------------------------------------------------------------------------------
-
-CHECK_EPISODES = {"batched": 512, "mpe2": 64, "pettingzoo": 8}
-FPS = 10  # a step is a tenth of a second
-REACHED = 0.4  # an agent succeeds if it ends this near its goal; the paper gives no threshold
-
-
-def measure(task: str, infos: list[dict]) -> dict[str, float]:
-    """The paper's measure of an episode, from what mpe2 records for each agent at each step."""
-    if task not in MEASURED:
-        return {}
-    data = [[info[name]["benchmark_data"] for info in infos] for name in infos[0]]
-    if task in PREDATOR_TASKS:
-        return {"touches": np.sum(data)}
+def measure(task: str, env: ParallelEnv) -> dict[str, float]:
+    """What the latest step adds to the paper's measures of an mpe2 episode."""
+    world, is_last = env.unwrapped.world, not env.agents
+    pos = np.array([agent.state.p_pos for agent in world.agents]) @ [1, 1j]
+    size = np.array([agent.size for agent in world.agents])
+    touching = np.triu(abs(pos[:, None] - pos) < size[:, None] + size, 1)
+    gaps = {x: abs(pos - complex(*x.state.p_pos)) for x in world.landmarks}
+    if task in ("simple_tag", "simple_world_comm"):
+        hunts = np.array([agent.adversary for agent in world.agents])
+        return {"touches": touching[hunts][:, ~hunts].sum()}
     if task == "simple_spread":
-        _, collisions, distances, _ = np.transpose(data)  # each is (steps, agents)
-        return {"distance": distances[-1, 0] / len(data), "collisions": collisions.sum() / 2}
-    if task == "simple_adversary":
-        adversary, *good = (steps[-1] for steps in data)  # squared distances, the goal's last
-        nearest = min(squared[-1] for squared in good)
-        return {"success": nearest < REACHED**2, "adversary_success": adversary < REACHED**2}
-    distance = math.sqrt(-data[-1][-1])  # from the listener's last reward
-    return {"distance": distance, "success": distance < REACHED}
+        distance = np.min([*gaps.values()], axis=1).mean()
+        return {"distance": is_last * distance, "collisions": touching.sum()}
+    if task == "simple_adversary" and is_last:
+        near = gaps[world.agents[0].goal_a] < 0.4  # the paper gives no threshold
+        return {"success": int(near[1:].any()), "adversary_success": int(near[0])}
+    if task == "simple_speaker_listener" and is_last:
+        distance = gaps[world.agents[0].goal_b][1]
+        return {"distance": distance, "success": int(distance < 0.4)}
+    return {}
 
 
-def play(
-    envs: Copies | Particles,
-    team: Team,
-    opponents: Team,
-    episodes: int,
-    seed: int,
-    on_step: Callable[[], None] = lambda: None,
-) -> np.ndarray:
-    """One greedy episode in each of so many environments: every agent's mean return."""
-    obs, total = envs.reset(episodes, seed), np.zeros(len(team.agents))
-    with torch.random.fork_rng(devices=[]):  # the same seed, the same random opponents
-        torch.default_generator.manual_seed(seed)
-        on_step()
-        while len(obs):
-            action = joint_action(torch.as_tensor(obs, device=team.seats.device), team, opponents)
-            outcome = envs.step(action.cpu().numpy())
-            total += outcome.reward.sum(axis=0)
-            obs = envs.obs
-            on_step()
-    return total / episodes
+def play(envs: Copies, players: Players, seed: int, episodes: int, steps: Any = math.inf) -> tuple:
+    """Greedy rounds, up to either limit: the team's return, and each agent's."""
+    total, played = np.zeros(len(envs.agents)), 0
+    bar = tqdm(total=episodes, leave=False, disable=steps < math.inf)
+    with bar, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)  # for random opponents
+        while played < episodes and steps > 0:
+            count = min(envs.count, episodes - played)
+            envs.reset(seed + played, count)
+            while len(envs.obs):
+                reward, *_ = envs.step(players(envs.obs, envs.legal).cpu().numpy())
+                total += reward.sum(axis=0)
+                steps -= len(reward)
+            played += count
+            bar.update(count)
+    each = {a.name: total[i] / played for i, a in enumerate(envs.agents)}
+    return total[players.team.playing].mean() / played, each
 
 
-def check_episodes(args: Namespace) -> int:
-    return min(args.eval_episodes, CHECK_EPISODES[simulator(args)])
+def evaluate(args: Namespace, players: Players) -> dict:
+    """Scores on new episodes, never on the batched physics."""
+    count, seats = args.eval_episodes, players.team.playing
+    print("Scoring", *(args.agents[seat].name for seat in seats))
+    seed, sums = 2**31 + args.seed * 100_003 % 2**30, Counter[str]()
+    novices = Players(Team(args.agents, seats), players.opponents)
+    with Copies(args, min(count, 16)) as envs:
+        baseline, _ = play(envs, novices, seed, min(count, 200))
+        if args.env_id in MPE:
+            envs.after_step = lambda env: sums.update(measure(args.env_id, env))
+        mean, each = play(envs, players, seed, count)
+    results = {"eval_return": mean, "agent_returns": each}
+    results |= {key: x / count for key, x in sums.items()}
+    return results | {"random_return": baseline, "eval_episodes": count}
 
 
-def check(
-    args: Namespace,
-    envs: Copies | Particles,
-    actors: Actors,
-    opponents: Team,
-    best: Actors,
-    state: Namespace,
-) -> tuple[float, dict[str, float]]:
-    """The learners' return and each agent's, always on the same episodes. Keeps up `best`."""
-    each = play(envs, actors, opponents, check_episodes(args), args.seed)
-    greedy_return = float(each[actors.seats.tolist()].mean())
-    # Where learners may be each other's opponents, their mean return says nothing of skill.
-    one_reward = isinstance(envs, Copies) and envs.one_reward
-    allies = args.env_id in MPE or opponents.members or one_reward
-    keep_latest = args.opponent == "learning" or not allies
-    if state.best_return is None or greedy_return > state.best_return or keep_latest:
-        state.best_return = greedy_return
-        best.load_state_dict(actors.state_dict())
-        if args.render:
-            watch(args, best, opponents, "human", episodes=1)
-    return greedy_return, {f"return_{agent.name}": each[agent.seat] for agent in actors.agents}
+# ==== Nothing below this line needs reading in order to change what is above it ====
 
-
-def score(args: Namespace, team: Team, opponents: Team, episodes: int) -> dict[str, Any]:
-    """Returns and measures on the environment itself, never on the batched physics."""
-    seed_all(args.seed)
-    envs = Copies([make_env(args) for _ in range(min(episodes, 50))], team.agents)
-    total, measured = np.zeros(len(team.agents)), []
-    for start in range(0, episodes, len(envs.envs)):
-        count = min(len(envs.envs), episodes - start)
-        # Training and its checks take seeds below 2**31, so these episodes are new to the policy.
-        seed = 2**31 + args.seed * 100_003 % 2**30 + start
-        total += count * play(envs, team, opponents, count, seed)
-        measured += [measure(task_name(args), infos) for infos in envs.infos]
-    each = total / episodes
-    results = {"eval_return": float(each[team.seats.tolist()].mean())}
-    results |= {key: float(np.mean([row[key] for row in measured])) for key in measured[0]}
-    return results | {"agent_returns": {agent.name: each[agent.seat] for agent in team.agents}}
-
-
-def evaluate(args: Namespace, actors: Team, opponents: Team) -> dict[str, Any]:
-    names = ", ".join(str(agent.name) for agent in actors.members)
-    print(f"Scoring {names} on {args.eval_episodes:,} episodes")
-    results = score(args, actors, opponents, args.eval_episodes)
-    novices = Team(actors.agents, actors.seats.tolist())
-    baseline = score(args, novices, opponents, min(args.eval_episodes, 200))["eval_return"]
-    return results | {"random_return": baseline, "eval_episodes": args.eval_episodes}
-
-
-# ==== Nothing below this line needs reading in order to change what is above it ===================
-
-SCRIPT = "maddpg_mpe"
-PACKAGES = ["torch", "numpy", "pettingzoo", "mpe2"]  # their versions go into config.json
-SAVE_EVERY = 30  # seconds
-OLD_SETTINGS = {"share_weights": False, "features": "raw"}  # of runs older than these flags
-
-
-def with_flags(replay: dict[str, Tensor], width: int) -> dict[str, Tensor]:
-    """An older run's replay has no flags after its observations, and everything was legal."""
-    more = width - replay["obs"].shape[2]
-    return replay | {key: F.pad(replay[key], (0, more), value=1) for key in ("obs", "next_obs")}
+SCRIPT, OWN_FILES = "maddpg_mpe", ["policy.gif"]
+PACKAGES = ["torch", "numpy", "pettingzoo", "mpe2"]
+CURVES, SAVE_EVERY = ["return", "loss", "q_values"], 30  # seconds
+SMOKE = {"total_timesteps": 200, "learning_starts": 64, "check_every": 100}
+SMOKE |= {"num_envs": 4, "train_frequency": 4, "hidden_size": 16, "eval_episodes": 4}
+MAY_CHANGE = ["total_timesteps", "eval_episodes"]
+THIS_CALL = ["folder", "run_dir", "resume", "evaluate", "device", "render"]
+THIS_CALL += ["capture_video", "agents", "batched", "same_opponent"]
+MASK, NO_TURNS = "action_mask", "all must act at every step, until they leave"
 
 
 class Keywords(argparse.Action):
-    """Adds KEY=VALUE words or JSON objects to the dict so far, which may be a saved run's."""
-
-    PYTHON: ClassVar = {"True": "true", "False": "false", "None": "null"}
-
-    def __call__(self, parser: Any, args: Any, words: Any, flag: str | None = None) -> None:
+    def __call__(self, parser: Any, args: Any, words: Any, flag: Any = None) -> None:
+        python = {"True": "true", "False": "false", "None": "null"}
         for word in words:
             key, equals, value = word.partition("=")
             with suppress(ValueError):  # or else it is plain text
-                value = json.loads(self.PYTHON.get(value, value))
+                value = json.loads(python.get(value, value))
             try:
-                given = {key: value} if equals and key.isidentifier() else {**json.loads(word)}
-                json.dumps(given, allow_nan=False)  # as config.json must
+                given = {key: value} if equals and key.isidentifier() else json.loads(word)
+                args.env_kwargs = args.env_kwargs | given
             except (ValueError, TypeError):
-                parser.error(f"{flag} {word} is neither KEY=VALUE nor a JSON object")
-            setattr(args, self.dest, getattr(args, self.dest) | given)
+                parser.error(f"{word} is neither KEY=VALUE nor a JSON object")
 
 
-# ---- PettingZoo's spaces and dicts, as arrays ----------------------------------------------------
-
-LONGEST_EPISODE = 10_000  # without any time limit, a greedy check might never end
-LARGEST_PICTURE = 10_000  # numbers; a larger one, flattened, would fill the memory
-NO_TURNS = "MADDPG cannot play a turn-based game, since every agent must act at every step"
-MASK = "action_mask"
+def task_name(name: str) -> str:
+    """Without mpe2's version, so that a run opens in the next one."""
+    return name.rpartition("_v")[0] if f"mpe/{name}" in mpe_environments else name
 
 
-def layout_of(space: spaces.Space) -> Any:
-    """A space as plain data, so that a saved policy can flatten without the environment."""
+def parse_task(parser: Any, argv: list[str] | None) -> Namespace:
+    """Refuses what MADDPG cannot play. Adds `agents` and `batched`."""
+    args = parse_run(parser, argv, task=lambda args: args.env_id)
+    args.same_opponent = args.opponent == parser.get_default("opponent")
+    if args.env_id not in MPE and ":" not in args.env_id:
+        parser.error(f"--env-id is not module:name, nor in {', '.join(MPE)}")
+    if args.env_id in MPE and args.env_kwargs.get("continuous_actions", 1) not in (0, 1):
+        parser.error("continuous_actions must be true or false")
+    sys.path.append("")  # for a module in the current folder
+    shown = args.render or args.capture_video
+    try:
+        env = make_env(args, **{"render_mode": "rgb_array"} if shown else {})
+        if isinstance(env, AECEnv | conversions.turn_based_aec_to_parallel_wrapper):
+            raise UsageError(f"it is turn-based: {NO_TURNS}")
+        names, infos = env.possible_agents, first_view(env, args.seed)[1]
+        args.agents = [describe(args, env, x, infos.get(x) or {}) for x in names]
+        if shown and env.render() is None and args.capture_video:
+            raise UsageError("it draws no frames")
+        env.close()
+        args.batched = not args.evaluate and physics_matches(args)
+    except Exception as error:  # a game may refuse in any way it likes
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{Path(place.filename).name}, line {place.lineno}"
+        raise UsageError(f"cannot use {args.env_id}: {error} ({where})") from error
+    return args
+
+
+class Agent(NamedTuple):
+    """An agent's spaces, as plain data that a policy can hold."""
+
+    name: str
+    obs_size: int
+    action_size: int
+    kind: str  # "discrete", "box", or "force": x, y, then a message
+    low: Any  # a box's bounds; or each choice's start and size
+    high: Any
+    dtype: str
+    layout: Any  # of its observations
+    mask_in_info: bool
+
+    def to_env(self, row: np.ndarray) -> Any:
+        row = row[: self.action_size]
+        if self.kind == "force":  # as [unused, left, right, down, up]
+            x, y = row[:2]
+            return np.array([0, -x, x, -y, y, *(row[2:] + 1) / 2], "f").clip(0, 1)
+        if isinstance(self.low, int):
+            return self.low + int(row.argmax())
+        low, high = np.array(self.low), np.array(self.high)
+        if self.kind == "discrete":
+            picks = [x.argmax() for x in np.split(row, high.cumsum()[:-1])]
+            return np.array(low + np.reshape(picks, low.shape), self.dtype)
+        share = (row.reshape(low.shape) + 1) / 2
+        return np.array((low + share * (high - low)).clip(low, high), self.dtype)
+
+
+def widths(agents: list[Agent]) -> tuple[int, int]:
+    return max(a.obs_size for a in agents), max(a.action_size for a in agents)
+
+
+def others(count: int) -> Tensor:
+    """For each seat, all the other seats."""
+    return torch.arange(count - 1) + torch.ones(count, count - 1).triu().long()
+
+
+def kinds_of(agents: list[Agent], share: bool = True) -> Tensor:
+    """Agents are alike if their spaces are, and their names but for a number."""
+    if not share:
+        return torch.arange(len(agents))
+    keys = [repr((str(a.name).rstrip("0123456789"), *a[1:-1])) for a in agents]
+    return torch.tensor(np.unique(keys, return_inverse=True)[1])
+
+
+def choices_of(agents: list[Agent]) -> Tensor:
+    """(agents, choices, action_width): the options of each choice."""
+    owner = np.full((len(agents), widths(agents)[1]), -1)
+    for seat, a in enumerate(agents):
+        if a.kind == "discrete":
+            owner[seat, : a.action_size] = np.repeat(range(np.size(a.high)), np.ravel(a.high))
+    return torch.tensor(owner[:, None] == np.arange(owner.max(initial=0) + 1)[:, None])
+
+
+def layout_of(space: Any) -> Any:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
         return {key: layout_of(part) for key, part in parts}
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
         return [np.ravel(sizes).tolist(), np.ravel(space.start).tolist()]
-    if isinstance(space, spaces.Box | spaces.MultiBinary):
-        return None
-    raise UsageError(f"observations must be arrays or choices of fixed size, not {space}")
+    if space.shape is None:
+        raise UsageError(f"observations must be of fixed size, not {space}")
+    return None
 
 
 def flatten(layout: Any, obs: Any) -> Any:
-    """What `spaces.flatten` gives for the space that has this layout."""
     if isinstance(layout, dict):
-        return np.concatenate([flatten(part, obs[key]) for key, part in layout.items()])
+        return np.concatenate([flatten(layout[key], obs[key]) for key in layout])
     if layout:
         return spaces.flatten(spaces.MultiDiscrete(layout[0], start=layout[1]), np.ravel(obs))
     return np.ravel(obs)
 
 
-def describe_agent(env: ParallelEnv, seat: int, is_mpe: bool) -> Agent:
-    name = env.possible_agents[seat]
+def describe(args: Namespace, env: Any, name: Any, info: dict) -> Agent:
     sees, does = env.observation_space(name), env.action_space(name)
     layout, size = layout_of(sees), spaces.flatdim(sees)
-    if size > LARGEST_PICTURE and sees.shape != (size,):
-        raise UsageError(f"{name} sees {size:,} numbers: shrink them to {LARGEST_PICTURE:,}")
-    plain_name = name.item() if isinstance(name, np.generic) else name  # so that it can be saved
-    make = partial(Agent, plain_name, seat, size, layout=layout, limited=not is_mpe)
-    if isinstance(does, spaces.Discrete):
-        return make(int(does.n), "discrete", int(does.start))
-    if not (isinstance(does, spaces.Box) and does.is_bounded() and does.low.dtype.kind == "f"):
-        raise UsageError(f"actions must be Discrete or a bounded float Box, but {name} has {does}")
-    if is_mpe and env.unwrapped.world.agents[seat].movable:
-        return make(does.low.size - 3, "force")
-    return make(does.low.size, "box", does.low.tolist(), does.high.tolist(), str(does.dtype))
+    if size > 10_000 and sees.shape != (size,):  # replay would fill the memory
+        raise UsageError(f"{name} sees {size:,} numbers: shrink them to 10,000")
+    bodies = env.unwrapped.world.agents if args.env_id in MPE else []
+    if isinstance(does, spaces.Discrete | spaces.MultiDiscrete):
+        counts = np.array(does.n if isinstance(does, spaces.Discrete) else does.nvec)
+        action = int(counts.sum()), "discrete", does.start.tolist(), counts.tolist()
+    elif not (type(does) is spaces.Box and does.is_bounded() and does.low.dtype.kind == "f"):
+        raise UsageError(f"{does} is not Discrete, MultiDiscrete or a bounded float Box")
+    elif any(x.movable and x.name == name for x in bodies):
+        action = does.low.size - 3, "force", [], []
+    else:
+        action = does.low.size, "box", does.low.tolist(), does.high.tolist()
+    name = name.item() if isinstance(name, np.generic) else name
+    return Agent(name, size, *action, str(does.dtype), layout, MASK in info)
 
 
-def inspect_env(args: Namespace) -> list[Agent]:
-    """Refuse what MADDPG cannot play or show, and describe the agents."""
-    with closing(make_env(args)) as env:
-        agents = [describe_agent(env, i, args.env_id in MPE) for i in range(env.max_num_agents)]
-        _, infos = env.reset(seed=args.seed)
-    if args.env_id in MPE and not isinstance(env.unwrapped.max_cycles, int | float):
-        raise UsageError("--env-kwargs max_cycles must be a number of steps")
-    if args.env_id in MPE and args.env_kwargs.get("continuous_actions", True) not in (True, False):
-        raise UsageError("--env-kwargs continuous_actions must be true or false")
-    if args.capture_video or args.render:
-        with closing(make_env(args, render_mode="rgb_array")) as env:
-            env.reset(seed=args.seed)
-            draws = type(env).render is not ParallelEnv.render
-            if not draws or (args.capture_video and env.render() is None):
-                raise UsageError(f"{args.env_id} draws no frames: {NO_PICTURES}")
-    return [replace(each, mask_in_info=mask_of(each, infos) is not None) for each in agents]
-
-
-def mask_of(agent: Agent, infos: dict | None) -> Any:
-    return ((infos or {}).get(agent.name) or {}).get(MASK)
-
-
-def pad(observations: dict, agents: list[Agent], infos: dict | None = None) -> tuple[Any, Any]:
-    """A row for each agent, as `Features` describes, and which agents could act on theirs."""
-    (width, action_width), able = widths(agents), np.zeros(len(agents), bool)
-    obs = np.zeros((len(agents), width + action_width * agents[0].limited), np.float32)
-    for agent in (agent for agent in agents if agent.name in observations):
-        seen, mask = observations[agent.name], mask_of(agent, infos)
+def pad(agents: list[Agent], observations: dict, infos: dict) -> tuple:
+    """A row of `obs` and `legal` for each agent: zeros if it observes nothing."""
+    obs, legal = (np.zeros((len(agents), x), "f") for x in widths(agents))
+    for seat, a in enumerate(agents):
+        if (seen := observations.get(a.name)) is None:
+            continue
+        mask = (infos.get(a.name) or {}).get(MASK)
         try:
-            if isinstance(seen, dict):  # PettingZoo's guide wraps it so, whatever the space says
+            if isinstance(seen, dict):  # as in PettingZoo's guide
                 mask = seen.get(MASK, mask)
-                seen = seen if isinstance(agent.layout, dict) else seen["observation"]
-            obs[agent.seat, : agent.obs_size] = flatten(agent.layout, seen).reshape(agent.obs_size)
+                seen = seen if isinstance(a.layout, dict) else seen["observation"]
+            obs[seat, : a.obs_size] = flatten(a.layout, seen).reshape(a.obs_size)
+            legal[seat, : a.action_size] = 1
+            if mask is not None and a.kind == "discrete":
+                legal[seat, : a.action_size] = np.hstack(mask).reshape(a.action_size)
         except (LookupError, TypeError, ValueError) as error:
-            wanted = f"observe {agent.obs_size} numbers once flat, and keep to its space"
-            raise UsageError(f"{agent.name} must {wanted}: {error!r}") from error
-        if mask is None or agent.kind != "discrete":
-            mask = [1] * agent.action_size
-        if np.shape(mask) != (agent.action_size,):
-            raise UsageError(f"{agent.name} must have {agent.action_size} entries in its {MASK}")
-        if agent.limited:
-            obs[agent.seat, width : width + agent.action_size] = np.not_equal(mask, 0)
-        able[agent.seat] = any(mask)
-    return obs, able
+            cause = f"{a.name}'s observation or mask does not fit its space"
+            raise UsageError(f"{cause}: {error}") from error
+    return finite(obs), legal != 0
 
 
-class Outcome(NamedTuple):
-    """What a step led to, in each environment that was still playing."""
-
-    obs: np.ndarray  # (playing, agents, obs_width)
-    reward: np.ndarray  # (playing, agents)
-    terminated: np.ndarray  # (playing, agents)
-    done: np.ndarray  # (playing,): terminated, or cut by the time limit
-
-
-def finite(values: Any) -> Any:
+def finite(values: np.ndarray) -> np.ndarray:
     if not np.isfinite(values).all():
-        raise UsageError("the environment gave an observation or reward that is not finite")
+        raise UsageError("the environment gave a number that is not finite")
     return values
 
 
-class Copies:
-    """PettingZoo environments side by side. Each plays one episode and drops out until `reset`."""
-
-    def __init__(self, envs: list[ParallelEnv], agents: list[Agent]) -> None:
-        self.envs, self.agents = envs, agents
-        self.one_reward = True  # until two agents are paid differently for a step
-
-    def reset(self, count: int, seed: int) -> np.ndarray:
-        random.seed(seed)  # an environment may draw from these two, and ignore its seed
-        np.random.seed(seed)
-        self.playing = list(range(count))
-        self.infos: list[list[dict]] = [[] for _ in self.playing]  # of each episode, by step
-        firsts = [self.envs[i].reset(seed=seed + i) for i in self.playing]
-        self.acting = [set(self.envs[i].agents) for i in self.playing]
-        return np.array([self.see(i, *first)[0] for i, first in enumerate(firsts)])
-
-    def step(self, action: np.ndarray) -> Outcome:
-        """Also sets `obs`, to act on next: without the episodes and the agents that are done."""
-        if not np.isfinite(action).all():
-            raise FloatingPointError("the actions are not finite")
-        steps = [self.step_one(i, row) for i, row in zip(self.playing, action, strict=True)]
-        obs, reward, terminated, acting = map(np.array, zip(*steps, strict=True))
-        done = acting.sum(axis=1) == 0
-        self.playing = list(compress(self.playing, ~done))
-        self.obs = (obs * acting[..., None])[~done]
-        return Outcome(obs, finite(reward), terminated, done)
-
-    def step_one(self, i: int, action: np.ndarray) -> tuple:
-        env, acted = self.envs[i], self.acting[i]
-        actions = {a.name: a.to_env(action[a.seat]) for a in self.agents if a.name in acted}
-        obs, reward, terminated, truncated, info = env.step(actions)
-        self.infos[i].append(info)
-        ended, cut = ({name for name in each if each[name]} for each in (terminated, truncated))
-        if new := set(env.agents) - acted - ended - cut:
-            raise UsageError(f"{new.pop()} arrived in mid-episode: agents may leave, but not join")
-        # An agent that a time limit cuts short has a future, for which its observation stands.
-        alive = (acted - ended) & {*env.agents, *cut}
-        self.acting[i] = alive - cut if len(self.infos[i]) < LONGEST_EPISODE else set()
-        if unpaid := self.acting[i] - reward.keys():
-            raise UsageError(f"{unpaid.pop()} got no reward: {NO_TURNS}")
-        row, able = self.see(i, {name: obs[name] for name in alive & obs.keys()}, info)
-        paid = {name: float(reward.get(name, 0)) for name in acted}
-        self.one_reward &= len(set(paid.values())) == 1
-        rewards = [paid.get(agent.name, 0.0) for agent in self.agents]
-        return row, rewards, ~able, [a.name in self.acting[i] for a in self.agents]
-
-    def see(self, i: int, observations: dict, infos: dict) -> tuple[np.ndarray, np.ndarray]:
-        obs, able = pad(observations, self.agents, infos)
-        for agent in self.agents:
-            if agent.name in self.acting[i] and not able[agent.seat]:
-                raise UsageError(f"{agent.name} has no observation or legal action: {NO_TURNS}")
-        return finite(obs), able
+def first_view(env: ParallelEnv, seed: int) -> tuple[dict, dict]:
+    view = env.reset(seed=seed)
+    if not isinstance(view, tuple):
+        raise UsageError("its reset must return (observations, infos)")
+    return {name: view[0].get(name) for name in env.agents}, view[1] or {}
 
 
-# ---- Batched physics: simple_tag and simple_spread, in many worlds at once -----------------------
+class Copies(ExitStack):
+    """Games side by side. One that is over leaves `obs` and `legal` until `reset`."""
+
+    def __init__(self, args: Namespace, count: int = 0, **extra: Any) -> None:
+        super().__init__()
+        self.agents, self.count = args.agents, count or args.num_envs
+        seed_games(args.seed)
+        self.envs = [make_env(args, **extra) for _ in range(self.count)]
+        for env in self.envs:
+            self.callback(env.close)
+        self.simulator = "mpe2" if args.env_id in MPE else "pettingzoo"
+        self.obs = np.empty(0)
+        self.one_reward = True  # until two agents are paid differently
+        self.after_step: Callable = lambda env: None
+
+    def reset(self, seed: int, count: int) -> None:
+        seed_games(seed)
+        self.playing, self.steps = self.envs[:count], 0
+        views = [first_view(env, seed + i) for i, env in enumerate(self.playing)]
+        rows = [pad(self.agents, *view) for view in views]
+        self.obs, self.legal = map(np.array, zip(*rows, strict=True))
+        self.acting = np.array([[a.name in x for a in self.agents] for x, _ in views])
+
+    def step(self, action: np.ndarray) -> tuple:
+        """Rewards, next `obs`, and `legal`, which a termination empties."""
+        if np.isnan(action).any():
+            raise SystemExit("error: the actions are NaN: lower --learning-rate")
+        if (self.acting != self.legal.any(axis=2)).any():
+            raise UsageError(f"an agent came late or cannot act: {NO_TURNS}")
+        steps = map(self.step_one, self.playing, action, self.acting)
+        reward, obs, legal, acting = map(np.array, zip(*steps, strict=True))
+        self.steps += 1
+        goes_on = acting.any(axis=1) & (self.steps < 10_000)  # or it may never end
+        self.playing = list(compress(self.playing, goes_on))
+        self.obs, self.acting = obs[goes_on], acting[goes_on]
+        self.legal = legal[goes_on] & self.acting[..., None]
+        return finite(reward), obs, legal
+
+    def step_one(self, env: Any, rows: np.ndarray, acting: np.ndarray) -> tuple:
+        actions = {a.name: a.to_env(rows[i]) for i, a in enumerate(self.agents) if acting[i]}
+        obs, reward, *ends, infos = env.step(actions)
+        self.after_step(env)
+        ended, cut = ({x for x in each if each[x]} for each in ends)
+        alive = (actions.keys() - ended) & {*env.agents, *cut}
+        view = pad(self.agents, {x: obs.get(x) for x in alive}, infos or {})
+        paid = {x: float(reward.get(x, 0)) for x in actions}
+        self.one_reward &= len({*paid.values()}) == 1
+        rewards = [paid.get(a.name, 0.0) for a in self.agents]
+        waiting = {*env.agents} - ended - cut
+        return rewards, *view, [a.name in waiting for a in self.agents]
 
 
-@dataclass
-class Particles:
-    """mpe2's physics with the interface of `Copies`. A point in the plane is a complex number.
+def seed_games(seed: int) -> None:
+    random.seed(seed)  # a game may draw from these, and ignore its seed
+    np.random.seed(seed)
 
-    A task's fields are the arguments of mpe2 that it models.
-    """
 
-    max_cycles: int = 25
-    continuous_actions: bool = True
+class Particles(Copies):
+    """Tag or spread in many worlds at once. A point is a complex number."""
 
-    DT, DAMPING, CONTACT_FORCE, CONTACT_MARGIN = 0.1, 0.25, 100, 1e-3
-    MOVES = np.array([0, -1, 1, -1j, 1j])  # the discrete actions
-
-    def build(self, bodies: list[tuple], landmarks: int, radius: float, extent: float) -> None:
-        """Each agent's (size, accel, max_speed); the landmarks' number, radius and range."""
+    def __init__(self, args: Namespace) -> None:
+        super().__init__(args, 1)
+        self.count, self.simulator = args.num_envs, "batched"
+        self.real, self.is_tag = self.envs[0].unwrapped, args.env_id == "simple_tag"
+        agents, self.marks = self.real.world.agents, self.real.world.landmarks
+        self.moves = [1, 1j] if self.real.continuous_actions else [0, -1, 1, -1j, 1j]
+        bodies = [(a.size, a.accel or 5, a.max_speed or np.inf) for a in agents]
         self.size, self.accel, self.max_speed = np.transpose(bodies)
-        self.others = others(list(range(len(bodies))), len(bodies)).numpy()
-        self.obstacle_size = np.full(landmarks if radius else 0, radius)  # at 0, none is solid
-        self.num_landmarks, self.extent = landmarks, extent
+        self.obstacles = [x.size for x in self.marks if self.is_tag]
+        self.prey = np.array([self.is_tag and not a.adversary for a in agents])
+        self.others = others(len(agents)).numpy()
+        order = np.argsort(~self.prey[self.others], kind="stable")
+        self.tail = np.take_along_axis(self.others, order, 1)[:, : sum(self.prey) or None]
 
-    def reset(self, count: int, seed: int) -> np.ndarray:
-        rng = np.random.default_rng(seed)
-        self.pos = rng.uniform(-1, 1, (count, len(self.size), 2)) @ [1, 1j]
-        self.landmarks = self.extent * rng.uniform(-1, 1, (count, self.num_landmarks, 2)) @ [1, 1j]
-        self.vel, self.steps = np.zeros_like(self.pos), 0
-        return self.observe()
+    def reset(self, seed: int, count: int) -> None:
+        draw, edge = np.random.default_rng(seed).uniform, 0.9 if self.is_tag else 1
+        self.pos = draw(-1, 1, (count, len(self.size), 2)) @ [1, 1j]
+        self.landmarks = draw(-edge, edge, (count, len(self.marks), 2)) @ [1, 1j]
+        self.vel, self.steps = 0 * self.pos, 0
+        self.obs = self.observe()
+        self.legal = np.ones((*self.pos.shape, len(self.moves)), bool)
 
-    def step(self, action: np.ndarray) -> Outcome:
-        push = action @ (np.array([1, 1j]) if self.continuous_actions else self.MOVES)
-        force = self.accel * push + self.contact_force()
-        self.pos = self.pos + self.vel * self.DT  # with the old velocity
-        self.vel = self.vel * (1 - self.DAMPING) + force * self.DT
+    def step(self, action: np.ndarray) -> tuple:
+        bodies = np.hstack([self.pos, self.landmarks[:, : len(self.obstacles)]])
+        away = self.pos[:, :, None] - bodies[:, None]
+        gap = abs(away) + 1e-20
+        overlap = self.size[:, None] + [*self.size, *self.obstacles] - gap
+        spring = 0.1 * np.logaddexp(0, 1000 * overlap) / gap * away
+        force = self.accel * (action @ self.moves) + spring.sum(axis=2)
+        self.pos += 0.1 * self.vel
+        self.vel = 0.75 * self.vel + 0.1 * force
         self.vel /= np.maximum(abs(self.vel) / self.max_speed, 1)
         self.steps += 1
-        done = np.full(len(action), self.steps >= self.max_cycles)
-        outcome = Outcome(self.observe(), self.reward(), np.zeros(self.pos.shape, bool), done)
-        self.obs = outcome.obs[~done]
-        return outcome
+        obs = self.observe()
+        self.obs = obs if self.steps < self.real.max_cycles else obs[:0]
+        return self.reward(), obs, self.legal
 
-    def contact_force(self) -> np.ndarray:
-        """Bodies that overlap push each other apart, like springs with a soft onset."""
-        bodies = np.hstack([self.pos, self.landmarks[:, : len(self.obstacle_size)]])
-        away = self.pos[:, :, None] - bodies[:, None]  # (worlds, agents, bodies)
-        overlap = self.size[:, None] + np.append(self.size, self.obstacle_size) - abs(away)
-        depth = np.logaddexp(0, overlap / self.CONTACT_MARGIN) * self.CONTACT_MARGIN
-        return self.CONTACT_FORCE * (np.sign(away) * depth).sum(axis=2)  # sign: z / |z|, or 0
-
-    def touching(self) -> np.ndarray:
-        """(worlds, agents, agents); nobody touches itself."""
-        distance = abs(self.pos[:, :, None] - self.pos[:, None])
-        return (distance < self.size[:, None] + self.size) & ~np.eye(len(self.size), dtype=bool)
-
-    def view(self, tail: np.ndarray) -> np.ndarray:
-        """Own velocity and position, where the landmarks and the others are, and then `tail`."""
+    def observe(self) -> np.ndarray:
         own = self.pos[:, :, None]
-        around = [self.landmarks[:, None] - own, self.pos[:, self.others] - own]
-        points = np.concatenate([self.vel[:, :, None], own, *around, tail], axis=2)
-        return points.astype(np.complex64, order="C").view(np.float32)  # x, y, x, y, ...
-
-    def observe(self) -> np.ndarray:
-        raise NotImplementedError
+        around = self.landmarks[:, None] - own, self.pos[:, self.others] - own
+        tail = self.vel[:, self.tail] * self.prey[self.tail]  # in spread, silence
+        points = np.dstack([self.vel, own, *around, tail])
+        return points.astype(np.complex64, order="C").view(np.float32)
 
     def reward(self) -> np.ndarray:
-        raise NotImplementedError
+        own, ratio = self.pos[:, :, None], self.real.local_ratio
+        touching = abs(own - self.pos[:, None]) < self.size[:, None] + self.size
+        if not self.is_tag:
+            gaps = abs(own - self.landmarks[:, None]).min(axis=1).sum(axis=1)
+            return (ratio - 1) * gaps[:, None] - ratio * (touching.sum(axis=2) - 1)
+        caught = 10 * touching[:, :, ~self.prey].sum(axis=2) * self.prey
+        out = abs(np.stack([self.pos.real, self.pos.imag])).clip(max=3)
+        fence = np.where(out < 1, 10 * out - 9, np.exp(2 * out - 2)).clip(0, 10)
+        return np.where(self.prey, -caught - sum(fence), caught.sum(axis=1)[:, None])
 
 
-@dataclass
-class Tag(Particles):
-    num_good: int = 1
-    num_adversaries: int = 3
-    num_obstacles: int = 2
-
-    def __post_init__(self) -> None:
-        bodies = [(0.075, 3, 1.0)] * self.num_adversaries + [(0.05, 4, 1.3)] * self.num_good
-        self.build(bodies, self.num_obstacles, radius=0.2, extent=0.9)
-        self.prey = np.arange(len(bodies)) >= self.num_adversaries
-
-    def observe(self) -> np.ndarray:
-        prey_vel = np.zeros((*self.pos.shape, self.num_good), complex)  # of each prey but oneself
-        for seat, around in enumerate(self.others):
-            seen = around[self.prey[around]]
-            prey_vel[:, seat, : len(seen)] = self.vel[:, seen]
-        return self.view(prey_vel)
-
-    def reward(self) -> np.ndarray:
-        caught = self.touching()[:, :, ~self.prey].sum(axis=2) * self.prey
-        out = abs(np.stack([self.pos.real, self.pos.imag]))
-        fence = np.where(out < 1, 10 * (out - 0.9), np.exp(2 * out.clip(max=3) - 2)).clip(0, 10)
-        prey_reward = -10 * caught - fence.sum(axis=0)
-        return np.where(self.prey, prey_reward, 10 * caught.sum(axis=1, keepdims=True))
+def physics_matches(args: Namespace) -> bool:
+    if args.env_id not in ("simple_tag", "simple_spread"):
+        return False
+    with Copies(args, 1) as real:
+        # A wrapper, or an early end, may act too rarely to be seen.
+        inner = vars(real.envs[0]).get("aec_env")
+        if not inner or inner is not inner.unwrapped or inner.scenario.terminate_on_success:
+            return False
+        with Particles(args) as ours:
+            return all(plays_alike(ours, real, seed) for seed in range(8))
 
 
-@dataclass
-class Spread(Particles):
-    N: int = 3
-    local_ratio: float = 0.5
-
-    def __post_init__(self) -> None:
-        self.build([(0.15, 5, math.inf)] * self.N, self.N, radius=0, extent=1)
-
-    def observe(self) -> np.ndarray:
-        return self.view(np.zeros((len(self.pos), *self.others.shape)))  # messages, always silent
-
-    def reward(self) -> np.ndarray:
-        nearest = abs(self.pos[:, :, None] - self.landmarks[:, None]).min(axis=1)
-        shared, own = -nearest.sum(axis=1, keepdims=True), -self.touching().sum(axis=2)
-        return (1 - self.local_ratio) * shared + self.local_ratio * own
-
-
-BATCHED: dict[str, type[Particles]] = {"simple_tag": Tag, "simple_spread": Spread}
-
-
-def simulator(args: Namespace) -> str:
-    """What training runs on."""
-    task = BATCHED.get(task_name(args))
-    if task and args.env_kwargs.keys() <= {each.name for each in fields(task)}:
-        return "batched"
-    return "mpe2" if args.env_id in MPE else "pettingzoo"
+def plays_alike(ours: Particles, real: Copies, seed: int) -> bool:
+    """An episode in which the agents crowd, seek landmarks, flee or rest."""
+    ours.reset(seed, 1)
+    real.reset(seed, 1)
+    while len(real.obs) and ours.obs.shape == real.obs.shape:
+        marks = np.resize(ours.landmarks, ours.pos.shape)
+        goal = [ours.pos.mean(), marks, 9 * ours.pos, ours.pos][seed % 4]
+        pull = 4 * (goal - ours.pos) - ours.vel
+        push = (pull[..., None] * np.conj(ours.moves)).real.astype("f").clip(-1, 1)
+        action = push if len(ours.moves) == 2 else np.eye(5)[push.argmax(axis=2)]
+        for pair in zip(ours.step(action), real.step(action), strict=True):
+            if not np.allclose(*pair, atol=1e-5):
+                return False
+        # Rounding grows at each contact, so go on from mpe2's state.
+        states = [a.state for a in real.envs[0].unwrapped.world.agents]
+        ours.pos[0] = [complex(*x.p_pos) for x in states]
+        ours.vel[0] = [complex(*x.p_vel) for x in states]
+    return ours.obs.shape == real.obs.shape
 
 
-def make_envs(args: Namespace, agents: list[Agent], count: int) -> Copies | Particles:
-    if simulator(args) == "batched":
-        return BATCHED[task_name(args)](**args.env_kwargs)
-    return Copies([make_env(args) for _ in range(count)], agents)
-
-
-# ---- Teams from saved runs -----------------------------------------------------------------------
-
-
-class Part(Team):
-    """Some members of a trained team. All of it runs, so its networks may be of any kind."""
-
-    def __init__(self, whole: Actors, agents: list[Agent], seats: list[int]) -> None:
-        super().__init__(agents, seats)
-        self.whole, self.rows = whole, [whole.seats.tolist().index(seat) for seat in seats]
-
-    def logits(self, obs: Tensor) -> Tensor:
-        return self.whole.logits(obs)[:, self.rows]
-
-
-def describe_policy(actors: Actors, opponents: Team) -> dict[str, Any]:
-    return {"actors": export(actors), "opponents": export(getattr(opponents, "whole", opponents))}
-
-
-def export(team: Team) -> dict[str, Any] | None:
-    if not isinstance(team, Actors):
-        return None
-    return {
-        "agents": [asdict(agent) for agent in team.agents],
-        "seats": team.seats.tolist(),
-        "hidden_size": team.hidden_size,
-        "options": team.options,
-        "weights": team.state_dict(),
-    }
-
-
-def load_actors(run_dir: str | Path, side: str = "actors") -> Actors:
+def load_players(run_dir: str | Path, agents: list[Agent] | None = None) -> Players:
     path = Path(run_dir, "policy.pt")
     saved = load_file(path)
-    with restoring(path):
-        team = saved[side]
-        agents = [Agent(**agent) for agent in team["agents"]]
-        actors = Actors(agents, team["seats"], team["hidden_size"], *team.get("options", ()))
-        actors.load_state_dict(team["weights"])
-    return actors.eval()
+    own = [Agent(**agent) for agent in saved["agents"]]
+    if agents and [a[:-1] for a in agents] != [a[:-1] for a in own]:
+        raise UsageError(f"{run_dir} has other agents: use its --env-id and --env-kwargs")
+    players = Players(*(Team(own, **plan) for plan in saved["plans"])).eval()
+    restore({"policy": players}, path)
+    return players
 
 
-def select(actors: Actors, agents: list[Agent], seats: list[int], source: str | Path) -> Team:
-    """Of the actors that were loaded from `source`, those for these seats of this environment."""
-    if actors.agents != agents:
-        raise UsageError(f"{source} has other agents: use its --env-id and --env-kwargs")
-    if missing := [agents[seat].name for seat in seats if seat not in actors.seats]:
-        raise UsageError(f"{source} did not train {missing[0]}: pick another run or --team")
-    return Part(actors, agents, seats)
-
-
-def load_opponents(args: Namespace) -> Actors:
-    """A run keeps a copy of its frozen opponents, because their own run may move or train on."""
-    if own := args.resume or args.evaluate:
-        policy = Path(own, "policy.pt")
-        source = load_file(policy)["settings"]["opponent"] if policy.is_file() else None
-        if source and Path(source) == Path(args.opponent):
-            return load_actors(own, "opponents")
-    if not Path(args.opponent).is_dir():
-        raise UsageError(f"--opponent {args.opponent} is not random, learning or a run's folder")
-    return load_actors(args.opponent)
-
-
-def pick_sides(
-    args: Namespace, agents: list[Agent], trained: Actors | None = None
-) -> tuple[list[int], Team]:
-    """The seats of the learners, and the team that fills all the other seats."""
-    names, everyone = [str(agent.name) for agent in agents], list(range(len(agents)))
-    for prefix in args.team or []:
-        if not any(name.startswith(prefix) for name in names):
-            raise UsageError(f"--team {prefix} starts no name: choose from {', '.join(names)}")
+def pick_sides(args: Namespace, trained: Players | None = None) -> tuple[list[int], Team]:
+    """The seats of the learners, and the team that fills all the others."""
+    names, everyone = [str(a.name) for a in args.agents], range(len(args.agents))
+    if not all(any(x.startswith(prefix) for x in names) for prefix in args.team or []):
+        raise UsageError(f"each word of --team must start one of {', '.join(names)}")
+    prefixes = tuple(args.team or TEAMS.get(args.env_id, names))
+    seats, frozen = [i for i in everyone if names[i].startswith(prefixes)], None
+    if args.opponent in ("random", "learning"):
+        pass
+    elif args.resume:  # a run keeps its own copy of a frozen opponent
+        state = load_file(args.folder / "checkpoint.pt")["state"]
+        frozen = Team(args.agents, **state["opponents"])
+    elif trained and args.same_opponent:
+        frozen = trained.opponents
+    else:
+        frozen = load_players(args.opponent, args.agents).team
     if args.opponent == "learning":
-        return everyone, Team(agents, [])
-    prefixes = tuple(args.team or TEAMS.get(task_name(args), names))
-    seats = [seat for seat in everyone if names[seat].startswith(prefixes)]
-    frozen = None if args.opponent == "random" else load_opponents(args)
-    if not args.team and trained and trained.agents == agents and trained.members != agents:
-        seats = trained.seats.tolist()  # a run that learnt one side plays that side
-    elif not args.team and frozen:  # take the seats that it leaves free, if it leaves any
-        seats = [seat for seat in everyone if seat not in frozen.seats] or seats
-    rest = [seat for seat in everyone if seat not in seats]
-    if not seats:
-        raise UsageError(f"{args.env_id} is left with no agent to train: check --env-kwargs")
-    if frozen and not rest:
-        raise UsageError(f"all agents of {args.env_id} are on one side: split them with --team")
-    return seats, select(frozen, agents, rest, args.opponent) if frozen else Team(agents, rest)
-
-
-def load_sides(args: Namespace, folder: Path) -> tuple[Team, Team]:
-    agents, trained = inspect_env(args), load_actors(folder)
-    seats, opponents = pick_sides(args, agents, trained)
-    return select(trained, agents, seats, folder), opponents
+        seats = list(everyone)
+    elif not args.team and trained and trained.opponents.playing:
+        seats = trained.team.playing  # a run that learnt one side plays that side
+    elif not args.team and frozen:
+        seats = [i for i in everyone if i not in frozen.playing] or seats
+    rest = [i for i in everyone if i not in seats]
+    if not seats or (frozen and not rest):
+        raise UsageError("all the agents are on one side: split them with --team")
+    for team, wanted in (trained and trained.team, seats), (frozen, rest):
+        if team and (missing := [names[i] for i in wanted if i not in team.playing]):
+            raise UsageError(f"{missing[0]} was not trained: check --opponent and --team")
+    return seats, frozen or Team(args.agents, rest)
 
 
 def load_policy(run_dir: str | Path) -> Callable[..., dict[str, Any]]:
-    """The best policy of a run, from PettingZoo's observations to the learners' greedy actions.
-
-    It acts for each learner that it is shown, so leave out those that have finished.
-    """
-    actors = load_actors(run_dir)
-    names = [agent.name for agent in actors.agents]
+    """A run's best policy: greedy actions for the learners that it is shown."""
+    team = load_players(run_dir).team
+    members = [team.agents[seat] for seat in team.playing]
 
     @torch.no_grad()
-    def policy(observations: dict[str, Any], infos: dict | None = None) -> dict[str, Any]:
-        if observations and not observations.keys() & names:
-            raise UsageError(f"this policy is for another environment, with agents {names}")
-        if infos is None and any(agent.mask_in_info for agent in actors.members):
-            raise UsageError(f"this environment's {MASK} is in its infos: call policy(obs, infos)")
-        obs, able = pad(observations, actors.agents, infos)
-        pairs = zip(actors.members, actors(torch.as_tensor(obs[None]))[0].numpy(), strict=True)
-        return {agent.name: agent.to_env(row) for agent, row in pairs if able[agent.seat]}
+    def policy(observations: dict, infos: dict | None = None) -> dict[str, Any]:
+        if infos is None and any(agent.mask_in_info for agent in members):
+            raise UsageError("this game's masks are in its infos: call policy(obs, infos)")
+        obs, legal = map(torch.as_tensor, pad(team.agents, observations, infos or {}))
+        pairs = zip(members, team(obs[None], legal[None])[0].numpy(), strict=True)
+        able = legal[team.seats].any(dim=1)
+        return {agent.name: agent.to_env(row) for agent, row in compress(pairs, able)}
 
     return policy
 
 
-# ---- Pictures ------------------------------------------------------------------------------------
-
-
-def watch(args: Namespace, team: Team, opponents: Team, mode: str, episodes: int = 4) -> list[Any]:
-    """Play a few episodes, in a window ("human") or into a list of frames ("rgb_array")."""
+def watch(args: Namespace, players: Players, mode: str) -> None:
+    """Play up to four episodes, in a window or into a GIF."""
     frames: list[Any] = []
-    with closing(make_env(args, render_mode=mode)) as env:
-        if args.env_id in MPE:  # its window waits a frame after each agent's move, as well as ours
-            env.unwrapped.metadata = env.metadata | {"render_fps": FPS * (len(team.agents) + 1)}
-        envs = Copies([env], team.agents)
-        for episode in range(episodes):
-            play(envs, team, opponents, 1, args.seed + episode, lambda: frames.append(env.render()))
-    return frames
+    with Copies(args, 1, render_mode=mode) as envs:
+        if args.env_id in MPE:  # its window waits a frame after each agent's move
+            envs.envs[0].unwrapped.metadata = {"render_fps": 10 * (len(args.agents) + 1)}
+        envs.after_step = lambda env: len(frames) < 1000 and frames.append(env.render())
+        play(envs, players, args.seed, episodes=4, steps=200)
+    if mode == "rgb_array":
+        first, *rest = map(Image.fromarray, frames)
+        path = args.folder / "policy.gif"
+        first.save(path, save_all=True, append_images=rest, duration=100, loop=0)
 
 
-def save_gif(path: Path, frames: list[np.ndarray], fps: float) -> None:
-    from PIL import Image
+# ---- The run folder: the same text in every trainer, from here to main ----
 
-    first, *rest = map(Image.fromarray, frames)
-    with atomic(path) as file:
-        first.save(file, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
-
-
-# ---- Flags and the run folder: the same text in every trainer, from here to main ----------------
-
-FORMAT_VERSION = 1
-THIS_CALL = ["run_dir", "resume", "evaluate", "device", "render", "capture_video"]  # not saved
-TRAINED = ["checkpoint.pt", "policy.pt", "results.json"]
+FORMAT_VERSION, SOURCE = 2, Path(__file__).read_bytes()
+FILES = "checkpoint.pt config.json policy.pt results.json script.py metrics.csv curves.png"
 CLOCKS = {"train_seconds": time.perf_counter, "cpu_seconds": time.process_time}
-PATIENCE = 1  # seconds that the loop has to notice a signal, before it is broken into
+FOLDERS = r'"(\w:)?(/|\\\\)([^"]*(/|\\\\))?'  # of an absolute path, in JSON text
 
 
 class UsageError(ValueError):
-    """A bad flag, file or folder. The message names the cause and the mend."""
+    """A bad flag, file or folder: one line, and exit status 2."""
 
 
-def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callable[[str], Any]:
-    """An argparse type: a finite int or float from low to high. An int may be typed as 1e6."""
-
-    def number(text: str) -> Any:  # argparse puts this name in its own messages
-        value = float(text)
-        if not (math.isfinite(value) and low <= value <= high and kind(value) == value):
-            noun = "whole number" if kind is int else "number"
-            raise argparse.ArgumentTypeError(f"{text} is not a {noun} from {low} to {high}")
-        return kind(value)
+def number(kind: type, low: float = -1e18, high: float = 1e18) -> Callable:
+    def number(text: str) -> Any:  # an int may be typed as 1e6
+        if low <= float(text) <= high and kind(float(text)) == float(text):
+            return kind(float(text))
+        raise argparse.ArgumentTypeError(f"{text} is no {kind.__name__} from {low} to {high}")
 
     return number
 
 
-class Parser(argparse.ArgumentParser):
-    class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
-        """Shows the defaults, and the docstring as it is laid out."""
-
-    def __init__(self, description: str | None) -> None:
-        super().__init__(description=description, formatter_class=self.Help, allow_abbrev=False)
-
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(message)
-
-    def add_run_flags(self) -> Callable[..., argparse.Action]:
-        flag = self.add_argument_group("run").add_argument
-        flag("--seed", type=number(int, 0, 2**31), default=1, help="the same seed, the same run")
-        flag("--smoke", action="store_true", help="a few steps of every stage, in seconds")
-        flag("--run-dir", metavar="DIR", help="in place of runs/ENV__SCRIPT__SEED__TIME")
-        flag("--resume", metavar="DIR", help="go on with this run")
-        flag("--evaluate", metavar="DIR", help="score this run's policy, without training")
-        flag("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="for torch")
-        flag("--tensorboard", action="store_true", help="also log to TensorBoard")
-        return flag
-
-    def parse_run(self, argv: list[str] | None, task_defaults: Callable | None = None) -> Namespace:
-        """Typed flags win over a saved run's or --smoke's, and those over the task's defaults."""
-        args = self.parse_args(argv)
-        if args.resume and (args.evaluate or args.run_dir):
-            self.error("--resume goes on in its own folder: leave out --evaluate and --run-dir")
-        settings: dict[str, Any] = SMOKE if args.smoke else {}
-        if args.evaluate:
-            settings = OLD_SETTINGS | load_file(Path(args.evaluate, "policy.pt"))["settings"]
-        elif args.resume:
-            settings = OLD_SETTINGS | load_file(Path(args.resume, "config.json"))["settings"]
-        self.set_defaults(**settings)
-        if task_defaults:
-            self.set_defaults(**task_defaults(self.parse_args(argv)) | settings)
-        return self.parse_args(argv)
+def parse_run(parser: Any, argv: list[str] | None, task: Callable) -> Namespace:
+    styles = argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter
+    parser.formatter_class, parser.usage = type("Help", styles, {}), argparse.SUPPRESS
+    flag = parser.add_argument
+    flag("--seed", type=number(int, 0, 2**31), default=1, help="of every random draw")
+    flag("--smoke", action="store_true", help="a few steps of every stage")
+    flag("--run-dir", type=Path, help="in place of runs/ENV__SCRIPT__SEED__TIME")
+    flag("--resume", type=Path, metavar="DIR", help="go on with this run")
+    flag("--evaluate", type=Path, metavar="DIR", help="score this run's policy")
+    flag("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
+    flag("--tensorboard", action="store_true", help="also log to TensorBoard")
+    typed = parser.parse_args(argv)
+    if typed.resume and (typed.evaluate or typed.run_dir):
+        parser.error("--resume takes neither --evaluate nor --run-dir")
+    saved: dict = SMOKE if typed.smoke else {}
+    if folder := typed.resume or typed.evaluate:
+        whole = typed.resume or (folder / "checkpoint.pt").exists()
+        saved = load_file(folder / ("checkpoint.pt" if whole else "policy.pt"))["settings"]
+    parser.set_defaults(**saved)  # typed flags win
+    args = parser.parse_args(argv)
+    wanted = json.loads(json.dumps(vars(args), default=str))
+    for key in saved.keys() - {*MAY_CHANGE, "tensorboard"}:
+        if args.resume and wanted[key] != saved[key]:
+            parser.error(f"a resume cannot change --{key.replace('_', '-')} {saved[key]}")
+    if ":" in wanted.get("env_id", "") and args.env_id != typed.env_id:
+        parser.error(f"this run imports code: add --env-id {args.env_id!r} to allow it")
+    if args.device != "auto" and not torch.get_device_module(args.device).is_available():
+        parser.error(f"there is no --device {args.device} here")
+    name = f"{task(args)}__{SCRIPT}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+    args.folder = folder or args.run_dir or Path("runs", re.sub(r"[^\w-]", "-", name))
+    return args
 
 
-def pick_device(name: str, auto: str = "cpu") -> torch.device:
-    device = torch.device(auto if name == "auto" else name)
-    if not torch.get_device_module(device).is_available():
-        raise UsageError(f"torch finds no {device} device here: use --device cpu")
-    return device
-
-
-def seed_all(seed: int) -> None:
-    """The global generators too, since a user's environment may draw from them."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[BinaryIO]:
-    """Whatever happens meanwhile, the path holds either all of the old file or all of the new."""
-    draft = path.with_name(path.name + ".partial")
+def save_file(path: Path, content: dict) -> None:
+    content = {"script": SCRIPT, "format_version": FORMAT_VERSION, **content}
+    draft = Path(f"{path}.partial")  # so that a crash leaves the old file whole
     try:
         with draft.open("wb") as file:
-            yield file
+            if path.suffix == ".json":
+                file.write(json.dumps(content, indent=2).encode())
+            else:
+                torch.save(content, file)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
-    except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
-        raise OSError(f"cannot write {path}: is the disk full or read-only? ({error})") from error
-    finally:
+    except (OSError, RuntimeError) as error:
         draft.unlink(missing_ok=True)
+        raise OSError(f"cannot write {path}: is the disk full?") from error
+    draft.replace(path)
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keeps other processes out. The system lets go of the lock however this one ends."""
-    if folder.is_file():
-        raise UsageError(f"{folder} is a file: name a folder")
+def load_file(path: Path) -> dict:
     try:
-        held = filelock.FileLock(folder / ".lock").acquire(timeout=0)
-    except filelock.Timeout:
-        raise UsageError(f"another process is using {folder}: wait for it, or stop it") from None
-    with held:
-        try:
-            yield
-        finally:
-            with suppress(OSError):  # on Windows, filelock removes the file itself
-                (folder / ".lock").unlink()
-
-
-def save_file(path: Path, content: dict[str, Any]) -> None:
-    """Write a .json or .pt file, stamped so that `load_file` knows it again."""
-    content = {"script": SCRIPT, "format_version": FORMAT_VERSION, **content}
-    with atomic(path) as file:
-        if path.suffix == ".json":
-            file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
-        else:
-            torch.save(content, file)
-
-
-def load_file(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise UsageError(f"{path} does not exist: name the folder of a {SCRIPT} run")
-    try:
-        if path.suffix == ".json":
-            content = json.loads(path.read_bytes())
-        else:
-            content = torch.load(path, map_location="cpu", weights_only=True)
-        script, newer = content["script"], content["format_version"] > FORMAT_VERSION
-    except Exception as error:  # torch has a different exception for each kind of damage
-        raise UsageError(f"{path} is damaged or is not from {SCRIPT}: restore it") from error
-    if script != SCRIPT:
-        raise UsageError(f"{path} is from {script}.py: open it with that script")
-    if newer:
-        raise UsageError(f"{path} is from a newer {SCRIPT}.py: update this one")
+        content = torch.load(path, map_location="cpu", weights_only=True)
+        script, age = content["script"], FORMAT_VERSION - content["format_version"]
+    except Exception as error:
+        raise UsageError(f"{path} is missing or damaged") from error
+    if script != SCRIPT or age:
+        mend = "run tools/upgrade_run.py on its folder" if age > 0 else "open it with that"
+        raise UsageError(f"{path} is from another {script}.py: {mend}")
     return content
 
 
-@contextmanager
-def restoring(path: Path) -> Iterator[None]:
+def snapshot(parts: dict) -> dict:
+    probes = {name: x.probe().tolist() for name, x in parts.items() if hasattr(x, "probe")}
+    return {"parts": {name: x.state_dict() for name, x in parts.items()}, "probes": probes}
+
+
+def restore(parts: dict, path: Path) -> dict:
+    saved = load_file(path)
     try:
-        yield
-    except (KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise UsageError(f"{path} does not fit: use the copy of the script that made it") from error
-
-
-def is_finite(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(map(is_finite, value.values()))
-    return not isinstance(value, Tensor) or bool(value.isfinite().all())
+        for name, part in parts.items():
+            part.load_state_dict(saved["parts"][name])
+        for name, outputs in saved["probes"].items():
+            np.testing.assert_allclose(parts[name].probe().tolist(), outputs, 1e-3, 1e-3)
+    except (AssertionError, KeyError, RuntimeError, ValueError) as error:
+        cause = f"{path} has another network, features or optimiser"
+        raise UsageError(f"{cause}: open it with {path.with_name('script.py')}") from error
+    return saved
 
 
 class Run:
-    """A run's folder, clock and progress bar.
+    """Keeps `state`, of plain values, and `parts`, each with a state_dict."""
 
-    A checkpoint holds `parts`, each with a state_dict, and `state`, a namespace of plain values.
-    With --resume, both are restored in place. `policy` gives what policy.pt holds, if anything yet.
-    """
-
-    def __init__(
-        self, args: Namespace, task: str, parts: dict, state: Namespace, policy: Callable = dict
-    ) -> None:
-        stamp = datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]
-        name = re.sub(r"[^\w-]", "-", f"{task}__{SCRIPT}__{args.seed}__{stamp}")
-        self.folder = Path(args.resume or args.run_dir or f"runs/{name}")
-        settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
-        self.settings = json.loads(json.dumps(settings, default=str))  # as a resume will read them
-        self.args, self.parts, self.state, self.policy = args, parts, state, policy
-        held = (getattr(part, "optimizer", part) for part in parts.values())
-        self.optimizers = [type(x).__name__ for x in held if isinstance(x, torch.optim.Optimizer)]
-        self.rows: list[dict[str, Any]] = []
-        self.columns: list[str] = []
-        self.spent = dict.fromkeys(CLOCKS, 0.0)
-        self.started: dict[str, float] = {}  # empty while the clocks stand still
-        self.interrupted = 0  # by which signal
-        # A run that was killed before its first save starts afresh.
-        if args.resume and any((self.folder / name).exists() for name in TRAINED):
-            self.restore(self.folder / "checkpoint.pt")
-
-    def restore(self, path: Path) -> None:
-        saved = load_file(path)
-        for key, value in (OLD_SETTINGS | saved["settings"]).items():
-            if key not in [*MAY_CHANGE, "tensorboard"] and self.settings.get(key, value) != value:
-                flag = "--" + key.replace("_", "-")
-                raise UsageError(f"{path} has {flag} set to {value}: start anew to change it")
-        if saved.get("optimizers", self.optimizers) != self.optimizers:  # torch would load it
-            raise UsageError(f"{path} has another optimiser: start anew to change it")
-        with restoring(path):
-            for name, part in self.parts.items():
-                part.load_state_dict(saved["parts"][name])
-            vars(self.state).update(saved["state"])
-            self.rows, self.spent = saved["rows"], saved["clock"]
+    def __init__(self, args: Namespace, state: Namespace, parts: dict, about: dict) -> None:
+        self.args, self.state, self.parts, self.about = args, state, parts, about
+        self.folder, self.saved_at = args.folder, -math.inf
+        saved: dict = {"rows": [], "clock": dict.fromkeys(CLOCKS, 0)}
+        if args.resume:
+            saved = restore(parts, self.folder / "checkpoint.pt")
+            vars(state).update(saved["state"])
+        elif held := {*FILES.split(), *OWN_FILES} & set(os.listdir(self.folder)):
+            raise UsageError(f"{self.folder} holds a {min(held)}: pick another --run-dir")
+        self.rows = saved["rows"]
+        self.began = {name: now() - saved["clock"][name] for name, now in CLOCKS.items()}
 
     @contextmanager
-    def training(self, total: int, done: int) -> Iterator[None]:
-        """Holds the folder while the loop runs, and saves however that ends."""
-        with locked(self.folder), self.catching_signals():
-            self.begin(total, done)
-            try:
-                with self.bar, self.board or nullcontext():
-                    yield
-            except KeyboardInterrupt:
-                self.interrupted = self.interrupted or signal.SIGINT
-            except Exception as error:  # the task has gone wrong, but the learning so far has not
-                if (self.rows or self.state.updates) and not isinstance(error, FloatingPointError):
-                    self.finish(early=True)
-                raise
-            self.finish(early=bool(self.interrupted))
-        if self.interrupted:
-            raise SystemExit(128 + self.interrupted)
+    def training(self, total: int) -> Iterator[None]:
+        if self.args.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
 
-    def begin(self, total: int, done: int) -> None:
-        held = {file.name for file in self.folder.iterdir()}
-        if held & {*TRAINED, "metrics.csv"} and not self.args.resume:
-            raise UsageError(f"{self.folder} holds a run: --resume it, or pick another --run-dir")
-        if "config.json" in held:
-            load_file(self.folder / "config.json")  # which refuses somebody else's
-        self.board = self.open_board() if self.args.tensorboard else None
-        versions = {"python": sys.version.split()[0]} | {name: version(name) for name in PACKAGES}
-        save_file(self.folder / "config.json", {"settings": self.settings, "versions": versions})
-        self.first_step = done
-        self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
-        self.started = {name: now() for name, now in CLOCKS.items()}
-        self.saved_at = time.perf_counter()
-
-    def finish(self, early: bool) -> None:
-        self.spent, self.started = self.clock(), {}
-        self.save()
-        if early:
-            python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
-            words = [*python, Path(sys.argv[0]).as_posix(), "--resume", self.folder.as_posix()]
-            print(f"Saved. To go on: {shlex.join(words)}")
-
-    @contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """Ctrl-C, SIGTERM and a closed terminal set `interrupted`, which ends the loop."""
-        stops, resend = [signal.SIGINT, signal.SIGTERM], signal.raise_signal
-        if sys.platform != "win32":
-            resend = partial(os.kill, os.getpid())  # which also wakes a loop that sleeps
-            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-                stops.append(signal.SIGHUP)
-        if threading.current_thread() is not threading.main_thread():
-            stops = []  # Python gives it no signals
-        self.alarm = threading.Timer(PATIENCE, resend, [signal.SIGINT])
-        before = {stop: signal.signal(stop, self.interrupt) for stop in stops}
+            self.board = SummaryWriter(self.folder, purge_step=self.state.steps + 1)
         try:
-            yield
-        finally:
-            self.alarm.cancel()
-            for stop, handler in before.items():
-                signal.signal(stop, handler)
-
-    def interrupt(self, signum: int, frame: object) -> None:
-        """A loop that is too busy to notice, as in a long check, is broken into by the alarm."""
-        if not self.interrupted:
-            self.interrupted, self.deadline = signum, time.perf_counter() + PATIENCE / 2
-            self.alarm.start()
-        elif self.started and time.perf_counter() > self.deadline:  # never in the last save
-            raise KeyboardInterrupt
-
-    def goes_on(self) -> bool:
-        """For each turn of the loop: shows progress, saves if that is due, and heeds a signal."""
-        self.bar.update(min(self.state.steps, self.bar.total) - self.bar.n)
-        if time.perf_counter() - self.saved_at > SAVE_EVERY and not self.interrupted:
+            with tqdm(total=total, initial=self.state.steps, unit_scale=True) as self.bar:
+                yield
+            if not (self.folder / "results.json").exists():  # or else no step was taken
+                self.save()
+        except BaseException:  # an error, or a signal
             self.save()
-        return not self.interrupted
+            words = [sys.executable, __file__, "--resume", str(self.folder)]
+            words += ["--env-id", self.args.env_id] if "env_id" in self.args else []
+            print("Saved. To go on:", shlex.join(x.replace(os.sep, "/") for x in words))
+            raise
+
+    def tick(self) -> None:
+        self.bar.update(min(self.state.steps, self.bar.total) - self.bar.n)
+        if time.monotonic() - self.saved_at > SAVE_EVERY:
+            self.save()
 
     def clock(self) -> dict[str, float]:
-        """Seconds of training so far, on the wall and on the CPU, over all resumes."""
-        running = {name: CLOCKS[name]() - then for name, then in self.started.items()}
-        return {name: spent + running.get(name, 0) for name, spent in self.spent.items()}
+        return {name: now() - self.began[name] for name, now in CLOCKS.items()}
 
-    def open_board(self) -> Any:
-        try:
-            from torch.utils.tensorboard import SummaryWriter
-        except ImportError as error:
-            raise UsageError("--tensorboard needs its package: pip install tensorboard") from error
-        return SummaryWriter(self.folder, purge_step=self.rows[-1]["step"] + 1 if self.rows else 0)
-
-    def log(self, step: int, figures: dict[str, Any]) -> None:
-        """Add a row to metrics.csv. An array counts as its mean, and None leaves a cell empty."""
-        array = partial(torch.as_tensor, dtype=torch.float64, device="cpu")
-        known = {key: array(x).mean().item() for key, x in figures.items() if x is not None}
-        if not all(math.isfinite(known[key]) for key in known if "loss" in key):
-            raise FloatingPointError(f"the loss is not finite at step {step}")
-        self.bar.set_postfix(dict(list(known.items())[:1]), refresh=False)
-        clock = self.clock()
-        known["SPS"] = step / max(clock["train_seconds"], 1e-6)
-        self.rows.append({"step": step, **figures, **known, **clock})
-        self.write_metrics(whole=not self.rows[-1].keys() <= set(self.columns))
-        if self.board:
-            for key, value in known.items():
-                group = "losses" if "loss" in key or "q_values" in key else "charts"
-                self.board.add_scalar(f"{group}/{key}", value, step)
-
-    def write_metrics(self, whole: bool) -> None:
-        """Append the last row, or write all the rows under a header that has every key so far."""
-        path = self.folder / "metrics.csv"
-        with path.open("w" if whole else "a", encoding="utf-8", newline="") as file:
-            if whole:
-                keys = dict.fromkeys(key for row in self.rows for key in row)
-                self.columns = sorted(keys, key=lambda key: key in ("SPS", *CLOCKS))  # those last
-                csv.writer(file).writerow(self.columns)
-            csv.DictWriter(file, self.columns).writerows(self.rows if whole else self.rows[-1:])
+    def log(self, figures: dict) -> None:
+        plain = {key: x.tolist() if torch.is_tensor(x) else x for key, x in figures.items()}
+        row = {key: float(np.mean(x)) for key, x in plain.items() if np.size(x)}
+        row["SPS"] = self.state.steps / self.clock()["train_seconds"]
+        self.rows.append({"step": self.state.steps, **row, **self.clock()})
+        self.bar.set_postfix(dict([*row.items()][:1]), refresh=False)
+        for key in row if self.args.tensorboard else []:
+            group = "losses" if "loss" in key or "q_values" in key else "charts"
+            self.board.add_scalar(f"{group}/{key}", row[key], self.state.steps)
+            self.board.flush()
+        if len(self.rows) % (1 + len(self.rows) // 50) == 0:  # more rarely as it grows
+            self.write_metrics()
 
     def save(self) -> None:
-        parts = {name: part.state_dict() for name, part in self.parts.items()}
-        if not is_finite(parts):
-            raise FloatingPointError("the weights are not finite")
-        state = vars(self.state).items()  # a NumPy number would save, and then never load
-        plain = {key: x.item() if isinstance(x, np.generic) else x for key, x in state}
-        progress = {"state": plain, "rows": self.rows, "clock": self.clock()}
-        progress["optimizers"] = self.optimizers
-        settings = {"settings": self.settings}
-        save_file(self.folder / "checkpoint.pt", settings | progress | {"parts": parts})
-        if policy := self.policy():
-            save_file(self.folder / "policy.pt", settings | policy)
-        (self.folder / "results.json").unlink(missing_ok=True)  # it scored an older policy
-        self.write_metrics(whole=True)
-        self.draw_curves()
-        self.saved_at = time.perf_counter()
+        networks = nn.ModuleList(x for x in self.parts.values() if isinstance(x, nn.Module))
+        if not all(x.isfinite().all() for x in networks.parameters()):
+            raise SystemExit("error: the weights are not finite: lower --learning-rate")
+        kept = {key: x for key, x in vars(self.args).items() if key not in THIS_CALL}
+        text = json.dumps(kept, default=str, ensure_ascii=False)
+        settings, versions = {"settings": json.loads(text)}, {x: version(x) for x in PACKAGES}
+        state = {key: np.asarray(x).tolist() for key, x in vars(self.state).items()}
+        progress = {"state": state, "rows": self.rows, "clock": self.clock()}
+        save_file(self.folder / "checkpoint.pt", settings | progress | snapshot(self.parts))
+        save_file(self.folder / "config.json", settings | {"versions": versions})
+        if not (self.folder / "script.py").exists():
+            (self.folder / "script.py").write_bytes(SOURCE)
+        if self.rows:
+            about = {"settings": json.loads(re.sub(FOLDERS, '"', text)), **self.about}
+            save_file(self.folder / "policy.pt", about | snapshot({"policy": self.parts["policy"]}))
+            (self.folder / "results.json").unlink(missing_ok=True)  # of an older policy
+            self.draw_curves(self.write_metrics())
+        self.saved_at = time.monotonic()
 
-    def draw_curves(self) -> None:
-        from matplotlib.figure import Figure  # here, so that training starts sooner
+    def write_metrics(self) -> list[str]:
+        keys = [*{key: None for row in self.rows for key in row}]
+        keys.sort(key=lambda key: key in ("SPS", *CLOCKS))
+        try:
+            with open(self.folder / "metrics.csv", "w", encoding="utf-8", newline="") as file:
+                csv.writer(file).writerows([keys, *(map(row.get, keys) for row in self.rows)])
+        except OSError:  # as when Excel has it open
+            self.bar.set_description("metrics.csv could not be written")
+        return keys
 
-        figure = Figure(figsize=(12, 3.6))
-        figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15, wspace=0.25)
-        panels = {"return": "Return", "loss": "Loss", "q_values": "Q-values"}
-        for axes, (word, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-            for key in (key for key in self.columns if word in key):
-                points = [(row["step"], row[key]) for row in self.rows if row.get(key) is not None]
-                axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
-                axes.legend(handles=axes.lines[:5], fontsize=8)  # a team's would fill the panel
-            axes.set(title=title, xlabel="step")
-            axes.ticklabel_format(axis="x", scilimits=(0, 4))
-            axes.grid(alpha=0.3)
-        with atomic(self.folder / "curves.png") as file:
-            figure.savefig(file, format="png")
+    def draw_curves(self, keys: list[str]) -> None:
+        figure = Figure(figsize=(4 * len(CURVES), 3.6), layout="tight")
+        for word, axes in figure.subplot_mosaic([[*CURVES]]).items():
+            axes.set(title=word, xlabel="step")
+            for key in (key for key in keys if word in key):
+                points = [(row["step"], row[key]) for row in self.rows if key in row]
+                axes.plot(*np.transpose(points), ".-", label=key.replace("$", r"\$"))
+                axes.legend(handles=axes.lines[:5])
+        with suppress(OSError):
+            figure.savefig(self.folder / "curves.png")
 
 
-class Console:
-    """An output stream that may go away, as a pipe or a terminal does, and take no run with it."""
-
-    def __init__(self, stream: Any) -> None:
-        self.stream = stream
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.stream, name)
+class Console(utils.ObjectWrapper):
+    """An output whose pipe may close, and take no run with it."""
 
     def write(self, text: str) -> None:
-        encoding = self.stream.encoding or "utf-8"  # any console can then print any path
+        code = self.encoding or "utf-8"
         try:
-            self.stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-            self.stream.flush()
+            print(text.encode(code, "replace").decode(code), end="", file=self._wrapped, flush=True)
         except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.fileno())
+
+
+def stop(signum: int, frame: object) -> None:
+    if not isinstance(sys.exception(), SystemExit):  # or it is saving already
+        sys.exit(128 + signum)
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
-    """Turn the failures that a user can mend into one line and an exit status."""
-    stdout, stderr = Console(sys.stdout), Console(sys.stderr)
-    try:
-        with redirect_stdout(stdout), redirect_stderr(stderr):  # type: ignore[type-var]
+def plain_exits() -> Iterator[None]:
+    out, err = Console(sys.stdout), Console(sys.stderr)
+    with ExitStack() as stack, redirect_stdout(out), redirect_stderr(err):
+        for each in signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", 0):
+            with suppress(ValueError):  # in a thread, or on Windows
+                if each == signal.SIGINT or signal.getsignal(each) != signal.SIG_IGN:  # nohup
+                    stack.callback(signal.signal, each, signal.signal(each, stop))
+        try:
             yield
-    except (UsageError, OSError, MemoryError) as error:
-        full = "out of memory: lower --buffer-size or --batch-size"
-        print(f"error: {full if isinstance(error, MemoryError) else error}", file=stderr)
-        raise SystemExit(2) from None
-    except FloatingPointError as error:
-        mend = "any earlier checkpoint is untouched; try a lower --learning-rate"
-        raise SystemExit(f"error: {error}; {mend}") from None
-    except KeyboardInterrupt:
-        raise SystemExit(130) from None
+        except (UsageError, OSError, MemoryError, ImportError) as error:
+            busy = isinstance(error, Timeout) and "another process is using this folder"
+            print("error:", busy or error, file=sys.stderr)
+            raise SystemExit(2) from None
 
 
+@plain_exits()
 def main(argv: list[str] | None = None) -> None:
-    with plain_errors():
-        args = parse_args(argv)
-        torch.set_num_threads(1)  # more threads only slow down matrices of this size
-        folder, totals = (Path(args.evaluate), {}) if args.evaluate else train(args)
-        with nullcontext() if args.evaluate else locked(folder):
-            sides = load_sides(args, folder)
-            results = evaluate(args, *sides) | totals
-            if not args.evaluate:
-                save_file(folder / "results.json", results)
-        each = {f"  {name}": value for name, value in results.pop("agent_returns").items()}
-        for name, value in ({"eval_return": results["eval_return"]} | each | results).items():
-            shown = value if isinstance(value, str) else f"{round(value, 2):,}"
-            print(f"{name:<20}{shown:>12}")
-        if args.capture_video:
-            save_gif(folder / "policy.gif", watch(args, *sides, "rgb_array"), FPS)
-        if args.render:
-            watch(args, *sides, "human")
-        print(f"Run folder: {folder}")
+    args = parse_args(argv)
+    if args.total_timesteps < args.learning_starts + args.train_frequency:
+        raise UsageError("the budget ends before learning starts: raise --total-timesteps")
+    torch.set_num_threads(1)  # more only slow down matrices of this size
+    torch.manual_seed(args.seed)
+    trained = load_players(args.folder, args.agents) if args.evaluate else None
+    seats, opponents = pick_sides(args, trained)
+    with ExitStack() if trained else FileLock(args.folder / ".lock", timeout=0):
+        totals = {} if trained else train(args, seats, opponents)
+        players = Players(load_players(args.folder).team, opponents.cpu())
+        players.team.playing = seats
+        results = evaluate(args, players) | totals
+        if totals and not (args.folder / "results.json").exists():
+            save_file(args.folder / "results.json", results)
+    each = {f"  {name}": x for name, x in results.pop("agent_returns").items()}
+    for name, value in ({"eval_return": 0} | each | results).items():
+        print(f"{name:<20}{value:>12{',.6g' if isinstance(value, float) else ''}}")
+    print(f"Run folder: {args.folder}")
+    if args.capture_video:
+        watch(args, players, "rgb_array")
+    if args.render:
+        watch(args, players, "human")
 
 
 if __name__ == "__main__":
     main()
-    gc.freeze()  # or Python spends a last second collecting torch's objects

@@ -5,134 +5,135 @@ import copy
 import numpy as np
 import pytest
 import torch
-from maddpg_toys import setup
+from maddpg_helpers import build, game, mpe
+from torch.testing import assert_close
 
 import maddpg_mpe as m
 
-DISCRETE = ["--env-kwargs", "continuous_actions=false"]
-UNLIKE_AGENTS = [
-    ["--env-id", "simple_world_comm", "--opponent", "learning"],
-    ["--env-id", "simple_speaker_listener", *DISCRETE],
-    ["--env-id", "maddpg_toys:Echo"],
-]
-
-
-def build(*flags, central=True):
-    torch.manual_seed(0)
-    _, agents, seats, opponents = setup(*flags)
-    actors = m.Actors(agents, seats, 16)
-    obs, next_obs = torch.randn(2, 32, len(agents), m.widths(agents)[0])
-    action = m.joint_action(obs, actors, opponents, noise=0.3)
-    reward = torch.randn(32, len(seats))
-    batch = m.Batch(obs, action, reward, next_obs, torch.full_like(reward, 0.9))
-    return m.Networks(actors, m.Critics(actors, 16, central)), opponents, batch
-
 
 def touched(module):
-    """For each agent: does any of its weights have a gradient?"""
-    grads = [p.grad.flatten(1) for p in module.parameters()]
-    return torch.cat(grads, dim=1).any(dim=1).tolist()
+    return torch.cat([p.grad.flatten(1) for p in module.parameters()], 1).any(dim=1).tolist()
 
 
-@pytest.mark.parametrize("flags", [[], DISCRETE, ["--env-id", "simple_adversary"], *UNLIKE_AGENTS])
-def test_one_agents_losses_reach_only_its_own_weights(flags):
-    online, _, batch = build(*flags)
-    n = len(online.actors.seats)
-    for i in range(n):
+@pytest.mark.parametrize("flags", [mpe("simple_adversary"), game(hands=["multi", "slide"])])
+def test_a_loss_reaches_only_its_own_agents_actor(flags):
+    online, batch = build(*flags)
+    for i in range(2):
         online.zero_grad()
-        m.actor_loss(batch, online)[:, i].mean().backward()
-        assert touched(online.actors) == touched(online.critics) == [j == i for j in range(n)]
+        m.actor_loss(batch, online.team, online.critics)[:, i].mean().backward()
+        assert touched(online.team) == [j == i for j in range(2)]
 
 
-def test_actor_loss_is_the_critics_value_with_one_action_replaced():
-    online, _, batch = build("--env-id", "simple_adversary")  # the learners are in seats 1 and 2
-    loss, logits = m.actor_loss(batch, online), online.actors.logits(batch.obs)
-    for i, seat in enumerate([1, 2]):
+def test_the_actor_loss_is_the_exact_mean_over_legal_options_or_the_value_of_a_slider():
+    online, batch = build(*game(mask="info"))
+    seen = online.team.see(batch.obs, batch.legal)
+    logits = online.team.logits(seen)
+
+    def value(seat, own):
         action = batch.action.clone()
-        action[:, seat] = logits[:, i].tanh()
-        penalty = m.LOGIT_PENALTY * logits[:, i].square().mean(dim=1)
-        torch.testing.assert_close(loss[:, i], penalty - online.critics(batch.obs, action)[:, i])
+        action[:, seat] = own
+        return online.critics(seen, action)[:, seat]
+
+    chances = logits[:, 0].masked_fill(~batch.legal[:, 0], -np.inf).softmax(dim=1)
+    picker = sum(chances[:, k] * value(0, torch.eye(3)[k]) for k in range(3))
+    slider = value(1, logits[:, 1].tanh() * batch.legal[:, 1])
+    penalty = 1e-3 * (logits * batch.legal).square().mean(dim=2)
+    loss = m.actor_loss(batch, online.team, online.critics)
+    assert_close(loss, penalty - torch.stack([picker, slider], dim=1))
 
 
-@pytest.mark.parametrize("central", [True, False])
-def test_who_sees_what(central):
-    online, _, batch = build("--env-id", "simple_adversary", central=central)
-    obs, action = batch.obs.requires_grad_(), batch.action.requires_grad_()
+def test_an_alternative_changes_one_choice_of_a_multidiscrete_action():
+    online, batch = build(*game(hands=["multi", "multi"]))
+    for slot, action in enumerate(online.team.alternatives(batch.action).split(32)):
+        mine, rest = (slice(3), slice(3, 7)) if slot < 3 else (slice(3, 7), slice(3))
+        assert action[..., slot].all() and (action[..., mine].sum(dim=2) == 1).all()
+        assert action[..., rest].equal(batch.action[..., rest])
+
+
+@pytest.mark.parametrize(("critic", "share"), [("central", 0), ("central", 1), ("local", 1)])
+def test_who_sees_what(critic, share):
+    flags = ["--critic", critic, *["--share-weights"] * share]
+    online, batch = build(*mpe("simple_adversary"), *flags)  # the learners are in seats 1 and 2
+    seen, action = batch.obs.requires_grad_(), batch.action.requires_grad_()
+    assert len(online.team.actors[0].weight) == 2 - share
     for i, seat in enumerate([1, 2]):
         own = [j == seat for j in range(3)]
-        (grad,) = torch.autograd.grad(online.actors(obs)[:, i].sum(), obs)
-        assert grad.any(dim=(0, 2)).tolist() == own
-        for grad in torch.autograd.grad(online.critics(obs, action)[:, i].sum(), [obs, action]):
-            assert grad.any(dim=(0, 2)).tolist() == ([True] * 3 if central else own)
+        (slope,) = torch.autograd.grad(online.team.logits(seen)[:, i].sum(), seen)
+        assert slope.any(dim=(0, 2)).tolist() == own
+        for slope in torch.autograd.grad(online.critics(seen, action)[:, i].sum(), [seen, action]):
+            assert slope.any(dim=(0, 2)).tolist() == ([True] * 3 if critic == "central" else own)
+        swapped = action.detach().clone()
+        swapped[:, seat] = 0.3
+        given = online.critics(seen, action, torch.full((32, 2, 2), 0.3))
+        assert_close(given[:, i], online.critics(seen, swapped)[:, i])
+    if share:
+        order = [0, 2, 1]
+        q = online.critics(seen[:, order], action[:, order])
+        assert_close(q, online.critics(seen, action).flip(1))
 
 
-def test_td_target_asks_the_target_networks_about_the_next_state():
-    target, nobody, batch = build("--env-id", "simple_spread")
-    batch.discount[:5] = 0
-    value = target.critics(batch.next_obs, target.actors(batch.next_obs))
-    y = m.td_target(batch, target, nobody)
-    torch.testing.assert_close(y[:5], batch.reward[:5])
-    torch.testing.assert_close(y[5:], (batch.reward + 0.9 * value)[5:])
-
-
-def test_update_moves_each_network_by_its_own_loss_and_the_targets_by_tau():
-    online, nobody, batch = build("--env-id", "simple_spread")
-    target = copy.deepcopy(online)
+def test_an_update_follows_each_loss_and_skips_an_agent_that_has_left():
+    online, batch = build(*game("Reach"))
+    batch.legal[:9, 0], batch.reward[:9, 0] = False, 1e6
+    old, target = copy.deepcopy(online), copy.deepcopy(online)
     for weight in target.parameters():
         weight.data += 0.1 * torch.randn_like(weight)
-    old, old_target = copy.deepcopy(online), copy.deepcopy(target)
-    error = old.critics(batch.obs, batch.action) - m.td_target(batch, old_target, nobody)
-    grads = torch.autograd.grad(m.actor_loss(batch, old).mean(), list(old.actors.parameters()))
-    grads += torch.autograd.grad(error.square().mean(), list(old.critics.parameters()))
-    for weight in online.parameters():
-        weight.grad = torch.ones_like(weight)  # left over from an earlier update
+    old_target, after = copy.deepcopy(target), (batch.next_obs, batch.next_legal)
+    y = batch.reward + 0.9 * target.critics(target.team.see(*after), target.team(*after))
+    error = old.critics(old.team.see(batch.obs, batch.legal), batch.action) - y.detach()
+    loss = m.actor_loss(batch, old.team, old.critics)
+    assert not loss[:9, 0].any()
+    slopes = torch.autograd.grad(loss.mean(), [*old.team.parameters()])
+    td_loss = (error * batch.legal[..., 0]).square().mean()
+    slopes += torch.autograd.grad(td_loss, [*old.critics.parameters()])
 
-    m.update(batch, online, target, nobody, torch.optim.SGD(online.parameters(), lr=1), tau=0.25)
-    networks = [network.parameters() for network in (online, old, target, old_target)]
-    for grad, new, before, follower, follower_before in zip(grads, *networks, strict=True):
-        torch.testing.assert_close(new, before - grad)
-        torch.testing.assert_close(follower, 0.75 * follower_before + 0.25 * new)
-
-
-@pytest.mark.parametrize("flags", UNLIKE_AGENTS)
-@pytest.mark.parametrize("noise", [None, 0.5])
-def test_padding_never_leaks_into_an_action(flags, noise):
-    online, _, batch = build(*flags)
-    actors, env = online.actors, m.make_env(setup(*flags)[0])
-    assert not actors.used.all()
-    actors.net[-1].bias.data[~actors.used] = 1e3  # padding would win any argmax
-    for team in (actors, m.Team(actors.agents, actors.seats.tolist())):
-        action = team(batch.obs, noise).detach()
-        assert not action[:, ~actors.used].any()
-        for agent, rows in zip(team.members, action.transpose(0, 1).numpy(), strict=True):
-            assert all(env.action_space(agent.name).contains(agent.to_env(row)) for row in rows)
-            if agent.kind == "discrete":
-                np.testing.assert_allclose(rows.max(axis=1), 1, atol=1e-6)
-                np.testing.assert_allclose(rows.sum(axis=1), 1, atol=1e-6)
+    m.update(batch, online, target, torch.optim.SGD(online.parameters(), lr=1), tau=0.25)
+    networks = [x.parameters() for x in (online, old, target, old_target)]
+    for slope, new, before, follower, earlier in zip(slopes, *networks, strict=True):
+        assert_close(new, before - slope)
+        assert_close(follower, 0.75 * earlier + 0.25 * new)
 
 
-@pytest.mark.parametrize("flags", [[], DISCRETE])
-def test_only_the_learners_explore_and_only_when_asked(flags):
-    online, _, batch = build(*flags)
-    frozen = m.Actors(online.actors.agents, [3], 8)
-    noises = None, None, 0.3
-    greedy, again, noisy = (m.joint_action(batch.obs, online.actors, frozen, n) for n in noises)
-    assert torch.equal(greedy, again)
-    assert ((greedy - noisy).abs() > 0.01).any(dim=(0, 2)).tolist() == [True, True, True, False]
+@pytest.mark.parametrize("place", ["info", "dict", "wrapped"])
+def test_no_action_is_masked_or_padding(place):
+    hands = ["pick", "pick" if place == "dict" else "multi"]
+    online, batch = build(*game(mask=place, hands=hands))
+    assert (batch.legal[..., :3].sum(dim=2) == 2).all()
+    online.team.actors[-1].bias.data[:, [0, -1]] = 30  # these would win, if they could
+    greedy, noisy = (online(batch.obs, batch.legal, noise) for noise in (None, 0.5))
+    for action in batch.action, greedy, noisy:
+        assert not action[~batch.legal].any() and (action[..., :3].sum(dim=2) == 1).all()
 
 
-def test_an_agent_moves_and_speaks_in_one_action():
-    agent = setup("--env-id", "simple_reference")[1][0]
-    action = agent.to_env(np.float32([-0.5, 0.25, 1, -1, 0, *[-1] * 7]))
-    assert action.tolist() == [0, 0.5, 0, 0, 0.25, 1, 0, 0.5, *[0] * 7]
+def test_replay_keeps_the_newest_rows_and_gives_rewards_alike_in_any_units():
+    batch, samples = build(*game("Reach"))[1], []
+    for scale, offset in (1, 0), (1e-4, 0), (1e-3, 1e4):
+        memory, restored = m.ReplayBuffer(40, 2), m.ReplayBuffer(40, 2)
+        paid = batch._replace(reward=offset + scale * batch.reward.double())
+        paid = paid._replace(discount=batch.discount.double())
+        memory.add(*paid._replace(reward=0 * paid.reward + offset))
+        memory.fit([0, 1])
+        assert not memory.unit.any() and not memory.sample(9, "cpu").reward.any()
+        memory.add(*paid)
+        memory.fit([0, 1])
+        restored.load_state_dict(memory.state_dict())
+        assert restored.columns[0].equal(torch.cat([batch.obs[-8:], batch.obs]))
+        torch.manual_seed(0)
+        samples.append(restored.sample(200, "cpu").reward)
+        assert_close(samples[-1], samples[0], atol=1e-3, rtol=0)
+    assert samples[0].std() == pytest.approx(1, abs=0.2)
 
 
-def test_replay_keeps_the_newest_rows_whole_and_in_order():
-    online, _, batch = build()
-    replay, restored = m.ReplayBuffer(40, online.actors), m.ReplayBuffer(40, online.actors)
-    replay.add(batch)
-    assert torch.isin(replay.sample(200).reward, batch.reward).all()  # no row that is still empty
-    replay.add(m.Batch(*(field + 100 for field in batch)))
-    restored.load_state_dict(replay.state_dict())
-    for field, kept in zip(batch, restored.state_dict().values(), strict=True):
-        assert torch.equal(kept, torch.cat([field[-8:], field + 100]))
+@pytest.mark.parametrize("share", [False, True])
+def test_observations_are_seen_alike_in_any_units(share):
+    agents, seen = m.parse_args(game(hands=["pick", "pick"])).agents, []
+    obs, legal = torch.randn(400, 2, 3), torch.ones(400, 2, 3, dtype=bool)
+    obs[..., 2], legal[::2, 0] = torch.tensor([0.1, 0.7]), False  # which agent it is; who has left
+    for scale, shift in (1, 0), (1000, 5000), (1e-6, 0):
+        see, mine = m.Standardise(agents, share), (scale * obs + shift) * legal
+        for chunk in zip(mine.split(100), legal.split(100), strict=True):
+            see.note(*chunk)
+        seen.append(see(mine, legal))
+        assert_close(seen[-1][..., :2], seen[0][..., :2], atol=0.01, rtol=0)
+    assert not seen[0][::2, 0].any() and seen[0][1::2, :, :2].std() == pytest.approx(1, abs=0.15)
+    assert (abs(seen[0][1, 0, 2] - seen[0][1, 1, 2]) > 1) == share

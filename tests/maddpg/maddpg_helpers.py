@@ -1,0 +1,101 @@
+"""Runs of maddpg_mpe.py, and games that break its rules."""
+
+import json
+import random
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Text
+
+import maddpg_mpe as m
+from rigs.maddpg_games import Signs
+
+
+def game(name="Signs", module="rigs.maddpg_games", **kwargs):
+    return ["--env-id", f"{module}:{name}", "--env-kwargs", json.dumps(kwargs)]
+
+
+def mpe(task, **kwargs):
+    return ["--env-id", task, "--env-kwargs", json.dumps({"max_cycles": 4} | kwargs)]
+
+
+def smoke(folder, *flags, script=m):
+    script.Run.draw_curves, draw = lambda *_: None, script.Run.draw_curves  # slower than the run
+    try:
+        brief = ["--smoke", "--total-timesteps", 100, "--batch-size", 32, "--run-dir", folder]
+        script.main([str(word) for word in (*brief, *flags)])
+    finally:
+        script.Run.draw_curves = draw
+    return json.loads((folder / "results.json").read_text())
+
+
+def parts(folder):
+    return m.load_file(folder / "checkpoint.pt")["parts"]
+
+
+def replay(folder):
+    return m.Batch(*parts(folder)["replay"][2:])
+
+
+def build(*flags, script=m):
+    """New networks, and a batch of two steps of random play."""
+    args = script.parse_args([*flags, "--num-envs", "16"])
+    seats, opponents = script.pick_sides(args)
+    torch.manual_seed(0)
+    team = script.Team(args.agents, seats, 16, args.share_weights)
+    players = script.Players(team, opponents, script.Critics(team, 16, args.critic == "central"))
+    novices, memory = m.Players(m.Team(args.agents, seats), opponents), m.ReplayBuffer(32, 1)
+    with m.Copies(args) as envs:
+        envs.reset(0, 16)
+        for _ in range(2):
+            view = envs.obs, envs.legal
+            team.see.note(*view)
+            action = novices(*view)
+            reward, *after = envs.step(action.numpy())
+            reward = reward[:, seats].astype("f")
+            memory.add(*view, action, reward, np.full_like(reward, 0.9), *after)
+    return players.eval(), m.Batch(*memory.columns)
+
+
+class Flawed(Signs):
+    opened = 0
+
+    def __init__(self, flaw=None):
+        super().__init__(lives=(3, 3))
+        self.flaw, self.tilt = flaw, random.random() + np.random.rand()
+        self.sees = {"photo": Box(0, 1, (200, 200)), "text": Text(5)}.get(flaw, self.sees)
+        Flawed.opened += 1
+        if flaw == "nameless":
+            del self.possible_agents
+        if flaw == "dollars":
+            self.possible_agents = list(np.array(["bid_$5_$10", "ask"]))
+
+    def action_space(self, agent):
+        return Box(0, np.inf) if self.flaw == "unbounded" else super().action_space(agent)
+
+    def view(self):
+        obs, infos = super().view()
+        if self.flaw == "careless":  # it ignores its seed
+            return {name: x + self.tilt * random.random() for name, x in obs.items()}, None
+        spoilt = {"unseen": None, "short": [0], "nan": [np.nan] * 3}
+        masks = {"waits": [0, 0, 0], "short mask": [1]}
+        obs |= {"player_0": spoilt[self.flaw]} if self.flaw in spoilt else {}
+        infos |= {"player_0": {"action_mask": masks[self.flaw]}} if self.flaw in masks else {}
+        return obs, infos
+
+    def reset(self, seed=None, options=None):
+        first = super().reset(seed)
+        self.agents = self.agents[:1] if self.flaw == "late" else self.agents
+        return first[0] if self.flaw == "no infos" else first
+
+    def step(self, actions):
+        obs, rewards, *rest = super().step(actions)
+        self.agents = self.possible_agents[:] if self.flaw == "late" else self.agents
+        return obs, rewards | ({"player_0": np.inf} if self.flaw == "inf" else {}), *rest
+
+    def close(self):
+        Flawed.opened -= 1
+
+
+def flawed(flaw):
+    return game("Flawed", "maddpg_helpers", flaw=flaw)
