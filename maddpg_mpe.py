@@ -49,8 +49,7 @@ from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils import conversions
 from PIL import Image
 from torch import Tensor, nn
-from tqdm import tqdm
-from tqdm.utils import ObjectWrapper
+from tqdm import tqdm, utils
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
