@@ -26,9 +26,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
-from sweep_report import DEFAULT_METRICS, cell, mean_and_margin, read_results, report
-
-__all__ = ["DEFAULT_METRICS", "cell", "main", "mean_and_margin", "read_results", "report"]
+from sweep_report import report
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 WARNING_SECONDS = 30  # before Slurm's time limit, a run is told to save
@@ -52,7 +50,7 @@ class Job(NamedTuple):
         return (self.folder / "results.json").is_file()
 
     def command(self) -> list[str]:
-        if (self.folder / "config.json").is_file():
+        if any((self.folder / name).is_file() for name in ("checkpoint.pt", "config.json")):
             return [sys.executable, self.script, *self.flags, "--resume", str(self.folder)]
         return [sys.executable, self.script, *self.flags, "--run-dir", str(self.folder)]
 

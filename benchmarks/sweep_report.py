@@ -1,7 +1,5 @@
 """The table and the pictures of a sweep, from its finished run folders."""
 
-from __future__ import annotations
-
 import csv
 import json
 import math
@@ -9,20 +7,17 @@ import sys
 import textwrap
 from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from scipy import stats
 
-if TYPE_CHECKING:
-    from sweep import Job
-
 DEFAULT_METRICS = ["eval_return", "strategies.dqn.sharpe", "win_rate", "train_seconds"]
 CURVES = ["greedy_return", "episodic_return"]  # the first that metrics.csv has is drawn
 
 
-def read_results(job: Job) -> dict[str, float]:
+def read_results(folder: Path) -> dict[str, float]:
     """The numbers in a run's results.json, nested keys joined with dots."""
 
     def flatten(tree: dict[str, Any], prefix: str) -> dict[str, float]:
@@ -34,7 +29,7 @@ def read_results(job: Job) -> dict[str, float]:
                 flat[prefix + key] = float(value)
         return flat
 
-    return flatten(json.loads((job.folder / "results.json").read_bytes()), "")
+    return flatten(json.loads((folder / "results.json").read_bytes()), "")
 
 
 def mean_and_margin(values: list[float]) -> tuple[float, float]:
@@ -91,7 +86,7 @@ def on_grid(curve: np.ndarray, edges: np.ndarray) -> np.ndarray:
     return np.interp(edges, *means.T)
 
 
-def draw_curves(groups: dict[str, list[Job]], path: Path) -> None:
+def draw_curves(groups: dict[str, list], path: Path) -> None:
     runs = [run for group in groups.values() for run in group]
     drawn = [key for key in CURVES if all(len(read_curve(run.folder, key)) for run in runs)]
     if not drawn:
@@ -126,9 +121,9 @@ def draw_scores(scores: dict[str, list[float]], metric: str, path: Path) -> None
     figure.savefig(path)
 
 
-def report(jobs: list[Job], args: Namespace) -> None:
+def report(jobs: list, args: Namespace) -> None:
     runs, out = [job for job in jobs if job.finished], args.out
-    numbers = {run.folder: read_results(run) for run in runs}
+    numbers = {run.folder: read_results(run.folder) for run in runs}
     keys = list(dict.fromkeys(key for results in numbers.values() for key in results))
     metrics = args.metric or [key for key in DEFAULT_METRICS if key in keys] or keys[:1]
     if unknown := [metric for metric in metrics if metric not in keys]:
@@ -139,10 +134,10 @@ def report(jobs: list[Job], args: Namespace) -> None:
         for run in runs:
             writer.writerow({"variant": run.variant, "seed": run.seed, **numbers[run.folder]})
 
-    def column(group: list[Job], metric: str) -> list[float]:
+    def column(group: list, metric: str) -> list[float]:
         return [numbers[run.folder][metric] for run in group if metric in numbers[run.folder]]
 
-    groups: dict[str, list[Job]] = {}
+    groups: dict[str, list] = {}
     for run in runs:
         mark = " (SIMULATED)" if numbers[run.folder].get("simulated") else ""
         groups.setdefault(run.variant + mark, []).append(run)

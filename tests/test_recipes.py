@@ -1,4 +1,4 @@
-"""The diffs in docs/changes apply as the docs say, stay above the marked line, and run."""
+"""The diffs in docs/changes apply as the docs say, leave the shared section alone, and run."""
 
 import importlib
 import re
@@ -8,10 +8,12 @@ import subprocess
 import gymnasium as gym
 import numpy as np
 import pytest
-from trainers import ROOT, edited, weights
+from trainers import ROOT, weights, with_recipe
+
+from tools.apply_recipe import patched
 
 RECIPES = sorted((ROOT / "docs/changes").glob("*.diff"))
-MARK = "\n# ==== Nothing below this line needs reading"
+MARK = "\n# ---- The run folder: the same text"
 
 
 class Catch(gym.Env):
@@ -34,32 +36,32 @@ class Catch(gym.Env):
 gym.register("Catch-v0", Catch, max_episode_steps=10)
 
 
-def apply(recipe, folder):
-    """The script's name, and the text of a patched copy."""
-    if not shutil.which("patch"):
-        pytest.skip("patch is not installed")
-    script = re.search(r"\+\+\+ b/(\w+)\.py", recipe.read_text("utf-8"))[1]
-    copy = shutil.copy(ROOT / f"{script}.py", folder / "my_copy.py")
-    subprocess.run(["patch", "--fuzz=0", copy, recipe], check=True)
-    return script, copy.read_text("utf-8")
+FLAGS = {"minatar_convolution": ["--env-id", "Catch-v0"], "nearby": ["--env-id", "simple_spread"]}
+each_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
 
 
-@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
-def test_a_recipe_is_short_listed_and_above_the_line(recipe, tmp_path):
-    script, text = apply(recipe, tmp_path)
-    assert text.split(MARK)[1] == (ROOT / f"{script}.py").read_text("utf-8").split(MARK)[1]
-    assert len(re.findall(r"(?m)^[+-]", recipe.read_text("utf-8"))) < 48
+@each_recipe
+def test_a_recipe_is_listed_and_applies_with_either_tool(recipe, tmp_path):
     assert f"(changes/{recipe.name})" in (ROOT / "docs/changing.md").read_text("utf-8")
+    diff = recipe.read_text("utf-8")
+    script = ROOT / re.search(r"\+\+\+ b/(\S+)", diff)[1]
+    text = patched(script.read_text("utf-8"), diff)
+    assert text.split(MARK)[1] == script.read_text("utf-8").split(MARK)[1]
+    with pytest.raises(ValueError, match="has changed near"):
+        patched("", diff)
+    if shutil.which("patch"):
+        copy = shutil.copy(script, tmp_path / "my_copy.py")
+        subprocess.run(["patch", "--fuzz=0", copy, recipe], check=True)
+        assert copy.read_text("utf-8") == text
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+@each_recipe
 def test_a_recipe_changes_what_is_learnt_and_resumes(recipe, tmp_path):
-    script, text = apply(recipe, tmp_path)
-    mine = edited(script, tmp_path, {(ROOT / f"{script}.py").read_text("utf-8"): text})
-    flags = ["--smoke", *["--env-id", "Catch-v0"] * ("minatar" in recipe.stem), "--run-dir"]
+    mine = with_recipe(recipe.stem, tmp_path)
+    flags = ["--smoke", *FLAGS.get(recipe.stem, []), "--run-dir"]
     mine.main([*flags, str(tmp_path / "mine")])
-    importlib.import_module(script).main([*flags, str(tmp_path / "plain")])
+    importlib.import_module(mine.SCRIPT).main([*flags, str(tmp_path / "plain")])
     changed, plain = (weights(tmp_path / name / "policy.pt") for name in ("mine", "plain"))
     assert changed.isfinite().all() and not changed.equal(plain)
     mine.main(["--resume", str(tmp_path / "mine")])

@@ -124,7 +124,7 @@ def test_runs_of_an_edited_script_are_refused_and_kept(run, tmp_path, capsys):
     assert "toy.py now differs" in capsys.readouterr().err
     (tmp_path / "toy.py").write_bytes((tmp_path / "out/default/script.py").read_bytes())
     run("--seeds 1-2")
-    (tmp_path / "out/default/script.py").unlink()  # as in a sweep of the first release
+    (tmp_path / "out/default/script.py").unlink()
     run("--seeds 1-3")
     assert len(rows(tmp_path / "out")) == 3
 
@@ -207,18 +207,21 @@ PartitionName=main Nodes=ALL Default=YES State=UP
         yield
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_real_trainer_on_a_real_slurm(slurm, tmp_path, capsys):
     command = [str(ROOT / "dqn_cartpole.py"), "--out", str(tmp_path), "--seeds", "1-2"]
     with pytest.raises(SystemExit, match=r"^1$"):
         sweep.main([*command, "--vary", "gamma", "0.9", "7", "--slurm", "time=5", "--", "--smoke"])
-    assert "gamma=7, seed 2 failed: error: argument --gamma" in capsys.readouterr().err
+    assert (
+        "gamma=7, seed 2 failed: dqn_cartpole.py: error: argument --gamma"
+        in capsys.readouterr().err
+    )
     assert [row["seed"] for row in rows(tmp_path)] == ["1", "2"]
     assert read_json(tmp_path / "gamma=0.9/seed-2/config.json")["settings"]["gamma"] == 0.9
     assert len(list((tmp_path / "slurm").glob("*_*_0_log.out"))) == 4  # one array of four
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_on_slurm_a_run_resumes_after_a_requeue_and_at_its_time_limit(slurm, tmp_path):
     (tmp_path / "endless.py").write_text(ENDLESS)
 

@@ -33,6 +33,11 @@ def read_json(path):
     return json.loads(path.read_bytes(), parse_constant=refuse)
 
 
+def contents(folder):
+    files = (path for path in folder.iterdir() if path.is_file() and path.name != ".lock")
+    return {path.name: path.read_bytes() for path in files}
+
+
 def logged_steps(folder):
     with (folder / "metrics.csv").open(newline="") as file:
         return [int(row["step"]) for row in csv.DictReader(file)]

@@ -7,7 +7,6 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode
 
 
 def checkpoint(folder):
@@ -91,12 +90,12 @@ class Masked(Counter):
 
     action_space = spaces.Discrete(3)
 
-    def __init__(self, as_list=False, width=3):
+    def __init__(self, as_list=False):
         super().__init__()
-        self.as_list, self.width = as_list, width
+        self.as_list = as_list
 
     def info(self):
-        mask = np.int8((np.arange(self.width) != self.t) & (self.t < 3))
+        mask = np.int8((np.arange(3) != self.t) & (self.t < 3))
         return {"action_mask": mask.tolist() if self.as_list else mask}
 
     def step(self, action):
@@ -143,47 +142,25 @@ class Chain(gym.Env):
         return self.observe(), reward * self.reward_unit, reward > 0, False, {}
 
 
-class VectorCounter(gym.vector.VectorEnv):
-    """Counters that take no time limit, and write every result into the same arrays."""
+class MaskInside(Masked):
+    observation_space = spaces.Dict(action_mask=spaces.MultiBinary(3), t=spaces.Box(0, 9, (1,)))
 
-    single_observation_space, single_action_space = Counter.observation_space, Counter.action_space
+    def observe(self):
+        return {"t": np.float32([self.t]), **Masked.info(self)}
 
-    def __init__(self, num_envs, mode="NEXT_STEP", length=3):
-        self.num_envs, self.length, self.mode = num_envs, length, mode
-        self.metadata = {"autoreset_mode": AutoresetMode[mode]}
-        self.obs, self.reward = np.zeros((num_envs, 1), np.float32), np.zeros(num_envs)
-        self.ended = np.zeros(num_envs, bool)
-
-    def reset(self, seed=None, options=None):
-        chosen = options["reset_mask"] if options else slice(None)
-        self.obs[chosen], self.ended[chosen] = 0, False
-        return self.obs, {}
-
-    def step(self, action):
-        self.obs += 1
-        if self.mode == "NEXT_STEP":
-            self.obs[self.ended] = 0
-        self.reward[:], self.ended[:] = self.obs[:, 0], self.obs[:, 0] == self.length
-        info = {}
-        if self.mode == "SAME_STEP":
-            info = {"final_obs": self.obs.copy()}
-            self.obs[self.ended] = 0
-        return self.obs, self.reward, self.ended, np.zeros_like(self.ended), info
+    def info(self):
+        return {}
 
 
-def same_step_masked(num_envs, max_episode_steps):
-    def make():
-        return gym.wrappers.TimeLimit(Masked(), max_episode_steps)
-
-    return gym.vector.SyncVectorEnv([make] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
+class Worded(Counter):
+    observation_space = spaces.Dict(mission=spaces.Space(), t=spaces.Box(0, 9, (1,)))
 
 
-def needs_an_extra():
-    raise gym.error.DependencyNotInstalled("Cogs is not installed:\nrun `pip install cogs`")
+def tens():
+    cartpole = gym.make("CartPole-v1").unwrapped
+    return gym.wrappers.TransformReward(cartpole, lambda reward: 10 * reward)
 
 
-for toy in Counter, Spaced, Masked, Noisy, Broken, Chain:
-    gym.register(f"{toy.__name__}-v0", toy)
-gym.register("VectorCounter-v0", vector_entry_point=VectorCounter, max_episode_steps=50)
-gym.register("SameStepMasked-v0", vector_entry_point=same_step_masked)
-gym.register("NeedsExtra-v0", needs_an_extra)
+for toy in Counter, Spaced, Masked, MaskInside, Worded, Noisy, Broken, Chain:
+    gym.register(f"{toy.__name__}-v0", toy, disable_env_checker=True)
+gym.register("CartPoleTens-v0", tens, max_episode_steps=500)

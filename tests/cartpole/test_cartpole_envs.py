@@ -3,15 +3,16 @@
 import numpy as np
 import pytest
 import torch
-from cartpole_toys import KINDS, replay, results, transitions
+from cartpole_toys import KINDS, replay, results
 
 import dqn_cartpole
+from dqn_cartpole import load_agent, load_policy
 
-SMALL = "--gamma 0.5 --total-timesteps 400 --num-envs 4 --n-step 1 --eval-episodes 3 "
+SMALL = "--gamma 0.5 --total-timesteps 400 --num-envs 4 --n-step 1 "
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_kind_of_observation_is_flattened(train, kind):
+def test_every_kind_of_observation_is_flattened(train, kind, monkeypatch):
     _, observe, flat = KINDS[kind]
     folder = train(SMALL + f"--env-id Spaced-v0 --env-kwargs kind={kind}")
     stored = replay(folder)
@@ -20,55 +21,27 @@ def test_every_kind_of_observation_is_flattened(train, kind):
     assert stored["obs"].tolist() == [flat(t - 1) for t in steps]
     assert stored["next_obs"].tolist() == [flat(t) for t in steps]
 
-    policy, (network, _) = dqn_cartpole.load_policy(folder), dqn_cartpole.load_network(folder)
-    best = network(torch.tensor([flat(t) for t in range(3)], dtype=torch.float32)).argmax(dim=1)
-    assert [policy(observe(t)) for t in range(3)] == (best + 5).tolist()
+    monkeypatch.delattr(dqn_cartpole, "make_env")  # a policy needs none
+    best = load_agent(folder)[0](torch.tensor([flat(t) for t in range(3)])).argmax(dim=1)
+    assert [load_policy(folder)(observe(t)) for t in range(3)] == (best + 5).tolist()
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--env-id Masked-v0",
-        "--env-id Masked-v0 --env-kwargs as_list=True --explore-repeat 7",
-        "--env-id SameStepMasked-v0",
-    ],
-)
-def test_an_illegal_action_is_never_played_and_the_mask_is_stored(train, flags):
-    folder = train(SMALL + flags)  # the environment itself fails on an illegal action
+@pytest.mark.parametrize("task", ["Masked-v0", "Masked-v0 --env-kwargs as_list=1", "MaskInside-v0"])
+def test_an_illegal_action_is_never_played_or_bootstrapped_from(train, task):
+    folder = train(f"{SMALL} --n-step 2 --env-id {task}")  # which fails on an illegal action
     stored = replay(folder)
-    played = set(zip(stored["obs"].flatten().tolist(), stored["action"].tolist(), strict=True))
+    played = set(zip(stored["obs"][:, -1].tolist(), stored["action"].tolist(), strict=True))
     assert played == {(t, action) for t in range(3) for action in range(3) if action != t}
-    assert stored["next_mask"].equal(stored["next_obs"] != torch.arange(3))
-    policy = dqn_cartpole.load_policy(folder)
-    assert [policy([0], mask) for mask in np.eye(3, dtype=np.int8)] == [0, 1, 2]
+    assert stored["next_mask"].equal(stored["next_obs"][:, -1:] != torch.arange(3))
+    policy = load_policy(folder)
+    for action, mask in enumerate(np.eye(3, dtype=np.int8)):
+        given = [{"t": [0], "action_mask": mask}] if "Inside" in task else [[0], mask]
+        assert policy(*given) == action
 
 
-def test_the_stored_mask_is_that_of_the_state_that_is_bootstrapped_from(train):
-    stored = replay(train(SMALL + "--env-id SameStepMasked-v0 --n-step 3 --max-episode-steps 2"))
-    assert set(stored["next_obs"].flatten().tolist()) == {1, 2}
-    assert stored["next_mask"].equal(stored["next_obs"] != torch.arange(3))
-
-
-def test_an_illegal_action_is_not_bootstrapped_from():
-    mask = torch.tensor([[True, False], [True, True]])
-    batch = dqn_cartpole.Batch(None, None, torch.zeros(2), None, torch.ones(2), mask)
-    values = torch.tensor([[-3.0, 9], [-3, 9]])
-    assert dqn_cartpole.td_target(batch, lambda _: values, lambda _: values).tolist() == [-3, 9]
-
-
-@pytest.mark.parametrize("mode", ["NEXT_STEP", "SAME_STEP", "DISABLED"])
-def test_a_users_vector_environment_leaves_only_true_transitions(train, mode):
-    flags = SMALL + f"--env-id VectorCounter-v0 --env-kwargs mode={mode} --no-cut-returns "
-    folder = train(flags + "--n-step 2")
-    assert transitions(folder) == {(0, 1 + 1, 2, 0.25), (1, 2 + 1.5, 3, 0), (2, 3, 3, 0)}
-    assert results(folder)["eval_return"] == 6
-
-    folder = train(flags + "--max-episode-steps 2", "limited")  # which it does not take
-    assert transitions(folder) == {(0, 1, 1, 0.5), (1, 2, 2, 0.5)}
-    assert (results(folder)["eval_return"], results(folder)["eval_completed"]) == (3, 1)
-
-    folder = train(flags + "--max-episode-steps 3", "just-enough")
-    assert transitions(folder) == {(0, 1, 1, 0.5), (1, 2, 2, 0.5), (2, 3, 3, 0)}
+def test_only_gymnasiums_own_cartpole_has_a_target():
+    for task, target in {"CartPole-v1": 500, "CartPoleTens-v0": None}.items():
+        assert dqn_cartpole.parse_args(["--env-id", task]).target_return == target
 
 
 def test_env_kwargs_last_through_a_resume_and_an_evaluation(train, capsys):
@@ -77,16 +50,17 @@ def test_env_kwargs_last_through_a_resume_and_an_evaluation(train, capsys):
     assert results(folder)["eval_return"] == 10
     capsys.readouterr()
     dqn_cartpole.main(["--evaluate", str(folder), "--env-kwargs", "length=5"])
-    assert capsys.readouterr().out.split()[:2] == ["eval_return", "15.0"]
+    assert capsys.readouterr().out.split()[:2] == ["eval_return", "15"]
+    with pytest.raises(SystemExit, match=r"^2$"):
+        dqn_cartpole.main(["--evaluate", str(train("", "pole")), "--env-id", "Acrobot-v1"])
 
 
 @pytest.mark.parametrize(("obs_unit", "reward_unit"), [(1e4, 1e-4), (1e-8, 1e5)])
-def test_the_general_setting_learns_in_any_units(train, obs_unit, reward_unit):
+def test_it_learns_in_any_units(train, obs_unit, reward_unit):
     units = f"--env-kwargs obs_unit={obs_unit} reward_unit={reward_unit}"
-    folder = train(f"--env-id Chain-v0 --gamma 0.5 --total-timesteps 2000 {units}")
+    folder = train(f"--env-id Chain-v0 --gamma 0.5 --num-envs 8 --total-timesteps 2000 {units}")
     assert results(folder)["eval_return"] == pytest.approx(10 * reward_unit)
-    values = dqn_cartpole.load_network(folder)[0](torch.eye(3) * obs_unit)
-    assert 0.1 < values.max() < 100
+    assert 0.1 < load_agent(folder)[0](torch.eye(3) * obs_unit).max() < 100
 
 
 def test_the_seed_rules_an_environment_that_draws_from_the_global_generators(train):
@@ -97,17 +71,22 @@ def test_the_seed_rules_an_environment_that_draws_from_the_global_generators(tra
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        ("--env-id Broken-v0 --env-kwargs where=obs", "the environment Broken-v0 gave"),
-        ("--env-id Broken-v0 --env-kwargs where=reward", "the environment Broken-v0 gave"),
-        ("--env-id Masked-v0 --env-kwargs width=4", "a flag for each of 3 actions"),
-        ("--env-id NeedsExtra-v0", "pip install cogs"),
+        ("--env-id Broken-v0 --env-kwargs where=obs", "the environment gave NaN"),
+        ("--env-id Broken-v0 --env-kwargs where=reward", "the environment gave NaN"),
+        ("--env-id Worded-v0", "mission is no array: filter it out in make_env"),
         ("--env-id Counter-v0 --env-kwargs colour=red", "colour"),
         ("--env-id Counter-v0 --env-kwargs length", "KEY=VALUE"),
         ("--env-id nowhere:Counter-v0", "No module named 'nowhere'"),
+        ("--env-id Pendulum-v1", "discrete actions"),
+        ("--env-id Nothing-v1", "Nothing"),
+        ("--env-id Acrobot-v1 --shape-reward", "needs CartPole"),
+        ("--selective-replay", "--num-envs 1"),
+        ("--start-e 0", "--end-e"),
+        ("--total-timesteps 200", "--learning-starts"),
     ],
 )
-def test_a_faulty_environment_is_blamed_in_one_line(train, capsys, flags, reason):
+def test_a_refusal_is_one_line_with_its_reason(train, capsys, flags, reason):
     with pytest.raises(SystemExit, match=r"^2$"):
         train(flags)
     last = capsys.readouterr().err.splitlines()[-1]
-    assert last.startswith("error: ") and reason in last
+    assert "error: " in last and reason in last

@@ -1,0 +1,56 @@
+"""Stored runs of every format open. Each script's folder checks its own actions and replay."""
+
+import importlib
+import shutil
+
+import pytest
+from trainers import ROOT, TRAINERS, budget, contents, load, logged_steps, read_json, stored_run
+
+from tools import upgrade_run
+
+STORED = ROOT / "tests/stored_runs"
+
+
+@pytest.mark.parametrize("script", TRAINERS)
+@pytest.mark.parametrize("version", [pytest.param("v1", marks=pytest.mark.slow), "v2"])
+def test_a_stored_run_evaluates_and_resumes(version, script, tmp_path):
+    stored, run = STORED / version / script, stored_run(f"{version}/{script}", tmp_path)
+    module = importlib.import_module(script)
+    if version == "v1":  # which may need a network that has become a recipe
+        module = load((run / "script.py").read_text("utf-8"), tmp_path)
+    before = contents(run)
+    module.main(["--evaluate", str(run)])
+    assert contents(run) == before
+    module.main(["--resume", str(run), *budget(run, 2)])
+    old, new = logged_steps(stored), logged_steps(run)
+    assert new == sorted(set(new)) and new[: len(old)] == old and new != old
+    updates = [read_json(folder / "results.json")["updates"] for folder in (stored, run)]
+    assert updates[1] > updates[0]
+
+
+@pytest.mark.parametrize("script", TRAINERS)
+def test_an_old_run_is_refused_with_the_way_out(script, capsys):
+    with pytest.raises(SystemExit, match=r"^2$"):
+        importlib.import_module(script).main(["--evaluate", str(STORED / "v1" / script)])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "tools/upgrade_run.py" in line
+
+
+def test_the_originals_are_kept_and_a_stopped_upgrade_goes_on(tmp_path):
+    stored, run = STORED / "v1/dqn_cartpole", stored_run("v1/dqn_cartpole", tmp_path)
+    upgraded = contents(run)
+    assert contents(run / "format1") == contents(stored)
+    shutil.copy(stored / "checkpoint.pt", run)  # as if it had not got that far
+    upgrade_run.main([str(tmp_path)])
+    assert contents(run) == upgraded and contents(run / "format1") == contents(stored)
+
+
+def test_a_run_that_cannot_be_upgraded_is_untouched_and_holds_up_no_other(tmp_path, capsys):
+    runs = [shutil.copytree(STORED / "v1/dqn_cartpole", tmp_path / name) for name in "abc"]
+    (runs[0] / "script.py").write_text("mine")
+    (runs[1] / "checkpoint.pt").write_text("damaged")
+    before = [contents(run) for run in runs]
+    with pytest.raises(SystemExit, match=r"^2$"):
+        upgrade_run.main([str(tmp_path)])
+    assert len(capsys.readouterr().err.splitlines()) == 2
+    assert [contents(run) == old for run, old in zip(runs, before, strict=True)] == [1, 1, 0]
