@@ -13,9 +13,9 @@
 #     "tqdm>=4.66",
 # ]
 # ///
-"""Branching DQN that learns a Hollow Knight boss from the screen, on a CPU.
+"""Branching DQN that learns a Hollow Knight boss from the screen.
 
-    python dqn_hollow_knight.py --practice     # a built-in fight; needs no game
+    python dqn_hollow_knight.py --practice     # needs no game
     python dqn_hollow_knight.py --record mine  # you fight, about 15 times
     python dqn_hollow_knight.py --fights mine --hours 8
 
@@ -56,10 +56,9 @@ from filelock import FileLock, Timeout
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 from torch import Tensor, nn
-from tqdm import tqdm
-from tqdm.utils import ObjectWrapper
+from tqdm import tqdm, utils
 
-# In each step the agent picks a move and an act, which list their buttons.
+# Each step is a move and an act, which list their buttons.
 MOVES = ["", "left", "right"]
 ACTS = {"basic": ["", "attack", "jump", "long-jump", "jump attack", "long-jump attack"]}
 ACTS["full"] = [*ACTS["basic"], "up attack", "cast", "up cast", "down cast", "dash"]
@@ -80,7 +79,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("--fights", type=Path, nargs="+", default=[], help="recordings or runs")
     flag("--actions", choices=list(ACTS), default="basic", help="full: spells, dash")
     flag("--total-timesteps", type=count, help="200,000 (15 hours); practice: 60,000")
-    flag("--hours", type=number(float, 1e-6), help="a shorter budget, over all resumes")
+    flag("--hours", type=number(float, 1e-6), help="a budget, over all resumes")
     flag("--eval-episodes", type=count, help="final fights: 10; practice: 100")
     flag("--render", action="store_true", help="show the practice fights")
     flag("--capture-video", action="store_true", help="write one to policy.gif")
@@ -113,12 +112,12 @@ class QNetwork(nn.Module):
         self.shrink = nn.Sequential(
             nn.Conv2d(STACK + 2, channels // 2, 3, stride=3),
             nn.MaxPool2d((3, 1), ceil_mode=True),
-            nn.ReLU(),  # the next kernel is wide enough to hold both fighters
+            nn.ReLU(),  # the next kernel spans both fighters
             nn.Conv2d(channels // 2, channels, (3, 9), stride=(1, 2), padding=(1, 4)),
         )
         dilated = nn.Conv2d(channels, channels, 3, padding="same", dilation=(1, 2))
         self.residual = nn.Sequential(nn.ReLU(), dilated)
-        # Most features count only where they are strongest, so a lesson holds anywhere.
+        # Most features count where they are strongest, wherever that is.
         self.widths = [2 * channels, math.ceil(channels / 4)]
         self.features = nn.Sequential(nn.ReLU(), nn.Conv2d(channels, sum(self.widths), 1))
         places = self.shrink(torch.zeros(1, STACK + 2, *CROP))[0, 0].numel()
@@ -131,7 +130,7 @@ class QNetwork(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, frames: Tensor) -> list[Tensor]:
-        # The green of the earlier frames is enough to show motion.
+        # Green is enough to show earlier motion.
         planes = [*frames[:, :-1, 1].unbind(1), *frames[:, -1].unbind(1)]
         x = self.shrink(torch.stack(planes, dim=3).permute(0, 3, 1, 2).float().div_(12))
         anywhere, local = self.features(x + self.residual(x)).split(self.widths, dim=1)
@@ -144,7 +143,7 @@ class QNetwork(nn.Module):
 class Agent(nn.Module):
     """Shows the network only how frames differ from the scenery."""
 
-    def __init__(self, controls: list[list[str]], channels: int) -> None:
+    def __init__(self, controls: list, channels: int) -> None:
         super().__init__()
         self.controls, self.branches = controls, [*map(len, controls)]
         self.network = QNetwork(self.branches, channels).eval()
@@ -167,7 +166,6 @@ class Agent(nn.Module):
 
 
 def action_value(values: list[Tensor], action: Tensor) -> Tensor:
-    """The mean of what each branch says of its own part of the action."""
     return torch.cat([q.gather(1, action[:, [k]]) for k, q in enumerate(values)], 1).mean(1)
 
 
@@ -179,14 +177,13 @@ def td_target(batch: Namespace, online: nn.Module, target: nn.Module) -> Tensor:
 
 
 def update(batch: Namespace, online: Any, target: Any, optimizer: Any, tau: float) -> dict:
-    """One gradient step towards the TD target; then the target network follows."""
     values = online.train()(batch.obs)  # BatchNorm and Dropout work only here
     q, goal = action_value(values, batch.action), td_target(batch, online.eval(), target)
-    # A target includes actions of an earlier, worse player, so good news counts for more.
+    # Targets hold an earlier, worse player's actions: trust good news more.
     errors = goal - q.detach()
     weight = batch.weight * (1 + 0.3 * errors.sign())
     loss = td_loss = (weight * F.smooth_l1_loss(q, goal, reduction="none")).mean()
-    if (recorded := batch.recorded).any():  # the player's choice should lead by some tenths
+    if (recorded := batch.recorded).any():  # imitate the player
         for branch, choice in zip(values, batch.action[recorded].T, strict=True):
             loss = loss + 0.05 * F.cross_entropy(branch[recorded] / 0.1, choice)
     optimizer.zero_grad()
@@ -199,21 +196,21 @@ def update(batch: Namespace, online: Any, target: Any, optimizer: Any, tau: floa
 
 
 class Muon(torch.optim.AdamW):
-    """Steps a convolution equally far in every direction, to find small figures soon."""
+    """Steps a convolution equally far in every direction."""
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
         for weight in (x for x in group["params"] if x.ndim == 4 and x.grad is not None):
-            fresh = {"step": torch.zeros(()), "momentum": torch.zeros_like(weight)}
+            fresh = {"step": 0, "momentum": torch.zeros_like(weight)}
             x = self.state.setdefault(weight, fresh)["momentum"].lerp_(weight.grad, 0.1)
             x = x.flatten(1) / (x.norm() + 1e-12)
-            for _ in range(5):  # Newton-Schulz: each singular value comes close to 1
+            for _ in range(5):  # Newton-Schulz steps
                 square = x @ x.T
                 x = 3.4445 * x + (2.0315 * square @ square - 4.775 * square) @ x
             change = 0.6 * max(x.shape) ** 0.5 * x.view(weight.shape)
             weight.sub_(change + group["weight_decay"] * weight, alpha=group["lr"])
-            weight.grad = None  # so that AdamW moves only the other weights
+            weight.grad = None  # AdamW moves the others
         super().step()
 
 
@@ -222,15 +219,15 @@ Step = namedtuple("Step", "obs next_obs action mirrored reward discount recorded
 
 
 class ReplayBuffer:
-    """The latest steps, and all that a person played. Stacks share their frames."""
+    """The latest steps, and all the recorded ones."""
 
-    def __init__(self, args: Namespace, controls: list[list[str]]) -> None:
+    def __init__(self, args: Namespace, controls: list) -> None:
         self.args, self.controls, self.worth = args, controls, 0.0  # in updates
         self.steps, self.lessons = list[Step](), list[Step]()
         self.priorities, self.drawn = np.zeros(0), np.zeros(0, int)
 
     def nearest(self, buttons: str) -> list[int]:
-        """In each branch, the choice with the most of these buttons, and no others."""
+        """The action with the most of these buttons, and no others."""
         action = []
         for choices in self.controls:
             fits = [x for x in choices if set(x.split()) <= set(buttons.split())]
@@ -256,7 +253,7 @@ class ReplayBuffer:
         self.worth += length / (1 if fight.recorded else args.train_frequency)
 
     def sample(self, agent: Agent, progress: float) -> Namespace:
-        """A third is recorded. The weights undo half the priorities' bias, later all."""
+        """A third is recorded. Weights undo the priorities' bias."""
         weight = np.ones(size := self.args.batch_size, np.float32)
         if self.steps:
             count = size - size // 3 if self.lessons else size
@@ -270,7 +267,7 @@ class ReplayBuffer:
         batch = Namespace(obs=agent.see(obs, SHIFT), next_obs=agent.see(next_obs, SHIFT))
         for name, field in zip([*Step._fields[2:], "weight"], [*rest, weight], strict=True):
             setattr(batch, name, torch.as_tensor(np.array(field), device=batch.obs.device))
-        flip = torch.rand(size) < self.args.mirror  # a lesson holds on both sides
+        flip = torch.rand(size) < self.args.mirror
         for frames in batch.obs, batch.next_obs:
             frames[flip] = frames[flip].flip(-1)
         batch.action[flip] = batch.mirrored[flip]
@@ -281,12 +278,12 @@ class ReplayBuffer:
         self.priorities[self.drawn] = (sizes + 1e-4) ** 0.7
 
 
-def train(args: Namespace, env: Any) -> dict[str, Any]:
-    # The target network, a running mean of the online one, is the steadier player.
+def train(args: Namespace, env: Any) -> dict:
+    # The target network plays: it is steadier than the online one.
     player = Agent(env.controls, args.channels).to(args.device.replace("auto", "cpu"))
     online, best = copy.deepcopy(player.network), Policy(env.controls, args.channels)
     optimizer = Muon(online.parameters(), args.learning_rate, weight_decay=0.05, fused=True)
-    replay, losses = ReplayBuffer(args, env.controls), dict[str, Tensor]()
+    replay, losses = ReplayBuffer(args, env.controls), dict[str, Any]()
     state = Namespace(steps=0, updates=0, progress=0.0, epsilon=1.0, best_return=0.0)
     state.learnt = args.learning_starts / args.train_frequency  # of `replay.worth`
     parts = {"online": online, "player": player, "policy": best}
@@ -294,16 +291,16 @@ def train(args: Namespace, env: Any) -> dict[str, Any]:
     run = Run(args, state, parts | {type(optimizer).__name__: optimizer}, about)
     for path in gather_fights(args):
         replay.add(load_fight(path, args))
-    if state.updates:  # some files may have been deleted
+    if state.updates:  # files may have been deleted
         state.learnt = min(state.learnt, replay.worth)
-    elif args.fights:  # they take the place of random play
+    elif args.fights:  # in place of random play
         state.learnt, state.epsilon = 0, args.end_e
         print(f"Making {replay.worth:,.0f} updates before the first fight.")
 
     with run.training(args.total_timesteps):
         while state.learnt < replay.worth or budget_spent(run) < 1 or not run.rows:
             run.tick()
-            # Act, and remember. Every fifth fight is greedy, to show what was learnt.
+            # Act, and remember. Every fifth fight is greedy.
             explores = len(run.rows) % 5 < 4
             epsilon, noise = explores * state.epsilon, explores * 0.02 * (1 - state.progress)
             policy = partial(player.act, epsilon=epsilon, noise=noise)
@@ -314,7 +311,7 @@ def train(args: Namespace, env: Any) -> dict[str, Any]:
                 state.steps += len(fight.rewards)
                 run.log(describe(fight, run) | losses | {"epsilon": epsilon})
 
-            # A resume with a larger budget does not turn the schedules back.
+            # A larger budget does not turn the schedules back.
             state.progress = max(state.progress, min(budget_spent(run), 1))
             state.epsilon = max(min(state.epsilon, 1 - state.progress / 0.1), args.end_e)
             decay = min(max((1 - state.progress) / 0.4, 0.1), 1)
@@ -323,7 +320,7 @@ def train(args: Namespace, env: Any) -> dict[str, Any]:
             # Learn, while the knight lies in the hall.
             while state.learnt < replay.worth:
                 run.tick()
-                if state.updates == 0:  # a median frame has no fighter in it
+                if state.updates == 0:  # a median frame has no fighters
                     seen = [x.obs[-1] for x in random.choices(replay.lessons + replay.steps, k=300)]
                     player.scenery[:] = torch.tensor(np.median(seen, axis=0))
                 batch = replay.sample(player, state.progress)
@@ -331,7 +328,7 @@ def train(args: Namespace, env: Any) -> dict[str, Any]:
                 replay.prioritise(losses.pop("errors"))
                 state.updates, state.learnt = state.updates + 1, state.learnt + 1
 
-            # Check. Keep the player as it was after its best 30 fights.
+            # Check: keep the best of any 30 fights.
             returns = [row["episodic_return"] for row in run.rows if "won" in row][-30:]
             if (score := np.mean(returns or 0)) >= state.best_return or len(run.rows) <= 30:
                 best.load_state_dict(player.state_dict())
@@ -346,16 +343,16 @@ def budget_spent(run: "Run") -> float:
     return max(run.state.steps / run.args.total_timesteps, time_spent)
 
 
-def describe(fight: Fight, run: "Run") -> dict[str, Any]:
+def describe(fight: Fight, run: "Run") -> dict:
     row = {"episodic_length": len(fight.rewards)}
-    if fight.terminated or budget_spent(run) < 1:  # or else the budget cut it short
+    if fight.terminated or budget_spent(run) < 1:  # or it was cut short
         row = {"episodic_return": fight.rewards.sum(), "won": fight.won} | row
     greedy = [each["won"] for each in [*run.rows, row][4::5] if "won" in each]
     return {"greedy_win_rate": greedy[-10:]} | row
 
 
 class Referee:
-    """Turns readings of the HUD into rewards and an outcome."""
+    """Turns HUD readings into rewards and an outcome."""
 
     WORST_BLOW, LOW_BAR = 2, 0.25  # in masks; as a share of the bar
 
@@ -367,7 +364,7 @@ class Referee:
         return 25 * dealt - 2 * taken + ending
 
     def judge(self, hud: "Hud") -> float:
-        """Health falls as far as two readings agree, and rises only if three do."""
+        """Health falls if two readings agree, and rises if three do."""
         self.recent.append(hud)
         counts, bars = zip(*self.recent, strict=True)
         if self.boss < self.LOW_BAR and all(x and x > self.boss + 0.5 for x in bars):
@@ -383,7 +380,7 @@ class Referee:
         return self.reward(dealt, taken)
 
     def verdict(self, masks_went_first: bool) -> tuple[float, bool]:
-        """Once the scene has changed: the last reward, and whether it is a win."""
+        """After the change of scene: the last reward, and who won."""
         if masks_went_first and self.recent[-1].masks <= self.WORST_BLOW:
             return self.reward(0, self.masks, ending=-1), False
         if self.boss < self.LOW_BAR and self.recent[-1].boss is None:
@@ -392,14 +389,14 @@ class Referee:
 
 
 class BossFight:
-    """Starts each fight of a `Window` or an `Arena`, presses buttons and keeps score."""
+    """Starts fights in a `Window` or an `Arena`, and keeps score."""
 
-    reward_delay = 1  # in steps: the referee waits for a second reading
+    reward_delay = 1  # step, for the referee's second reading
 
     def __init__(self, game: Any, args: Namespace) -> None:
-        self.game, self.args, self.controls = game, args, [MOVES, ACTS[args.actions]]
+        self.game, self.args, self.bar_seen = game, args, args.practice
+        self.controls = [MOVES, ACTS[args.actions]]
         self.fights, self.failures, self.trouble = 0, 0, ""
-        self.bar_seen = args.practice
 
     def look(self, slots: int = 0) -> "Hud":
         self.frame = self.game.grab()
@@ -410,7 +407,7 @@ class BossFight:
         self.game.wait(seconds)
 
     def expect(self, shows: Callable, seconds: float, what: str, tap: str = "") -> None:
-        """Wait until two looks in a row show something; tap a button once a second."""
+        """Tap once a second, until two looks in a row show something."""
         streak = 0
         for look in range(round(seconds / 0.09)):
             self.frame = self.game.grab()
@@ -422,7 +419,7 @@ class BossFight:
     def reset(self) -> np.ndarray:
         if self.fights >= 5 and not self.bar_seen:
             raise UsageError("no boss bar in 5 fights: install the EnemyHPBar mod")
-        # Up gets the knight off the floor, opens the menu, and goes to its first line.
+        # Up wakes the knight, opens the menu, and goes to its first line.
         self.expect(lambda frame: read_menu(frame) == 0, 180, "a statue's menu", "up")
         self.expect(shows_loading, 20, "the loading screen: see --keys", "jump")
         self.expect(lambda frame: not shows_loading(frame), 60, "loading to end")
@@ -434,24 +431,24 @@ class BossFight:
         return observe(self.frame)
 
     def press(self, action: tuple) -> str:
-        move, act = self.controls[0][action[0]], self.controls[1][action[1]]
+        move, act = MOVES[action[0]], self.controls[1][action[1]]
         kept, tapped = set(move.split()), set(act.split())
         if self.jump_steps or "long-jump" in tapped:  # it lasts into a third step
             self.jump_steps = (self.jump_steps + 1) % 3
             (kept if self.jump_steps else tapped).add("jump")
         self.hold(kept | (tapped - {"long-jump"}), PRESS_SECONDS)
-        self.hold(kept, STEP_SECONDS - PRESS_SECONDS)  # so that the next is a new press
+        self.hold(kept, STEP_SECONDS - PRESS_SECONDS)  # before the next tap
         return f"{move} {act}".strip()
 
-    def outcome(self) -> tuple[np.ndarray, float, bool | None]:
-        """The next frame, the reward and, once the fight is over, whether it was won."""
+    def outcome(self) -> tuple:
+        """The next frame, the reward and, at the end, whether it won."""
         hud, seen = self.look(), observe(self.frame)
         if hud.masks and not shows_loading(self.frame):
             self.bar_seen |= self.referee.boss < 1
             return seen, self.referee.judge(hud), None
-        # A death, a win, a menu or a flash: press nothing, and see what comes of it.
+        # A death, a win, a menu or a flash: let go, and see which.
         blank, white, shown, masks_went_first = False, 0, 0, True
-        for _ in range(round(600 / 0.09)):
+        for _ in range(6000):
             has_changed = white >= 3 or self.referee.masks < self.args.masks
             if shows_loading(self.frame):
                 white, masks_went_first = white + 1, blank
@@ -459,22 +456,22 @@ class BossFight:
                 blank = True
             elif has_changed and hud == (self.args.masks, None):  # healed, in the hall
                 return seen, *self.referee.verdict(masks_went_first)
-            elif (shown := shown + 1) > min(white, 10):  # the hall's masks may be slow
+            elif (shown := shown + 1) > min(white, 10):  # masks may come late
                 return observe(self.frame), 0.0, None
             self.hold(set(), 0.09)
             hud = self.look()
-        raise BrokenFight("the masks were hidden for ten minutes")
+        raise BrokenFight("the masks were hidden for too long")
 
     def drop(self, reason: Exception) -> None:
-        """Bad luck need not end the night, but a wrong set-up should."""
+        """A wrong set-up ends the run, but bad luck does not."""
         self.hold(set(), 0.25)
         self.failures += not isinstance(reason, Paused)
         if self.failures >= (5 if self.fights else 1):
             Image.fromarray(self.frame).save(path := self.args.folder / "last_frame.png")
             raise UsageError(f"{reason}; see {path}, and try --calibrate")
-        if self.trouble != (trouble := f"No fight: {reason}."):
-            tqdm.write(trouble)
-        self.trouble = trouble
+        if self.trouble != str(reason):
+            tqdm.write(f"No fight: {reason}.")
+        self.trouble = str(reason)
 
 
 def play(env: Any, policy: Callable, limit: int = MAX_FIGHT_STEPS) -> Fight | None:
@@ -496,14 +493,13 @@ def play(env: Any, policy: Callable, limit: int = MAX_FIGHT_STEPS) -> Fight | No
     return Fight(*arrays, won is not None, bool(won), False, task_name(env.args))
 
 
-def evaluate(env: BossFight, policy: Callable, count: int) -> dict[str, Any]:
+def evaluate(env: BossFight, policy: Callable, count: int) -> dict:
     scores, before = list[tuple](), env.fights
     while len(scores) < count:
         if fight := play(env, policy):
             scores.append((fight.won, fight.rewards.sum()))
-    win_rate, mean_return = np.mean(scores, axis=0).tolist()
-    counts = {"eval_episodes": count, "dropped_fights": env.fights - before - count}
-    return {"win_rate": win_rate, "eval_return": mean_return, **counts}
+    results = dict(zip(["win_rate", "eval_return"], np.mean(scores, 0), strict=True))
+    return results | {"eval_episodes": count, "dropped_fights": env.fights - before - count}
 
 
 # ==== Nothing below this line needs reading in order to change what is above it ====
@@ -520,10 +516,10 @@ THIS_CALL += ["capture_video", "record", "fights", "calibrate"]
 
 
 class BrokenFight(Exception):
-    """The fight was disturbed, so nothing may be learnt from it."""
+    """Nothing may be learnt from this fight."""
 
 
-class Paused(BrokenFight):
+class Paused(BrokenFight, OSError):
     """The game is out of reach for now."""
 
 
@@ -548,7 +544,7 @@ def complete(args: Namespace) -> Namespace:
 
 class Policy(Agent):
     def probe(self) -> Tensor:
-        """Tells an edited network, picture or list of actions from a stored run's."""
+        """Changes with the network, the picture or the actions."""
         pictures = np.arange(STACK * 90 * 160 * 3).reshape(STACK, 90, 160, 3) // 7
         obs = np.stack([observe(each) for each in pictures.astype(np.uint8)])
         values = torch.cat(self.network(self.see([obs])), dim=1)[0]
@@ -556,7 +552,7 @@ class Policy(Agent):
 
 
 def load_policy(run_dir: str | Path, controls: Any = None) -> Callable:
-    """A run's best policy, from frames (STACK, 3, HEIGHT, WIDTH) to (move, act)."""
+    """From frames (STACK, 3, HEIGHT, WIDTH) to (move, act)."""
     trained_with, channels = load_file(path := Path(run_dir, "policy.pt"))["shape"]
     restore({"policy": (agent := Policy(controls or trained_with, channels))}, path)
     return agent.act
@@ -575,13 +571,13 @@ def load_fight(path: Path, args: Namespace) -> Fight:
         (steps,) = fight.buttons.shape
         assert fight.frames.view(np.uint8).shape == (steps + 1, 3, HEIGHT, WIDTH)
         assert np.isfinite(fight.rewards).sum() == steps and fight.task == task_name(args)
-    except Exception as error:  # NumPy has one for each kind of damage
+    except Exception as error:
         raise UsageError(f"{path} is damaged, or is no {task_name(args)} fight") from error
     return fight
 
 
 def gather_fights(args: Namespace) -> list[Path]:
-    """The run's fights. Those of --fights are copied in, and each counts once."""
+    """The run's fights, with one copy of each of --fights."""
     (own := args.folder / "fights").mkdir(exist_ok=True)
     for path in [path for folder in args.fights for path in folder.rglob("*.npz")]:
         (draft := own / "copy.partial").write_bytes(content := path.read_bytes())
@@ -590,16 +586,20 @@ def gather_fights(args: Namespace) -> list[Path]:
 
 
 class Recorder(BossFight):
-    """Presses nothing, and notes the player's keys."""
+    """Presses nothing, and notes the keys."""
 
-    down: set[str]
-    steps: list[set[str]]
+    def record(self) -> None:
+        self.down, self.steps = set[str](), [set[str]()]
+        if fight := play(self, lambda obs: ()):
+            buttons = np.array([" ".join(sorted(step)) for step in self.steps[1:]])
+            save_fight(self.args.folder, fight._replace(buttons=buttons, recorded=True))
+            print(f"Stored fight {self.fights}: a {'win' if fight.won else 'loss'}.")
 
     def hold(self, buttons: set[str], seconds: float = 0) -> None:
         self.game.wait(seconds)
 
     def press(self, action: tuple) -> str:
-        """A step has the buttons that went down in it, and the direction in its middle."""
+        """The buttons that go down, and the direction at half time."""
         names = set()
         for look in range(11):
             self.game.wait(STEP_SECONDS / 11)
@@ -608,19 +608,12 @@ class Recorder(BossFight):
             if look == 5:
                 sides = self.down & {"left", "right", "up", "down"}
         if "jump" in self.down - names and "jump" in self.steps[-1]:
-            self.steps[-1] ^= {"jump", "long-jump"}  # it was held all through this step
+            self.steps[-1] ^= {"jump", "long-jump"}  # it is still held
         self.steps.append(sides | (names - {"left", "right"} if sides else names))
         return ""
 
-    def record(self) -> None:
-        self.down, self.steps = set(), [set()]
-        if fight := play(self, lambda obs: ()):
-            buttons = np.array([" ".join(sorted(step)) for step in self.steps[1:]])
-            save_fight(self.args.folder, fight._replace(buttons=buttons, recorded=True))
-            print(f"Stored fight {self.fights}: a {'win' if fight.won else 'loss'}.")
 
-
-# ---- The screen. Positions are those in a 1280x720 picture ----
+# ---- The screen, as if it were 1280x720 ----
 
 MASK_X, MASK_Y = 190.5 + 38.85 * np.arange(11), 69  # each mask's forehead
 BAR_X, BAR_Y = np.arange(320, 960), 693
@@ -636,7 +629,7 @@ def pixels(frame: np.ndarray, xs: Any, ys: Any) -> np.ndarray:
 
 
 def read_hud(frame: np.ndarray, total_masks: int, offset: Any = (0, 0)) -> Hud:
-    """A mask is bright, has little hue and has dark eyes. Scenery is not all three."""
+    """A full mask is bright, has little hue, and has dark eyes."""
     spread, xs, dy = np.arange(-3, 4), MASK_X[:total_masks, None] + offset[0], offset[1]
     foreheads = pixels(frame, xs + spread, MASK_Y + spread + dy)
     colour = foreheads.reshape(3, 7, total_masks, 7).mean(axis=(1, 3))
@@ -644,13 +637,13 @@ def read_hud(frame: np.ndarray, total_masks: int, offset: Any = (0, 0)) -> Hud:
     black = eyes.reshape(3, total_masks, -1).min(axis=(0, 2))
     paleness = colour.min(axis=0) - np.ptp(colour, axis=0)
     full = paleness > np.maximum(100, black + 0.28 * (255 - black))
-    return Hud(int(full.cumprod().sum()), read_bar(frame))  # up to the first empty one
+    return Hud(int(full.cumprod().sum()), read_bar(frame))
 
 
 def read_bar(frame: np.ndarray) -> float | None:
     rows = pixels(frame, BAR_X, BAR_Y + np.array([0, -10, -3, 2]))
     brightest, white = rows[:, 0].max(axis=0), rows.min(axis=0) > 200
-    # The stock skin is red, then dimmed scenery. A red floor is red above it too.
+    # The stock skin is red, then dim. A red floor is red above it too.
     red, red_above = np.abs(rows[:, :2] - STOCK_RED.T[:, None]).max(axis=0) < 11
     filled = filled_columns(red, ~red & (brightest < 140))
     if filled and red_above[:filled].mean() < 0.5:
@@ -669,18 +662,15 @@ def filled_columns(full: np.ndarray, empty: np.ndarray) -> int:
 
 
 def read_menu(frame: np.ndarray) -> int | None:
-    """The selected line of the difficulty menu, which is known by its two scrolls."""
-
-    def box(left: int, top: int, width: int, height: int) -> np.ndarray:
-        xs, ys = range(left, left + width, 2), range(top, top + height, 2)
-        return pixels(frame, xs, ys).min(axis=0)
-
-    for scroll in box(740, 130, 170, 40), box(740, 528, 170, 40):
-        if not 0.08 < (scroll > 170).mean() < 0.4 or (scroll < 60).mean() < 0.5:
+    """The line of the difficulty menu, known by its two scrolls."""
+    grey = pixels(frame, range(740, 1146, 2), range(130, 568, 2)).min(axis=0)
+    white, black = grey > 170, grey < 60
+    for scroll in np.s_[:20, :85], np.s_[-20:, :85]:
+        if not 0.08 < white[scroll].mean() < 0.4 or black[scroll].mean() < 0.5:
             return None
-    if (box(940, 293, 160, 216) < 60).mean() < 0.8 or read_bar(frame):
-        return None
-    return int(np.argmax([(box(1100, y, 45, 40) > 170).mean() > 0.03 for y in (308, 382, 456)]))
+    arrows = [white[y : y + 20, 180:].mean() > 0.03 for y in (89, 126, 163)]
+    is_clear = black[82:190, 100:180].mean() >= 0.8 and not read_bar(frame)
+    return int(np.argmax(arrows)) if is_clear else None
 
 
 def shows_loading(frame: np.ndarray) -> bool:
@@ -688,7 +678,7 @@ def shows_loading(frame: np.ndarray) -> bool:
 
 
 def observe(frame: np.ndarray) -> np.ndarray:
-    """An RGB frame of any size as the agent sees it: (3, HEIGHT, WIDTH) uint8."""
+    """An RGB frame of any size as (3, HEIGHT, WIDTH) uint8."""
     stride = max(frame.shape[0] // (3 * HEIGHT), 1)
     picture = Image.fromarray(frame[::stride, ::stride])
     small = picture.resize((WIDTH, HEIGHT), Image.Resampling.BILINEAR, reducing_gap=1)
@@ -696,57 +686,51 @@ def observe(frame: np.ndarray) -> np.ndarray:
 
 
 def calibrate(args: Namespace) -> None:
-    if Path(args.calibrate).resolve() == Path("calibration.png").resolve():
-        raise UsageError("calibration.png would be overwritten: rename it")
+    if Path(args.calibrate).name == "calibration.png":
+        raise UsageError("rename calibration.png, which is the output")
     if args.calibrate:
         frame = np.asarray(Image.open(args.calibrate).convert("RGB"))
         frame = frame[-round(frame.shape[1] * 9 / 16) :]  # without a title bar
     else:
-        print("Click on the game.")
-        game, frame = open_game(args), np.zeros(0)
-        while not frame.size:
-            game.wait(2)
-            with suppress(Paused):
-                frame = game.grab()
+        print("Click on the game within 5 seconds.")
+        time.sleep(5)
+        frame = open_game(args).grab()
     hud, (dx, dy) = read_hud(frame, 11, args.hud_offset), args.hud_offset
     pen = ImageDraw.Draw(picture := Image.fromarray(frame).resize((1280, 720)))
     for slot, x in enumerate(MASK_X[: args.masks] + dx):
         pen.circle((x, MASK_Y + dy), 4, "lime" if slot < hud.masks else "red")
-    pen.line((BAR_X[0], BAR_Y, BAR_X[0] + 640 * (hud.boss or 0), BAR_Y), "lime", 3)
     picture.save("calibration.png")
     print(f"Masks: {hud.masks} of {args.masks}. Boss bar: {hud.boss}. See calibration.png")
 
 
 # ---- The real game ----
 
-# The keys that work on both systems, as pydirectinput spells them and as X11 does.
-KEY_NAMES = {key: key for key in [*"abcdefghijklmnopqrstuvwxyz0123456789", "space"]}
-KEY_NAMES |= {key: key.title() for key in ["left", "right", "up", "down", "tab"]}
-KEY_NAMES |= {"enter": "Return", "shift": "Shift_L", "ctrl": "Control_L", "alt": "Alt_L"}
-KEY_NAMES |= {",": "comma", ".": "period", "/": "slash", ";": "semicolon", "'": "apostrophe"}
+# The keys, as pydirectinput spells them, and X11's number for each.
+KEYSYMS = {key: ord(key) for key in "abcdefghijklmnopqrstuvwxyz0123456789,./;'"}
+KEYSYMS |= {"left": 0xFF51, "up": 0xFF52, "right": 0xFF53, "down": 0xFF54, "space": 32}
+KEYSYMS |= {"tab": 0xFF09, "enter": 0xFF0D, "shift": 0xFFE1, "ctrl": 0xFFE3, "alt": 0xFFE9}
 
 
 def bind_keys(changes: list[str]) -> dict[str, str]:
     keys = KEYS | dict(change.partition("=")[::2] for change in changes)
-    if len(keys) > len(KEYS) or len({*keys.values()} & {*KEY_NAMES}) < len(keys):
-        raise UsageError(f"--keys: each of {[*KEYS]} needs its own of {' '.join(KEY_NAMES)}")
+    if len(keys) > len(KEYS) or len({*keys.values()} & {*KEYSYMS}) < len(keys):
+        raise UsageError(f"--keys: each of {[*KEYS]} needs its own of {[*KEYSYMS]}")
     return keys
 
 
 class X11Desktop:
     def __init__(self) -> None:
         if os.environ.get("WAYLAND_DISPLAY") or not os.environ.get("DISPLAY"):
-            raise UsageError("the game needs Windows or an X11 desktop: try --practice")
-        from Xlib import XK, display, error
+            raise UsageError("the game needs Windows or X11: try --practice")
+        from Xlib import display, error
 
         self.display, self.gone = display.Display(), error.XError
-        self.root, code = self.display.screen().root, self.display.keysym_to_keycode
-        self.codes = {key: code(XK.string_to_keysym(x)) for key, x in KEY_NAMES.items()}
+        self.root = self.display.screen().root
 
     def focused_area(self, title: str) -> tuple | None:
         window = self.display.get_input_focus().focus
-        with suppress(self.gone):  # any window may close between two requests
-            while not isinstance(window, int):  # the focus may be on a child
+        with suppress(self.gone):  # any window may close
+            while not isinstance(window, int):  # it may be on a child
                 name = window.get_full_property(self.display.get_atom("_NET_WM_NAME"), 0)
                 if name and name.value == title.encode():
                     size, at = window.get_geometry(), self.root.translate_coords(window, 0, 0)
@@ -758,18 +742,21 @@ class X11Desktop:
         return (at := self.root.query_pointer()).root_x, at.root_y
 
     def press(self, key: str, down: bool) -> None:
-        self.display.xtest_fake_input(2 if down else 3, self.codes[key])
+        self.display.xtest_fake_input(
+            2 if down else 3, self.display.keysym_to_keycode(KEYSYMS[key])
+        )
         self.display.sync()
 
     def is_down(self, key: str) -> int:
-        return self.display.query_keymap()[self.codes[key] // 8] >> self.codes[key] % 8 & 1
+        byte, bit = divmod(self.display.keysym_to_keycode(KEYSYMS[key]), 8)
+        return self.display.query_keymap()[byte] >> bit & 1
 
 
 class WindowsDesktop:
     def __init__(self) -> None:
         import pydirectinput as keys
 
-        keys.PAUSE, keys.FAILSAFE = 0, False  # one is slow, and the other keeps keys down
+        keys.PAUSE, keys.FAILSAFE = 0, False  # slow; keeps keys down
         self.keys, self.pointer = keys, keys.position
         self.user32 = ctypes.windll.user32  # type: ignore[attr-defined]
 
@@ -790,17 +777,17 @@ class WindowsDesktop:
 
 
 class Window:
-    """Screen capture and keys, only while the game has the focus."""
+    """Capture and keys, only while the game has the focus."""
 
-    def __init__(self, title: str, keys: dict[str, str]) -> None:
+    def __init__(self, title: str, keys: dict) -> None:
         self.desktop = WindowsDesktop() if sys.platform == "win32" else X11Desktop()
-        self.screen = mss.MSS()  # on Windows, this also makes sizes count true pixels
+        self.screen = mss.MSS()  # which also undoes Windows' scaling
         self.title, self.keys, self.held, self.due = title, keys, set[str](), 0.0
 
     def area(self) -> tuple:
         left, top, width, height = self.desktop.focused_area(self.title) or (0,) * 4
-        if abs(9 * width - 16 * height) >= 0.16 * height:  # such as the game's folder
-            raise Paused(f"waiting for a click on a 16:9 window called {self.title}")
+        if abs(9 * width - 16 * height) >= 0.16 * height:  # such as its folder
+            raise Paused(f"click on a 16:9 window called {self.title}")
         if self.desktop.pointer() == (0, 0):  # the fail-safe corner
             raise SystemExit(130)
         return left, top, left + width, top + height
@@ -811,7 +798,7 @@ class Window:
         except mss.ScreenShotError as error:
             with suppress(mss.ScreenShotError), self.screen:  # it may have failed for good
                 self.screen = mss.MSS()
-            raise Paused("the capture failed; is the whole window on the screen?") from error
+            raise Paused("the capture failed; is the window off the screen?") from error
 
     def hold(self, buttons: set[str]) -> None:
         if buttons:
@@ -826,24 +813,24 @@ class Window:
         return {button for button, key in self.keys.items() if self.desktop.is_down(key)}
 
     def wait(self, seconds: float) -> None:
-        now = time.perf_counter()  # keep the beat, but after a stall start a new one
+        now = time.perf_counter()  # keep the beat, unless it stalled
         self.due = (self.due if now - self.due < 0.04 else now) + seconds
         time.sleep(max(self.due - now, 0))
 
     def close(self) -> None:
-        self.desktop = type(self.desktop)()  # a signal may have left X11 in mid-request
+        self.desktop = type(self.desktop)()  # a signal may jam the old one
         self.hold(set())
 
 
-# ---- The practice arena, in 720p pixels above the floor, and seconds ----
+# ---- The practice arena; y is above the floor ----
 
 TICK, FLOOR, WALLS, GRAVITY, ZOOM = 0.015, 620, (100, 1180), 2400, 0.3
 WHITE, BLACK, BOSS_HEALTH = (240, 240, 245), (10, 10, 15), 42
-POSES = {  # the boss's width, height and colour
+POSES = {  # width, height, colour; each warns of an attack
     "rest": (110, 120, (200, 110, 60)),
-    "crouch": (150, 70, (255, 200, 70)),  # before a charge
-    "rear": (80, 190, (240, 130, 210)),  # before a leap
-    "swell": (140, 140, (120, 240, 230)),  # before it rolls a ball
+    "crouch": (150, 70, (255, 200, 70)),
+    "rear": (80, 190, (240, 130, 210)),
+    "swell": (140, 140, (120, 240, 230)),
     "slam": (230, 60, (240, 130, 210)),
 }
 
@@ -867,11 +854,11 @@ def ticks(seconds: float) -> range:
 
 
 class Duel:
-    def __init__(self, rng: np.random.Generator, masks: int) -> None:
+    def __init__(self, rng: Any, masks: int) -> None:
         self.rng, self.masks, self.health, self.facing = rng, masks, BOSS_HEALTH, 1
         self.knight = Body(rng.uniform(200, 500), 0, 40, 70)
         self.boss, self.balls = Body(rng.uniform(800, 1100), 0, 110, 120), list[Body]()
-        self.pose, self.boss_script = "rest", self.run_boss()
+        self.pose, self.script = "rest", self.run_boss()
         self.since = dict.fromkeys(["slash", "hit", "hurt"], math.inf)
 
     def tick(self, held: set[str], pressed: set[str]) -> None:
@@ -888,7 +875,7 @@ class Duel:
             self.since["slash"] = 0
             if self.blade.touches(self.boss):
                 self.health, self.since["hit"] = self.health - 1, 0
-        next(self.boss_script)
+        next(self.script)
         for body in self.boss, *self.balls:
             body.move()
         self.balls = [ball for ball in self.balls if ball.x not in WALLS]
@@ -919,12 +906,11 @@ class Duel:
 
 
 def paint(frame: np.ndarray, body: Body, colour: tuple, gaze: float = 0) -> None:
-    """An oval, with an eye on the side of its gaze."""
     rows, columns = round(body.height * ZOOM), round(body.width * ZOOM)
     y, x = np.ogrid[0.5:rows, 0.5:columns]
     y, x = np.nonzero((2 * y / rows - 1) ** 2 + (2 * x / columns - 1) ** 2 <= 1)
     top, left = (FLOOR - body.y - body.height) * ZOOM, (body.x - body.width / 2) * ZOOM
-    frame[y + round(top), (x + round(left)).clip(0, frame.shape[1] - 1)] = colour
+    frame[y + round(top), (x + round(left)).clip(0, len(frame[0]) - 1)] = colour
     if gaze:
         eye = body.x + math.copysign(body.width / 4, gaze), body.y + body.height * 2 / 3 - 10
         paint(frame, Body(*eye, 16, 20), BLACK)
@@ -949,7 +935,7 @@ def scenery(scene: str, masks: int, total_masks: int) -> np.ndarray:
 
 
 class Arena:
-    """Stands in for a `Window`, from the statue to the end of a fight."""
+    """Stands in for a `Window`."""
 
     def __init__(self, seed: Any, masks: int, spectator: Any = None) -> None:
         self.rng, self.masks, self.spectator = np.random.default_rng(seed), masks, spectator
@@ -1009,8 +995,8 @@ class Arena:
         paint(frame, duel.knight, colour, gaze=duel.facing)
 
 
-def open_viewer(keys: dict[str, str]) -> Callable:
-    """A spectator that shows an arena at its true speed, and gives it these keys."""
+def open_viewer(keys: dict) -> Callable:
+    """Shows an arena at its true speed, and gives it these keys."""
     import pygame
 
     screen, clock = pygame.display.set_mode((1152, 648)), pygame.time.Clock()
@@ -1057,11 +1043,11 @@ FOLDERS = r'"(\w:)?(/|\\\\)([^"]*(/|\\\\))?'  # of an absolute path, in JSON tex
 
 
 class UsageError(ValueError):
-    """A bad flag, file or folder. The message names the cause and the mend."""
+    """A bad flag, file or folder: one line, and exit status 2."""
 
 
 def number(kind: type, low: float = -1e18, high: float = 1e18) -> Callable:
-    def number(text: str) -> Any:  # an argparse type; an int may be typed as 1e6
+    def number(text: str) -> Any:  # an int may be typed as 1e6
         if low <= float(text) <= high and kind(float(text)) == float(text):
             return kind(float(text))
         raise argparse.ArgumentTypeError(f"{text} is no {kind.__name__} from {low} to {high}")
@@ -1070,7 +1056,6 @@ def number(kind: type, low: float = -1e18, high: float = 1e18) -> Callable:
 
 
 def parse_run(parser: Any, argv: list[str] | None, task: Callable) -> Namespace:
-    """Typed flags win over a saved run's settings, or over those of --smoke."""
     styles = argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter
     parser.formatter_class, parser.usage = type("Help", styles, {}), argparse.SUPPRESS
     flag = parser.add_argument
@@ -1084,11 +1069,11 @@ def parse_run(parser: Any, argv: list[str] | None, task: Callable) -> Namespace:
     typed = parser.parse_args(argv)
     if typed.resume and (typed.evaluate or typed.run_dir):
         parser.error("--resume takes neither --evaluate nor --run-dir")
-    saved: dict[str, Any] = SMOKE if typed.smoke else {}
+    saved: dict = SMOKE if typed.smoke else {}
     if folder := typed.resume or typed.evaluate:
         whole = typed.resume or (folder / "checkpoint.pt").exists()
         saved = load_file(folder / ("checkpoint.pt" if whole else "policy.pt"))["settings"]
-    parser.set_defaults(**saved)
+    parser.set_defaults(**saved)  # typed flags win
     args = parser.parse_args(argv)
     wanted = json.loads(json.dumps(vars(args), default=str))
     for key in saved.keys() - {*MAY_CHANGE, "tensorboard"}:
@@ -1103,10 +1088,9 @@ def parse_run(parser: Any, argv: list[str] | None, task: Callable) -> Namespace:
     return args
 
 
-def save_file(path: Path, content: dict[str, Any]) -> None:
-    """Whatever happens, the path holds all of the old file or all of the new."""
+def save_file(path: Path, content: dict) -> None:
     content = {"script": SCRIPT, "format_version": FORMAT_VERSION, **content}
-    draft = Path(f"{path}.partial")
+    draft = Path(f"{path}.partial")  # so that a crash leaves the old file whole
     try:
         with draft.open("wb") as file:
             if path.suffix == ".json":
@@ -1121,11 +1105,11 @@ def save_file(path: Path, content: dict[str, Any]) -> None:
     draft.replace(path)
 
 
-def load_file(path: Path) -> dict[str, Any]:
+def load_file(path: Path) -> dict:
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
         script, age = content["script"], FORMAT_VERSION - content["format_version"]
-    except Exception as error:  # torch has one for each kind of damage
+    except Exception as error:
         raise UsageError(f"{path} is missing or damaged") from error
     if script != SCRIPT or age:
         mend = "run tools/upgrade_run.py on its folder" if age > 0 else "open it with that"
@@ -1133,12 +1117,12 @@ def load_file(path: Path) -> dict[str, Any]:
     return content
 
 
-def snapshot(parts: dict[str, Any]) -> dict[str, Any]:
+def snapshot(parts: dict) -> dict:
     probes = {name: x.probe().tolist() for name, x in parts.items() if hasattr(x, "probe")}
     return {"parts": {name: x.state_dict() for name, x in parts.items()}, "probes": probes}
 
 
-def restore(parts: dict[str, Any], path: Path) -> dict[str, Any]:
+def restore(parts: dict, path: Path) -> dict:
     saved = load_file(path)
     try:
         for name, part in parts.items():
@@ -1157,7 +1141,7 @@ class Run:
     def __init__(self, args: Namespace, state: Namespace, parts: dict, about: dict) -> None:
         self.args, self.state, self.parts, self.about = args, state, parts, about
         self.folder, self.saved_at = args.folder, -math.inf
-        saved: dict[str, Any] = {"rows": [], "clock": dict.fromkeys(CLOCKS, 0)}
+        saved: dict = {"rows": [], "clock": dict.fromkeys(CLOCKS, 0)}
         if args.resume:
             saved = restore(parts, self.folder / "checkpoint.pt")
             vars(state).update(saved["state"])
@@ -1168,7 +1152,6 @@ class Run:
 
     @contextmanager
     def training(self, total: int) -> Iterator[None]:
-        """Saves however the loop ends: by itself, by an error or by a signal."""
         if self.args.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -1178,7 +1161,7 @@ class Run:
                 yield
             if not (self.folder / "results.json").exists():  # or else no step was taken
                 self.save()
-        except BaseException:
+        except BaseException:  # an error, or a signal
             self.save()
             words = [sys.executable, __file__, "--resume", str(self.folder)]
             words += ["--env-id", self.args.env_id] if "env_id" in self.args else []
@@ -1193,8 +1176,7 @@ class Run:
     def clock(self) -> dict[str, float]:
         return {name: now() - self.began[name] for name, now in CLOCKS.items()}
 
-    def log(self, figures: dict[str, Any]) -> None:
-        """Add a row to metrics.csv. An array counts as its mean."""
+    def log(self, figures: dict) -> None:
         plain = {key: x.tolist() if torch.is_tensor(x) else x for key, x in figures.items()}
         row = {key: float(np.mean(x)) for key, x in plain.items() if np.size(x)}
         row["SPS"] = self.state.steps / self.clock()["train_seconds"]
@@ -1239,7 +1221,7 @@ class Run:
 
     def draw_curves(self, keys: list[str]) -> None:
         figure = Figure(figsize=(4 * len(CURVES), 3.6), layout="tight")
-        for word, axes in figure.subplot_mosaic([CURVES]).items():
+        for word, axes in figure.subplot_mosaic([[*CURVES]]).items():
             axes.set(title=word, xlabel="step")
             for key in (key for key in keys if word in key):
                 points = [(row["step"], row[key]) for row in self.rows if key in row]
@@ -1249,8 +1231,8 @@ class Run:
             figure.savefig(self.folder / "curves.png")
 
 
-class Console(ObjectWrapper):
-    """An output stream that may go away, as a pipe does, and take no run with it."""
+class Console(utils.ObjectWrapper):
+    """An output whose pipe may close, and take no run with it."""
 
     def write(self, text: str) -> None:
         code = self.encoding or "utf-8"
@@ -1261,17 +1243,16 @@ class Console(ObjectWrapper):
 
 
 def stop(signum: int, frame: object) -> None:
-    if not isinstance(sys.exception(), SystemExit):  # which is saving already
-        raise SystemExit(128 + signum)
+    if not isinstance(sys.exception(), SystemExit):  # or it is saving already
+        sys.exit(128 + signum)
 
 
 @contextmanager
 def plain_exits() -> Iterator[None]:
-    """A signal unwinds the program, and a fault that the user can mend is one line."""
     out, err = Console(sys.stdout), Console(sys.stderr)
     with ExitStack() as stack, redirect_stdout(out), redirect_stderr(err):
         for each in signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", 0):
-            with suppress(ValueError):  # a thread gets no signals, and Windows no SIGHUP
+            with suppress(ValueError):  # in a thread, or on Windows
                 if each == signal.SIGINT or signal.getsignal(each) != signal.SIG_IGN:  # nohup
                     stack.callback(signal.signal, each, signal.signal(each, stop))
         try:
@@ -1285,7 +1266,7 @@ def plain_exits() -> Iterator[None]:
 @plain_exits()
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
-    torch.set_num_threads(1)  # the other cores are the game's
+    torch.set_num_threads(1)  # the rest are the game's
     for seed in random.seed, np.random.seed, torch.manual_seed:
         seed(args.seed)
     if args.calibrate is not None:
@@ -1298,7 +1279,7 @@ def main(argv: list[str] | None = None) -> None:
             recorder.record()
     env = BossFight(open_game(args), args)
     with ExitStack() as stack:
-        if not args.practice:  # a key would stay down after the process
+        if not args.practice:  # a key outlives its process
             stack.callback(env.game.close)
         if not args.evaluate:
             stack.enter_context(FileLock(args.folder / ".lock", timeout=0))

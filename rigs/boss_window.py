@@ -27,7 +27,7 @@ def main() -> None:
     pygame.display.set_caption("Hollow Knight")
     while True:
         duel = arena.duel
-        duel.boss_script, duel.boss.y, duel.boss.vy = itertools.repeat(None), 380, 0
+        duel.script, duel.boss.y, duel.boss.vy = itertools.repeat(None), 380, 0
         arena.wait(2 * hk.TICK)
         seen |= arena.held
         if not commands.empty():

@@ -1,5 +1,7 @@
 """The referee, the controls, the restart and the recorder, all without a window."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -31,6 +33,8 @@ def test_covered_masks_specks_and_healing_cost_what_they_should():
     assert judge([(n, None) for n in (9, 1, 1, 9, 8, 8)]) == [0, 0, 0, 0, 0, -2]
     assert judge([(n, None) for n in (8, 8, 9, 9, 9, 8, 8)]) == [0, -2, 0, 0, 0, 0, -2]
     assert judge([(9, 0.01)] * 5 + [(9, None)] * 5) == [0] * 10
+    with pytest.raises(hk.BrokenFight, match="both fighters had health"):
+        hk.Referee(9).verdict(masks_went_first=False)
     with pytest.raises(hk.BrokenFight, match="a minute"):
         judge([(9, None)] * 400)
 
@@ -69,10 +73,6 @@ def fight(tmp_path):
     return make
 
 
-def shown(*stages):
-    return [hud for hud in stages for _ in range(8)]
-
-
 WORN_DOWN = [(9, 0.6), (7, 0.3), (5, 0.1), (3, 0.05), (2, 0.02)]
 ENDINGS = {
     "a kill": ([(2, None), WHITE], True, 26 - 14),
@@ -92,7 +92,7 @@ def test_a_fight_ends_only_with_its_scene_and_is_won_only_with_masks_left(ending
     env = fight(arena := Watched())
 
     def policy(obs):
-        arena.huds = arena.huds or shown(*WORN_DOWN, *stages, HALL)
+        arena.huds = arena.huds or [hud for hud in (*WORN_DOWN, *stages, HALL) for _ in range(8)]
         return 0, 1
 
     played = hk.play(env, policy)
@@ -102,24 +102,14 @@ def test_a_fight_ends_only_with_its_scene_and_is_won_only_with_masks_left(ending
         assert max(map(len, "".join("x" if held else "." for _, held in arena.log).split("x"))) > 70
 
 
-def test_leaving_a_fight_is_no_outcome(fight):
-    env = fight(arena := Watched())
-    env.reset()
-    arena.huds = shown((9, 0.6), (9, 0.2), WHITE, HALL)
-    with pytest.raises(hk.BrokenFight, match="both fighters had health"):
-        for _ in range(30):
-            env.press((0, 0)), env.outcome()
-
-
 def test_a_move_is_kept_an_act_is_tapped_and_a_long_jump_lasts(fight):
     env = fight(arena := Watched())
+    env.jump_steps = 0
     for act in ("attack", "long-jump attack", "", "long-jump", "jump"):
-        env.jump_steps = getattr(env, "jump_steps", 0)
         assert env.press((1, hk.ACTS["basic"].index(act))) == f"left {act}".strip()
     assert all("left" in held for _, held in arena.log)
-    assert [" ".join(sorted(held - {"left"})) for _, held in arena.log] == [
-        *["attack", "", "attack jump", "jump", "jump", "jump", "jump", "", "jump", ""]
-    ]
+    seen = ",".join(" ".join(sorted(held - {"left"})) for _, held in arena.log)
+    assert seen == "attack,,attack jump,jump,jump,jump,jump,,jump,"
 
 
 @pytest.mark.parametrize("seed", [1, 2])
@@ -134,8 +124,7 @@ def test_a_recording_has_the_arenas_own_score(seed, fight, tmp_path):
 
 
 def test_every_action_of_the_agent_is_recorded_as_itself(fight):
-    actions = [(move, act) for move in range(3) for act in range(11)]
-    keys = []
+    actions, keys = list(np.ndindex(3, 11)), []
     env = fight(hk.Arena(0, 9), "--actions", "full")
     env.jump_steps, env.game.wait = 0, lambda s: keys.extend(env.game.held for _ in hk.ticks(s))
     for action in actions:
@@ -184,11 +173,8 @@ def test_pauses_never_end_a_run_but_five_failures_in_a_row_do(trouble, fight):
             raise trouble("bad luck")
         return 2, 0
 
-    if trouble is hk.Paused:
-        assert hk.evaluate(env, policy, 1)["dropped_fights"] == 5
-    else:
-        with pytest.raises(hk.UsageError, match="bad luck"):
-            hk.evaluate(env, policy, 1)
+    with nullcontext() if trouble is hk.Paused else pytest.raises(hk.UsageError, match="luck"):
+        assert hk.evaluate(env, policy, 1)["dropped_fights"] == 5 and trouble is hk.Paused
 
 
 def test_a_missing_boss_bar_names_the_mod(fight):
@@ -207,7 +193,7 @@ def test_the_practice_window_shows_the_arena_and_knows_every_key(monkeypatch):
     import pygame
 
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
-    arena = hk.Arena(0, 9, hk.open_viewer({key: key for key in hk.KEY_NAMES}))
+    arena = hk.Arena(0, 9, hk.open_viewer({key: key for key in hk.KEYSYMS}))
     arena.wait(0.06)
     picture = pygame.surfarray.array3d(pygame.display.get_surface()).swapaxes(0, 1)
     pygame.quit()

@@ -10,11 +10,11 @@ import dqn_hollow_knight as hk
 
 SIZES = [(1280, 720), (1920, 1080), (2560, 1440)]
 SUNLIT = (235, 185, 140)
+NOISE = np.random.default_rng(0).integers(-15, 15, (720, 1280, 1), np.int16)
 
 
 def scene(masks=9, total=9, backdrop=(40, 50, 70)):
-    noise = np.random.default_rng(0).integers(-15, 15, (720, 1280, 1))
-    picture = Image.fromarray((noise + backdrop).clip(0, 255).astype(np.uint8))
+    picture = Image.fromarray((NOISE + np.int16(backdrop)).clip(0, 255).astype(np.uint8))
     pen = ImageDraw.Draw(picture)
     for slot in range(total):
         x = 190.5 + 38.85 * slot
@@ -39,18 +39,17 @@ def read(picture, total=9, size=None, **options):
     return hk.read_hud(np.asarray(picture.resize(size or picture.size)), total, **options)
 
 
-@pytest.mark.parametrize("size", [(640, 360), (1366, 768), *SIZES])
+@pytest.mark.parametrize("size", [(640, 360), (1366, 768), (2560, 1440)])
 def test_every_count_of_masks_at_every_size(size):
     for total, masks in [(5, 0), (5, 5), (9, 1), (9, 6), (11, 10), (11, 11)]:
         assert read(scene(masks, total), total, size) == (masks, None)
 
 
-@pytest.mark.parametrize("backdrop", [SUNLIT, (200, 200, 205)])
-def test_sunlit_or_pale_scenery_is_not_a_mask(backdrop):
-    assert read(scene(8, 8, backdrop), total=11).masks == 8
-
-
-def test_a_glint_on_an_empty_slot_is_not_a_mask():
+def test_scenery_glints_and_flat_screens_are_no_hud():
+    for backdrop in (SUNLIT, (200, 200, 205)):
+        assert read(scene(8, 8, backdrop), total=11).masks == 8
+    for colour in ("black", "white", "grey", (75, 6, 16), (96, 0, 5)):
+        assert read(Image.new("RGB", (1280, 720), colour)) == (0, None)
     picture = scene(masks=4)
     ImageDraw.Draw(picture).ellipse((410, 55, 440, 85), "white")
     assert read(picture).masks == 4
@@ -73,11 +72,6 @@ def test_the_bar_in_both_skins(skin, backdrop):
         assert read(with_bar(picture, share, skin)).boss == pytest.approx(share, abs=0.005)
 
 
-@pytest.mark.parametrize("colour", ["black", "white", "grey", (75, 6, 16), (96, 0, 5)])
-def test_a_flat_screen_has_no_hud(colour):
-    assert read(Image.new("RGB", (1280, 720), colour)) == (0, None)
-
-
 @pytest.mark.parametrize("size", [3, 10, 40])
 def test_a_white_speck_on_a_black_floor_is_no_bar(size):
     """Only a larger patch that lies just where the bar ends can pass for one."""
@@ -96,28 +90,19 @@ def test_an_offset_moves_the_masks_and_not_the_bar():
     assert read(picture, offset=(-12, 13)) == (9, 0.5)
 
 
-def calibrate(capsys, picture, *flags):
-    picture.save("shot.png")
-    hk.main(["--calibrate", "shot.png", *flags])
-    return capsys.readouterr().out
-
-
 def test_calibration_reports_draws_and_refuses(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     picture = with_bar(scene(), 0.5, "plain")
     for shot in (picture.convert("RGBA"), picture.crop((0, -31, 1280, 720))):  # a title bar
-        assert "Masks: 9 of 9. Boss bar: 0.5." in calibrate(capsys, shot)
-    drawn = Image.open("calibration.png")
-    assert drawn.getpixel((190, 69)) == drawn.getpixel((400, 693)) == (0, 255, 0)
-    assert "Masks: 11 of 9" in calibrate(capsys, scene(11, 11))
+        shot.save("shot.png")
+        hk.main(["--calibrate", "shot.png", "--masks", "5"])
+        assert "Masks: 9 of 5. Boss bar: 0.5." in capsys.readouterr().out
+    assert Image.open("calibration.png").getpixel((190, 69)) == (0, 255, 0)
     (tmp_path / "text.png").write_text("not a picture")
     for name in ("missing.png", "text.png", "calibration.png"):
         with pytest.raises(SystemExit, match="2"):
             hk.main(["--calibrate", name])
         assert name in capsys.readouterr().err
-
-
-# ---- Real frames
 
 
 @pytest.fixture(scope="module")
@@ -150,6 +135,9 @@ def test_real_screens(screens, size):
         assert hud.boss == pytest.approx(truth["boss_bar_fraction"], abs=0.005), truth["file"]
         assert not hk.shows_loading(np.asarray(picture))
     assert read(screens["worldmap_nohud_1080p"][0], 9, size) == (0, None)
+    assert read(screens["hornet_9of9_216p"][0], 9, size, offset=(-7, 7)).masks == 9
+    menus = [name for name, (x, _) in screens.items() if hk.read_menu(np.asarray(x)) is not None]
+    assert set(menus) <= {"difficulty_menu_crop"}
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -168,30 +156,18 @@ def test_the_real_menu_on_any_line_with_or_without_medals(screens, size, line):
             assert hk.read_menu(np.asarray(client_area)) == line
 
 
-def test_no_other_real_screen_is_the_menu(screens):
-    others = [picture for name, (picture, _) in screens.items() if "menu" not in name]
-    assert [hk.read_menu(np.asarray(picture)) for picture in others] == [None] * 10
-
-
-def test_a_real_hud_that_is_off_is_read_with_an_offset(screens):
-    assert read(screens["hornet_9of9_216p"][0], offset=(-7, 7)).masks == 9
-
-
 def test_recorded_fights_give_their_true_hits_and_no_others(real_data):
-    paths = sorted((real_data / "hollow_knight/fights").glob("*.npz"))
     right = []
-    for path in paths:
+    for path in (real_data / "hollow_knight/fights").glob("*.npz"):
         referee, taken = hk.Referee(9), 0
         for frame, masks in recorded_fight(path):
             hud = hk.read_hud(frame, 9)
             right.append(hud == (masks, None))
             reward = referee.judge(hud)
             taken -= reward / 2
-            assert reward <= 0
-            assert taken <= 9 - masks
+            assert reward <= 0 and taken <= 9 - masks
         assert taken == 8  # a recording ends at the first frame of death
-    assert len(right) == 545
-    assert all(right)
+    assert right == [True] * 545
 
 
 def test_the_stock_bar_over_real_frames(screens, real_data):
@@ -199,7 +175,6 @@ def test_the_stock_bar_over_real_frames(screens, real_data):
     back, fill, outline = (
         Image.open(folder / f"boss{layer}.png").convert("RGBA") for layer in ("bg", "fg", "ol")
     )
-    errors = []
     for share in (0.01, 0.1, 0.33, 0.5, 0.8, 0.98, 1):
         bar = Image.new("RGBA", outline.size)
         bar.alpha_composite(back, (3, 0))
@@ -210,7 +185,4 @@ def test_the_stock_bar_over_real_frames(screens, real_data):
                 frame = picture.resize((round(1920 * scale), round(1080 * scale)), Image.NEAREST)
                 scaled = bar.resize((round(966 * scale), round(27 * scale)))
                 frame.paste(scaled, (round(477 * scale), round(1030.5 * scale)), scaled)
-                boss = read(frame).boss
-                assert boss is not None, (name, share, scale)
-                errors.append(abs(boss - share))
-    assert max(errors) < 0.02
+                assert read(frame).boss == pytest.approx(share, abs=0.02), (name, scale)

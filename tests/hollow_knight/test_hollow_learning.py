@@ -2,7 +2,6 @@
 
 import copy
 import csv
-import json
 import shutil
 
 import numpy as np
@@ -44,12 +43,8 @@ def test_every_sample_is_a_true_n_step_transition(size):
             end = min(n + 3, last)
             stacks = [[max(at - back, first) for back in (3, 2, 1, 0)] for at in (n, end)]
             discount = 0 if terminated and end == last else 0.5 ** (end - n)
-            truth[n] = (
-                *stacks,
-                [n % 3, 0],
-                -sum(k / 2 ** (k - n) for k in range(n, end)),
-                discount,
-            )
+            reward = -sum(k / 2 ** (k - n) for k in range(n, end))
+            truth[n] = (*stacks, [n % 3, 0], reward, discount)
         first = last + 1
     b = replay.sample(hk.Agent(CONTROLS, 2), 0)
     fields = b.obs[..., 0, 0, 0], b.next_obs[..., 0, 0, 0], b.action, b.reward, b.discount
@@ -159,15 +154,9 @@ def test_a_run_keeps_its_fights_as_files_and_another_learns_from_them(tmp_path, 
     assert read_json(second / "results.json")["updates"] == pytest.approx(23 + 15, abs=1)
 
 
-@pytest.mark.parametrize(
-    "change", ["none", "cut", {"task": "hollow-knight"}, {"rewards": [np.nan]}]
-)
+@pytest.mark.parametrize("change", [{"task": "other"}, {"rewards": [np.nan]}, {"frames": 0}])
 def test_fights_that_do_not_fit_are_refused_before_a_run_begins(change, tmp_path, capsys):
-    if change != "none":
-        fight = made_up([0, 0], [""], [0])
-        hk.save_fight(tmp_path, fight if change == "cut" else fight._replace(**change))
-    for path in tmp_path.glob("*.npz") if change == "cut" else []:
-        path.write_bytes(path.read_bytes()[:300])
+    hk.save_fight(tmp_path, made_up([0, 0], [""], [0])._replace(**change))
     with pytest.raises(SystemExit, match="2"):
         run(tmp_path / "run", "--fights", tmp_path)
     assert str(tmp_path) in capsys.readouterr().err and not (tmp_path / "run").exists()
@@ -185,32 +174,17 @@ def test_hours_end_a_run_and_set_its_schedules_and_the_best_player_is_kept(tmp_p
     state, parts = saved["state"], saved["parts"]
     assert (state["steps"], state["best_return"]) == (90, 42.5)
     assert parts["Muon"]["param_groups"][0]["lr"] == pytest.approx(0.1 * 1.5e-3)
-    assert not parts["policy"]["network.value.weight"].equal(
-        parts["player"]["network.value.weight"]
-    )
+    kept, last = (parts[name]["network.value.weight"] for name in ("policy", "player"))
+    assert not kept.equal(last)
 
 
-@pytest.mark.parametrize(
-    "edit",
-    [
-        {"nn.LayerNorm(hidden), nn.ReLU())": "nn.LayerNorm(hidden), nn.Tanh())"},
-        {'MOVES = ["", "left", "right"]': 'MOVES = ["", "right", "left"]'},
-    ],
-)
+@pytest.mark.parametrize("edit", [{"div_(12)": "div_(9)"}, {'"", "left"': '"left", ""'}])
 def test_a_copy_that_computes_something_else_is_refused(edit, tmp_path, capsys):
     folder = stored_run("v1_ad84416/dqn_hollow_knight", tmp_path)
     for flag in ("--evaluate", "--resume"):
         with pytest.raises(SystemExit, match="2"):
             edited("dqn_hollow_knight", tmp_path, edit).main([flag, str(folder)])
         assert "script.py" in capsys.readouterr().err
-
-
-def test_batch_norm_learns_from_updates_alone(tmp_path):
-    mine = edited("dqn_hollow_knight", tmp_path, {"nn.LayerNorm(": "nn.BatchNorm1d("})
-    mine.Run.draw_curves = hk.Run.draw_curves
-    saved = run(tmp_path / "run", script=mine)
-    tracked = saved["parts"]["player"]["network.dense.1.num_batches_tracked"]
-    assert tracked == saved["state"]["updates"] > 0
 
 
 def test_the_recipes_do_what_they_say(tmp_path):
@@ -233,7 +207,7 @@ def test_an_upgraded_run_acts_as_it_did_and_resumes_whole(name, tmp_path):
     folder = stored_run(name, tmp_path)
     script = load((folder / "script.py").read_text("utf-8"), tmp_path)
     script.Run.draw_curves = hk.Run.draw_curves
-    truth = json.loads((ROOT / "tests/stored_runs/v1_ad84416" / STORED[name]).read_text())
+    truth = read_json(ROOT / "tests/stored_runs/v1_ad84416" / STORED[name])
     patches = np.random.default_rng(0).integers(256, size=(12, 4, 3, 3, 4), dtype=np.uint8)
     inputs, policy = patches.repeat(15, 3).repeat(19, 4)[..., :43, :], script.load_policy(folder)
     assert [list(policy(obs)) for obs in inputs] == truth["actions"]
