@@ -1,212 +1,157 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = [
-#     "torch>=2.5.1",
-#     "numpy>=1.26.4",
-#     "pandas>=2.2.2",
-#     "matplotlib>=3.9.2",
-#     "charset-normalizer>=3.3.2",
-#     "filelock>=3.13.1",
-#     "tqdm>=4.66",
-# ]
+# dependencies = ["torch>=2.5.1", "pandas>=2.2.2", "openpyxl", "pyarrow",
+#                 "charset-normalizer", "matplotlib", "filelock", "tqdm"]
 # ///
-"""A DQN trades price candles, and a walk-forward test says whether it beat buy-and-hold.
+"""A DQN trades price candles, and a walk-forward test says whether it beat holding.
 
-    python dqn_btc.py --epochs 100                 # Binance's daily BTCUSDT, downloaded and cached
-    python dqn_btc.py --data candles.csv --features sentiment --short --start 2020
-    python dqn_btc.py --predict runs/NAME          # its action for the next bar; places no orders
+    python dqn_btc.py --epochs 100          # Binance's daily BTCUSDT
+    python dqn_btc.py --data candles.csv --features sentiment --short
+    python dqn_btc.py --predict runs/NAME   # its action for the next bar
 
-Papers: DQN (Mnih et al. 2015), double targets (van Hasselt et al. 2016), the block bootstrap
-(Politis and Romano 1992).
-
-To change it, start at `make_features` (what it sees), `Market.reward` (what it is paid) or
-`update` (how it learns).
+Papers: DQN (Mnih et al. 2015), double targets (van Hasselt et al. 2016).
+To change it, start at `make_features`, `Market.reward` or `update`.
 """
-
-from __future__ import annotations
 
 import argparse
 import copy
 import csv
 import gc
-import gzip
-import http.client
 import io
 import itertools
 import json
 import math
 import os
-import random
 import re
 import shlex
 import signal
 import sys
-import threading
 import time
-import urllib.error
-import urllib.request
-import zipfile
-import zlib
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, NoReturn
+from typing import Any, NamedTuple
+from urllib.request import urlopen
 
 import charset_normalizer
-import filelock
 import numpy as np
 import pandas as pd
 import torch
-import torch.nn.functional as F
+from filelock import FileLock, Timeout
+from matplotlib import rc_context
 from matplotlib.figure import Figure
-from matplotlib.layout_engine import ConstrainedLayoutEngine
-from matplotlib.ticker import LogLocator, MaxNLocator
+from numpy import ndarray as Array
+from numpy.random import Generator
+from pandas import DataFrame, Series
+from pandas.io.common import get_handle
 from torch import Tensor, nn
-from tqdm import tqdm
+from tqdm import tqdm, utils
 
-__all__ = ["kdj", "load_candles", "load_policy", "main", "make_features"]
-
-MAY_CHANGE = ["epochs"]  # the settings that a resumed run may change
-SMOKE = {"epochs": 2, "folds": 2, "num_envs": 2, "hidden_size": 8}
-
-BUY, HOLD, SELL, SHORT = 0, 1, 2, 3
-# [position, action]. A position is 0 in cash, 1 when long, and -1 (the last row) when short.
+BUY, HOLD, SELL, SHORT = range(4)
+# [position, action]. A position is 0 in cash, 1 when long, and -1 when short.
 NEXT_POSITION = np.array([[1, 0, 0, -1], [1, 1, 0, -1], [1, -1, 0, -1]])
 PRICES = ["open", "high", "low", "close"]
-EXTRA = "feature:"  # before the heading of a --features column, which may be "K" or "volume"
-CASH = 1000.0
+EXTRA = "feature:"  # before the heading of a --features column
+CASH, YEAR = 1000.0, pd.Timedelta(days=365)
 EPISODE_BARS = 200
-CHECK_EVERY = 10  # epochs between scores on the validation bars
+CHECK_EVERY = 10  # epochs
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
-    parser = Parser(description=__doc__)
-    count, share, cost = number(int, 1), number(float, 0, 1), number(float, 0, 0.1)
-    intervals = "1s 1m 3m 5m 15m 30m 1h 2h 4h 6h 8h 12h 1d 3d 1w".split()  # noqa: SIM905
-
-    market = parser.add_argument_group("market")
-    flag = market.add_mutually_exclusive_group().add_argument
-    flag("--data", type=os.path.abspath, metavar="FILE", help="candles as CSV, JSON, zip or gzip")
-    flag("--symbol", type=str.upper, help="a pair to download from Binance, in place of BTCUSDT")
-    flag = market.add_argument
-    flag("--interval", choices=intervals, default="1d", metavar="BAR", help="of a download")
-    flag("--start", type=date, help="first date, as 2020, 2020-03 or 2020-03-17")
-    flag("--end", type=date, help="last date, which is included")
-    flag("--features", nargs="+", default=[], metavar="HEADING", help="more inputs, from --data")
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    flag, count, share = parser.add_argument, number(int, 1), number(float, 0, 1)
+    cost, date = number(float, 0, 0.1), spelt(r"(19|2[01])\d\d(-[\d :T-]+)?", pd.Period)
+    bar, split = spelt(r"[1-9]\d?[smhdw]"), spelt(r"\d{4}-\d\d-\d\d=[0.]*[1-9][\d.]*")
+    flag("--data", type=os.path.abspath, help="CSV, JSON, Excel or Parquet")
+    flag("--symbol", type=spelt("[A-Za-z0-9]+", str.upper), help="else BTCUSDT")
+    flag("--interval", type=bar, help="as 15m or 4h; else 1d, or the file's")
+    flag("--start", type=date, help="as 2020, 2020-03 or 2020-03-17")
+    flag("--end", type=date, help="included")
+    flag("--split", type=split, nargs="*", default=[], help="as 2022-03-30=10")
+    flag("--features", nargs="+", default=[], help="more inputs: headings in --data")
     flag("--short", action="store_true", help="allow short positions")
-    flag("--borrow-rate", type=number(float, 0, 10), default=0.05, help="yearly cost of a short")
-    flag("--fee", type=cost, default=0.001, help="share of each fill that the exchange takes")
-    flag("--slippage", type=cost, default=0.0005, help="how much worse than the open a fill is")
-    flag("--folds", type=count, default=4, help="test periods, which share the later half")
+    flag("--borrow-rate", type=number(float, 0, 10), default=0.05, help="of a short, a year")
+    flag("--fee", type=cost, default=0.001, help="share of each fill")
+    flag("--slippage", type=cost, default=0.0005, help="share of each fill")
+    flag("--folds", type=count, default=4, help="test periods, in the later half")
+    flag("--predict", dest="evaluate", type=Path, help="a run's next action")
 
-    flag = parser.add_argument_group("learning").add_argument
-    flag("--epochs", type=count, default=100, help="for each fold, and for the last model")
+    flag("--epochs", type=count, default=100, help="for each fold")
     flag("--num-envs", type=count, default=8, help="episodes in an epoch")
-    flag("--updates", type=count, default=5, help="updates in an epoch")
-    flag("--ensemble", type=count, default=5, help="networks whose Q-values are averaged")
-    flag("--hidden-size", type=count, default=32, help="width of the two hidden layers")
+    flag("--updates", type=count, default=5, help="in an epoch")
+    flag("--ensemble", type=count, default=5, help="networks to average")
+    flag("--hidden-size", type=count, default=32, help="of both layers")
     flag("--learning-rate", type=number(float, 1e-12), default=1e-3, help="of AdamW")
-    flag("--buffer-size", type=count, default=50_000, help="transitions in replay")
-    flag("--batch-size", type=count, default=256, help="transitions in an update")
+    flag("--buffer-size", type=count, default=50_000, help="of replay")
+    flag("--batch-size", type=count, default=256, help="of an update")
     flag("--gamma", type=share, default=0.9, help="discount")
-    flag("--tau", type=share, default=0.05, help="how far the target network moves per update")
-    flag("--start-e", type=share, default=1.0, help="exploration rate in the first epoch")
-    flag("--end-e", type=share, default=0.01, help="exploration rate in the last epoch")
-
-    flag = parser.add_run_flags()
-    flag("--predict", metavar="DIR", help="print this run's action for the next bar")
-    parser.set_defaults(last_train_share=0.8)  # no flag: see OLD_SETTINGS
-
-    typed = parser.parse_args(argv)
-    if typed.predict:
-        if typed.resume or typed.evaluate:
-            parser.error("--predict stands alone: leave out --resume and --evaluate")
-        parser.set_defaults(**load_file(Path(typed.predict, "policy.pt"))["settings"])
-    args = parser.parse_run(argv)
-    if args.buffer_size < args.batch_size:
-        parser.error("--buffer-size must be at least --batch-size")
-    if args.start_e < args.end_e:
-        parser.error(f"exploration only falls: --start-e must be at least --end-e ({args.end_e})")
-    if typed.symbol:
-        args.data = None  # a saved run's file gives way to a symbol typed now
-        if not re.fullmatch(r"[A-Z0-9]{2,30}", typed.symbol):
-            parser.error(f"--symbol {typed.symbol} must be letters and digits, as in BTCUSDT")
-    if typed.predict or typed.evaluate:
-        args.end = typed.end  # they want the bars after training ended
-    if args.start and args.end and args.start[: len(args.end)] > args.end:
-        parser.error(f"--start {args.start} is after --end {args.end}")
-    if args.features and not args.data:
-        parser.error(f"--features {args.features[0]} is a column of a file: add --data FILE")
-    if args.data and typed.interval != "1d":
-        warn("Warning: --interval is for downloads; a file's bars are used as they are.")
-    if not args.short and typed.borrow_rate != parser.get_default("borrow_rate"):
-        warn("Warning: nothing is borrowed without --short, so --borrow-rate has no effect.")
-    return args
+    flag("--tau", type=share, default=0.05, help="the target network's step")
+    flag("--start-e", type=share, default=1.0, help="exploration at first")
+    flag("--end-e", type=share, default=0.01, help="exploration at last")
+    return read_flags(parser, argv)
 
 
-# ---- Network -------------------------------------------------------------------------------------
+# ---- The agent ----
 
 
 class QNetwork(nn.Module):
-    """Several small networks on one batch axis. Their mean is far steadier than any one of them."""
+    """Several small networks, whose mean is far steadier than one."""
 
-    def __init__(
-        self, num_features: int, hidden_size: int, ensemble: int, num_actions: int = 3
-    ) -> None:
+    def __init__(self, features: int, hidden: int, ensemble: int, actions: int) -> None:
         super().__init__()
-        sizes = [num_features + 1, hidden_size, hidden_size, num_actions]
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
-        for inputs, outputs in itertools.pairwise(sizes):
-            self.weights.append((2 * torch.rand(ensemble, inputs, outputs) - 1) / inputs**0.5)
-            self.biases.append(torch.zeros(ensemble, 1, outputs))
+        for ins, outs in itertools.pairwise([features + 1, hidden, hidden, actions]):
+            self.weights.append((2 * torch.rand(ensemble, ins, outs) - 1) / ins**0.5)
+            self.biases.append(torch.zeros(ensemble, 1, outs))
 
     def forward(self, features: Tensor, position: Tensor) -> Tensor:
-        """(batch, features) and (batch,) to (ensemble, batch, action). Yours needs no ensemble."""
+        """To (ensemble, batch, action). Yours needs no ensemble."""
         x = torch.cat([features, 2 * position[:, None] - 1], dim=1)
         x = x.expand(len(self.weights[0]), -1, -1)
-        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            x = torch.baddbmm(bias, x.relu_() if layer else x, weight)
+        for layer, weight in enumerate(self.weights):
+            x = torch.baddbmm(self.biases[layer], x.relu_() if layer else x, weight)
         return x
 
 
-class Standardised(QNetwork):
-    """Gives any QNetwork inputs of one spread. A missing input counts as its training mean."""
+class Model(nn.Module):
+    """The network, on inputs scaled as in `seen`. A blank counts as the mean."""
 
-    def __init__(self, num_features: int, *sizes: int) -> None:
-        super().__init__(num_features, *sizes)
-        self.mean = nn.Buffer(torch.zeros(num_features))
-        self.std = nn.Buffer(torch.ones(num_features))
-
-    def standardise_on(self, features: pd.DataFrame) -> None:
-        self.mean.copy_(torch.tensor(features.mean().to_numpy()).nan_to_num())
-        std = torch.tensor(features.std().to_numpy())
-        varied = std > 1e-12 * (1 + self.mean.abs())
-        self.std.copy_(torch.where(varied, std, 1e30))  # what never varied is never heeded
+    def __init__(self, args: Namespace, seen: DataFrame) -> None:
+        super().__init__()
+        mean, std = seen.mean().fillna(0), seen.std()
+        std = std.where(std > 1e-12 * (1 + abs(mean)), 1e30)  # heed no constant
+        self.mean, self.std = (nn.Buffer(torch.tensor(x.tolist())) for x in (mean, std))
+        self.network = QNetwork(len(mean), args.hidden_size, args.ensemble, 3 + args.short)
+        self.headings, self.sides = args.features, [0, 1, -1] if args.short else [0, 1]
+        self.eval()
 
     def forward(self, features: Tensor, position: Tensor) -> Tensor:
-        scaled = ((features - self.mean) / self.std).nan_to_num().clamp(-5, 5)
-        return super().forward(scaled, position)
+        scaled = (features - self.mean) / self.std
+        return self.network(scaled.nan_to_num().clamp(-5, 5), position)
+
+    def probe(self) -> Array:
+        """Outputs by which a run tells an edited script from its own."""
+        names = COLUMNS + [EXTRA + name for name in self.headings]
+        noise = np.random.RandomState(0).lognormal(0, 0.1, (500, len(names)))
+        features = make_features(DataFrame(noise, simulate_candles(500).index, names))
+        q = self((self.mean + self.std)[None], self.mean.new_ones(1).long())
+        return np.append(features[-7:], q.tolist())
 
 
-@torch.no_grad()
-def greedy(network: QNetwork, features: Tensor) -> np.ndarray:
-    """The best action for each (bar, position). Prices ignore the agent, so one pass serves all."""
+@torch.inference_mode()
+def greedy(model: Model, features: Tensor) -> Array:
+    """The best action for each (bar, position): prices ignore the agent."""
     actions = []
     for chunk in features.split(800):  # small enough to stay in the cache
         flat = chunk.new_zeros(len(chunk), dtype=torch.long)
-        values = [network(chunk, flat), network(chunk, flat + 1)]
-        if values[0].shape[-1] > SHORT:  # it has that action, and so a third position
-            values.append(network(chunk, flat - 1))
-        q = torch.stack(values, dim=-2)  # (ensemble, bar, position, action)
-        actions.append(q.reshape(-1, *q.shape[-3:]).mean(dim=0).argmax(dim=2))
+        q = torch.stack([model(chunk, flat + side) for side in model.sides], dim=-2)
+        q = q.reshape(-1, *q.shape[-3:])  # (ensemble, bar, position, action)
+        actions.append(q.mean(dim=0).argmax(dim=2))
     return torch.cat(actions).cpu().numpy()
-
-
-# ---- Replay --------------------------------------------------------------------------------------
 
 
 class Batch(NamedTuple):
@@ -218,1516 +163,1137 @@ class Batch(NamedTuple):
     next_position: Tensor
 
 
-class ReplayBuffer:
-    """The newest rows of (bar, position, action, reward). The rest of a transition follows."""
-
-    def __init__(self, size: int, market: Market, features: Tensor, reward_unit: float) -> None:
-        self.size, self.market, self.unit = size, market, reward_unit
-        self.inputs, self.device = features.cpu().numpy(), features.device
-        self.rows = np.zeros((0, 4), np.float32)
-
-    def add(self, rows: np.ndarray) -> np.ndarray:
-        """Store (episode, bar, 3) rows of (bar, position, action). Returns their rewards."""
-        t, position, action = np.moveaxis(rows, -1, 0)
-        reward = self.market.reward(t, position, NEXT_POSITION[position, action])
-        if not np.isfinite(reward).all():
-            raise UsageError("the environment gave a reward that is not finite: see Market.reward")
-        paid = np.dstack([t, position, action, reward / self.unit]).reshape(-1, 4)
-        self.rows = np.concatenate([self.rows, paid], dtype=np.float32)[-self.size :]
-        return reward
-
-    def sample(self, count: int, rng: np.random.Generator) -> Batch:
-        rows = self.rows.take(rng.integers(len(self.rows), size=count), axis=0)
-        (t, position, action), reward = rows.T[:3].astype(int), rows[:, 3]
-        after = NEXT_POSITION[position, action]
-        fields = self.inputs[t], position, action, reward, self.inputs[t + 1], after
-        return Batch(*(torch.as_tensor(field, device=self.device) for field in fields))
+@torch.no_grad()
+def td_target(batch: Batch, online: Model, target: Model, gamma: float) -> Tensor:
+    """Double DQN: the online network picks the action, the target network values it."""
+    after = batch.next_features, batch.next_position
+    best = online(*after).argmax(dim=-1, keepdim=True)
+    # An episode's end is only a time limit, so every target bootstraps.
+    return batch.reward + gamma * target(*after).gather(-1, best).squeeze(-1)
 
 
-# ---- Learning ------------------------------------------------------------------------------------
+def update(batch: Batch, agent: "Agent", gamma: float, tau: float) -> dict:
+    """One gradient step towards the TD target; then the target network follows."""
+    online, target = agent.online, agent.target
+    online.train()  # only here, for BatchNorm and Dropout
+    q = online(batch.features, batch.position)
+    q = q[..., torch.arange(len(batch.action)), batch.action]
+    online.eval()
+    loss = nn.functional.smooth_l1_loss(q, td_target(batch, online, target, gamma))
+    agent.optimizer.zero_grad()
+    loss.backward()
+    agent.optimizer.step()
+    for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
+        follower.data.lerp_(leader.data, tau)
+    for statistic, latest in zip(target.buffers(), online.buffers(), strict=True):
+        statistic.copy_(latest)
+    return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
 
 
-class Agent:
-    """What one fold learns, from the bars before `train_end` alone."""
+class Agent(nn.Module):
+    """What one fold learns, from the bars before `train_end`."""
 
-    LEARNT = ("online", "target", "best", "optimizer")
-
-    def __init__(self, args: Namespace, market: Market, features: Tensor, train_end: int) -> None:
-        self.train_end = train_end
-        self.shape = [features.shape[1], args.hidden_size, args.ensemble, market.num_actions]
-        self.online = Standardised(*self.shape).eval()
-        self.online.to(features.device).standardise_on(market.features[:train_end])
+    def __init__(self, args: Namespace, market: "Market", train_end: int) -> None:
+        super().__init__()
+        self.online = Model(args, market.features[:train_end]).to(args.device)
         self.target, self.best = copy.deepcopy(self.online), copy.deepcopy(self.online)
         self.optimizer = torch.optim.AdamW(
             self.online.parameters(), args.learning_rate, weight_decay=0.1, fused=True
         )
-        # In units of a typical bar's move, rewards are near 1 for days and for minutes alike.
-        reward_unit = max(market.move[: train_end - 1].std(), 1e-4)
-        self.replay = ReplayBuffer(args.buffer_size, market, features, reward_unit)
-        self.epoch, self.epsilon = 0, args.start_e
-        self.best_score: float | None = None
+        self.replay = torch.zeros(0, 4)  # rows of (bar, position, action, reward)
+        self.train_end, self.epsilon = train_end, args.start_e
+        self.epoch, self.best_score = 0, -math.inf
 
-    def state_dict(self) -> dict[str, Any]:
-        learnt = {name: getattr(self, name).state_dict() for name in self.LEARNT}
-        progress = self.epoch, self.epsilon, self.best_score
-        return learnt | {"replay": torch.tensor(self.replay.rows), "progress": progress}
+    def get_extra_state(self) -> tuple:
+        return self.replay, self.epoch, self.epsilon, self.best_score
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in self.LEARNT:
-            getattr(self, name).load_state_dict(state[name])
-        if state["replay"].shape[1] == 3:  # older runs stored no rewards
-            self.replay.add(state["replay"].numpy())
-        else:
-            self.replay.rows = state["replay"].numpy()
-        self.epoch, self.epsilon, self.best_score = state["progress"]
+    def set_extra_state(self, state: tuple) -> None:
+        self.replay, self.epoch, self.epsilon, self.best_score = state
 
 
-@torch.no_grad()
-def td_target(batch: Batch, online: QNetwork, target: QNetwork, gamma: float) -> Tensor:
-    """Double DQN: the online network picks the action, the target network values it."""
-    best = online(batch.next_features, batch.next_position).argmax(dim=-1, keepdim=True)
-    value = target(batch.next_features, batch.next_position).gather(-1, best).squeeze(-1)
-    # An episode's end is only a time limit: the market goes on, so every target bootstraps.
-    return batch.reward + gamma * value  # (ensemble, batch)
-
-
-def update(batch: Batch, agent: Agent, gamma: float, tau: float) -> dict[str, Tensor]:
-    """One gradient step towards the TD target; then the target network follows."""
-    online, target = agent.online, agent.target
-    online.train()  # only here: BatchNorm and Dropout rest while it acts and gives targets
-    q = online(batch.features, batch.position)[..., torch.arange(len(batch.action)), batch.action]
-    online.eval()
-    loss = F.smooth_l1_loss(q, td_target(batch, online, target, gamma))
-    agent.optimizer.zero_grad()
-    loss.backward()
-    agent.optimizer.step()
-    with torch.no_grad():
-        for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
-            follower.lerp_(leader, tau)
-        for statistic, latest in zip(target.buffers(), online.buffers(), strict=True):
-            statistic.copy_(latest)
-    return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
-
-
-def explore(
-    agent: Agent, market: Market, features: Tensor, episodes: int, rng: np.random.Generator
-) -> float:
-    """Play epsilon-greedy episodes from random starts into replay. Returns their mean return."""
-    t = rng.integers(agent.train_end - EPISODE_BARS, size=(episodes, 1)) + np.arange(EPISODE_BARS)
+def explore(agent: Agent, market: "Market", episodes: int, rng: Generator) -> tuple:
+    """Epsilon-greedy episodes, as rows for replay, and their returns."""
+    t = rng.integers(agent.train_end - EPISODE_BARS, size=(episodes, 1))
+    t = t + np.arange(EPISODE_BARS)
     bars, order = np.unique(t.ravel(), return_inverse=True)  # episodes overlap
-    actions = greedy(agent.online, features[bars])[order].reshape(*t.shape, -1)
-    at_random = rng.random(actions.shape) < agent.epsilon
-    actions = np.where(at_random, rng.integers(market.num_actions, size=actions.shape), actions)
-    held = np.array([[0, *follow(episode[:-1], position=0).tolist()] for episode in actions])
-    taken = np.take_along_axis(actions, held[..., None], axis=2)
-    return agent.replay.add(np.dstack([t, held, taken])).sum(axis=1).mean()
+    best = greedy(agent.online, market.inputs[bars])[order].reshape(*t.shape, -1)
+    strays = rng.random(best.shape) < agent.epsilon
+    actions = np.where(strays, rng.integers(3 + market.short, size=best.shape), best)
+    held = np.array([np.append(0, follow(episode[:-1], 0)) for episode in actions])
+    taken = np.take_along_axis(actions, held[..., None], axis=2)[..., 0]
+    reward = market.reward(t, held, NEXT_POSITION[held, taken])
+    unit = max(market.move[: agent.train_end - 1].std(), 1e-4)  # a usual move
+    rows = np.dstack([t, held, taken, reward / unit]).reshape(-1, 4)
+    return torch.tensor(rows).float(), reward.sum(axis=1)
 
 
-def trade(network: QNetwork, features: Tensor, start: int, end: int, position: int) -> np.ndarray:
-    """The position held in each bar from start up to end, each decided at the close before."""
-    return follow(greedy(network, features[start - 1 : end - 1]), position)
+def sample(replay: Tensor, inputs: Tensor, count: int, rng: Generator) -> Batch:
+    rows = replay.numpy()[rng.integers(len(replay), size=count)]
+    t, held, action = rows.T[:3].astype(int)
+    fields = inputs[t], held, action, rows[:, 3], inputs[t + 1], NEXT_POSITION[held, action]
+    return Batch(*(torch.as_tensor(x, device=inputs.device) for x in fields))
 
 
-def train(args: Namespace) -> tuple[Path, dict[str, Any]]:
-    """Walk forward, with an agent for each test period and a last one for the bars to come.
+def trade(model: Model, market: "Market", start: int, end: int, position: int = 0) -> Array:
+    """The position in each bar from start to end, decided at the close before."""
+    return follow(greedy(model, market.inputs[start - 1 : end - 1]), position)
 
-    Of the bars before its test period, an agent trains on 80% and the rest choose its checkpoint.
-    """
-    device = pick_device(args.device, auto="cpu")  # a network this small is fastest there
-    seed_all(args.seed)
-    market, saved_candles = open_market(args)
+
+def train(args: Namespace, market: "Market", parts: dict) -> tuple[dict, DataFrame]:
+    """Walk forward: an agent for each test period, and a last for the bars to come."""
     bars = len(market.candles)
-    edges = np.linspace(bars // 2, bars, args.folds + 1).astype(int).tolist()  # of test periods
-    train_ends = [int(0.8 * edge) for edge in edges[:-1]] + [int(args.last_train_share * bars)]
-    features = torch.tensor(market.features.to_numpy(np.float32), device=device).contiguous()
-    agents = [Agent(args, market, features, end) for end in train_ends]
-    parts = {f"agent{fold}": agent for fold, agent in enumerate(agents)}
-    state = Namespace(steps=0, updates=0, candles=saved_candles)
-    task = "SIMULATED" if market.source == SIMULATED else Path(market.source).stem.split()[0][:40]
-    run = Run(args, task, parts, state, partial(describe_policy, agents[-1], market))
-    epoch_steps = args.num_envs * EPISODE_BARS
+    edges = np.linspace(bars // 2, bars, args.folds + 1).astype(int).tolist()
+    agents = [Agent(args, market, int(0.8 * edge)) for edge in edges]
+    for fold, agent in enumerate(agents):
+        parts[f"agent{fold}"] = agent
+        parts[f"{type(agent.optimizer).__name__}{fold}"] = agent.optimizer
+    state, epoch_steps = Namespace(steps=0, updates=0), args.num_envs * EPISODE_BARS
+    run = Run(args, state, parts | {"policy": agents[-1].best}, about={})
 
-    with run.training(len(agents) * args.epochs * epoch_steps, state.steps):
-        for fold, (agent, test_start) in enumerate(zip(agents, edges, strict=True)):
-            while agent.epoch < args.epochs and run.goes_on():
-                # Act and remember. With this seed, a resumed run draws what an unbroken one would.
+    with run.training(len(agents) * args.epochs * epoch_steps):
+        for fold, agent in enumerate(agents):
+            for epoch in range(agent.epoch + 1, args.epochs + 1):
+                run.tick()
+                # Act and remember.
                 rng = np.random.default_rng([args.seed, fold, agent.epoch])
-                episodic_return = explore(agent, market, features, args.num_envs, rng)
+                rows, returns = explore(agent, market, args.num_envs, rng)
+                agent.replay = torch.cat([agent.replay, rows])[-args.buffer_size :]
 
                 # Learn.
                 for _ in range(args.updates):
-                    batch = agent.replay.sample(args.batch_size, rng)
+                    batch = sample(agent.replay, market.inputs, args.batch_size, rng)
                     losses = update(batch, agent, args.gamma, args.tau)
-
-                # Check the greedy policy on the validation bars, and keep the best.
-                epoch, score = agent.epoch + 1, None
-                due = epoch == args.epochs or epoch % CHECK_EVERY == 0
-                if due and agent.train_end < test_start:
-                    held = trade(agent.online, features, agent.train_end, test_start, position=0)
-                    score = math.log(max(market.equity(agent.train_end, held)[-1] / CASH, 1e-6))
-                    if agent.best_score is None or score >= agent.best_score:
-                        agent.best.load_state_dict(agent.online.state_dict())
-                        agent.best_score = score
-
-                agent.epoch = epoch
                 state.steps += epoch_steps
                 state.updates += args.updates
-                row = {"episodic_return": episodic_return, "validation_return": score, **losses}
-                row |= {"fold": fold + 1, "epoch": epoch, "epsilon": agent.epsilon}
-                run.log(state.steps, row)
+
+                # Check on the bars between training and test, and keep the best.
+                score: Any = []
+                if epoch % CHECK_EVERY == 0 or epoch == args.epochs:
+                    held = trade(agent.online, market, agent.train_end, edges[fold])
+                    score = np.log(market.equity(agent.train_end, held)[-1] / CASH + 1e-300)
+                    if score >= agent.best_score:
+                        agent.best.load_state_dict(agent.online.state_dict())
+                        agent.best_score = float(score)
+
+                row = {"episodic_return": returns, "validation_return": score, **losses}
+                run.log(row | {"fold": fold + 1, "epoch": epoch, "epsilon": agent.epsilon})
                 agent.epsilon -= (agent.epsilon - args.end_e) / max(args.epochs - epoch, 1)
+                agent.epoch = epoch
+        run.about = describe(market)
 
-    positions: list[int] = []
+    positions = [0]  # one account runs through all the folds
     for agent, start, end in zip(agents, edges, edges[1:], strict=False):
-        inherited = positions[-1] if positions else 0  # one account runs through all the folds
-        positions += trade(agent.best, features, start, end, inherited).tolist()
-    results = judge(market, edges, np.array(positions), args.seed, run.folder)
-    return run.folder, results | {"steps": state.steps, "updates": state.updates, **run.clock()}
+        positions += trade(agent.best, market, start, end, positions[-1]).tolist()
+    results, table = judge(market, edges, np.array(positions[1:]), args.seed)
+    return results | vars(state) | run.clock(), table
 
 
-# ---- The market ----------------------------------------------------------------------------------
+# ---- The market ----
 
 
-def kdj(candles: pd.DataFrame) -> pd.DataFrame:
-    """KDJ(9, 3, 3): where the close lies in the last nine bars' range, smoothed once and twice."""
+def kdj(candles: DataFrame) -> DataFrame:
+    """The close's place in the range of nine bars, smoothed."""
     low, high = candles.low.rolling(9).min(), candles.high.rolling(9).max()
     rsv = (100 * (candles.close - low) / (high - low)).fillna(50)
     k = rsv.ewm(alpha=1 / 3, adjust=False).mean()
     d = k.ewm(alpha=1 / 3, adjust=False).mean()
-    return pd.DataFrame({"K": k, "D": d, "J": 3 * k - 2 * d})
+    return DataFrame({"K": k, "D": d, "J": 3 * k - 2 * d})
 
 
-def make_features(candles: pd.DataFrame) -> pd.DataFrame:
-    """The agent's inputs. A row may use its own bar and earlier ones, and must have no scale."""
-    bar = candles.reindex(columns=COLUMNS)  # all of Binance's: what the file lacks is NaN
-
-    def usual(column: pd.Series) -> pd.Series:
-        return column.rolling(20, min_periods=1).mean()
-
+def make_features(candles: DataFrame) -> DataFrame:
+    """The agent's inputs, free of scale. A row may use its own bar and earlier ones."""
+    bar = candles.reindex(columns=COLUMNS)  # what the file lacks is NaN
+    usual = bar.rolling(20, min_periods=1).mean()
     ratios = {
         "open": bar.open / bar.close.shift(),
         "high": bar.high / bar.close,
         "low": bar.low / bar.close,
         "close": bar.close / bar.close.shift(),
-        "mean_price": usual(bar.high + bar.low) / 2 / bar.close,
-        "volume": bar.volume / usual(bar.volume),
+        "mean_price": (usual.high + usual.low) / 2 / bar.close,
+        "volume": bar.volume / usual.volume,
         "quote_volume": bar.quote_volume / bar.volume / bar.close,
-        "count": bar["count"] / usual(bar["count"]),
+        "count": bar["count"] / usual["count"],
         "taker_buy_volume": bar.taker_buy_volume / bar.volume,
         "taker_buy_quote_volume": bar.taker_buy_quote_volume / bar.quote_volume,
     }
-    features = pd.DataFrame({name: np.log(x.where(x > 0)) for name, x in ratios.items()})
-    features["weekend"] = (bar.index.day_of_week >= 5).astype(float)  # the time, without its trend
+    features = DataFrame({name: np.log(x.where(x > 0)) for name, x in ratios.items()})
+    features["weekend"] = (bar.index.day_of_week >= 5).astype(float)
     features[["K", "D", "J"]] = kdj(bar) / 100
-    features = features.join(candles.filter(like=EXTRA))  # the columns that --features names
+    features = features.join(candles.filter(like=EXTRA))
     return features.replace(np.inf, np.nan).dropna(axis=1, how="all")
 
 
+@dataclass
 class Market:
     """A decision made at the close of bar t fills at the open of bar t + 1."""
 
-    def __init__(
-        self,
-        candles: pd.DataFrame,
-        source: str,
-        fee: float,
-        slippage: float,
-        short: bool = False,
-        borrow_rate: float = 0,
-    ) -> None:
-        self.candles, self.source, self.features = candles, source, make_features(candles)
-        self.fee, self.slippage, self.short = fee, slippage, short
-        self.num_actions = 4 if short else 3
-        self.open, self.high, _, self.close = (candles[name].to_numpy() for name in PRICES)
-        self.gap = np.log(self.open[1:] / self.close[:-1])  # from close t to open t + 1
-        self.move = np.log(self.close[1:] / self.open[1:])  # from there to close t + 1
-        self.buy, self.sell = (1 - fee) / (1 + slippage), (1 - fee) * (1 - slippage)
-        self.cost = np.log([[1, self.buy], [self.sell, 1]])  # [was long, is long]
-        self.bar_seconds = candles.index.diff().median().total_seconds()
-        # What a borrowed coin has cost by each open: it is charged on its value at each close.
-        self.interest = np.append(0, self.close).cumsum() * borrow_rate / self.bars_per_year()
+    candles: DataFrame
+    source: str
+    fee: float
+    slippage: float
+    short: bool = False
+    borrow_rate: float = 0
 
-    def growth(self, t: np.ndarray, position: np.ndarray, next_position: np.ndarray) -> np.ndarray:
-        """The log change in equity from close t to close t + 1. Time runs along the last axis."""
-        was_long, long = np.maximum(position, 0), np.maximum(next_position, 0)
+    def __post_init__(self) -> None:
+        self.features = make_features(self.candles)
+        self.inputs = torch.tensor(self.features.to_numpy(np.float32)).contiguous()
+        self.suspects = find_suspects(self.candles, self.features)
+        self.bar = self.candles.index.diff().median()
+        self.open, self.high, _, self.close = self.candles[PRICES].to_numpy().T
+        self.gap = np.log(self.open[1:] / self.close[:-1])  # from close t to open t + 1
+        self.move = np.log(self.close[1:] / self.open[1:])  # and on to its close
+        self.buy = (1 - self.fee) / (1 + self.slippage)
+        self.cost = np.log([[1, self.buy], [(1 - self.fee) * (1 - self.slippage), 1]])
+        rate = self.borrow_rate / self.bars_per_year()
+        self.interest = rate * np.append(0, self.close).cumsum()  # on a coin, by each open
+
+    def reward(self, t: Array, before: Array, after: Array) -> Array:
+        """What the agent is paid. Shape it freely: backtests count `growth`."""
+        return self.growth(t, before, after).clip(min=-5)  # ruin is minus infinity
+
+    def growth(self, t: Array, before: Array, after: Array) -> Array:
+        """The log change in equity to the next close, for positions (episode, bar)."""
+        was_long, long = np.maximum(before, 0), np.maximum(after, 0)
         growth = was_long * self.gap[t] + self.cost[was_long, long] + long * self.move[t]
         if not self.short:
             return growth
-        growth += self.short_growth(t, position < 0, next_position < 0)
+        growth += self.short_growth(t, before < 0, after < 0)
         ruin = np.isneginf(growth)
-        closed = ruin.cumsum(axis=-1) - ruin > 0  # ruined in an earlier bar
-        return np.where(closed, 0, growth)
+        return np.where(ruin.cumsum(axis=-1) > ruin, 0, growth)  # nothing follows ruin
 
     @np.errstate(divide="ignore", invalid="ignore")
-    def short_growth(self, t: np.ndarray, was_short: np.ndarray, short: np.ndarray) -> np.ndarray:
-        """A short owes a fixed number of coins. Here, those that 1 of equity sold at its fill."""
+    def short_growth(self, t: Array, was_short: Array, short: Array) -> Array:
+        """A short owes fixed coins: here, those that 1 of equity sold."""
         sale = np.maximum.accumulate(np.where(short & ~was_short, t + 1, 0), axis=-1)
         coins = 1 / (self.open[sale] * (1 - self.slippage))
-        cash = 2 - self.fee + coins * self.interest[sale]  # interest counts from the sale
-        due, next_due = self.interest[t + 1], self.interest[t + 2]
-        before = np.where(was_short, cash - coins * (self.close[t] + due), 1)
-        bought_back = np.where(was_short, cash - coins * (self.open[t + 1] / self.buy + due), 1)
-        survives = cash > coins * (self.high[t + 1] + due)  # a broker does not wait for the close
-        still_short = survives * (cash - coins * (self.close[t + 1] + next_due))
-        after = np.where(short, still_short, bought_back)
+        cash = 2 - self.fee - coins * (self.interest[t + 1] - self.interest[sale])
+        before = np.where(was_short, cash - coins * self.close[t], 1)
+        bought_back = np.where(was_short, cash - coins * self.open[t + 1] / self.buy, 1)
+        owed = self.close[t + 1] + self.interest[t + 2] - self.interest[t + 1]
+        survives = cash > coins * self.high[t + 1]  # a broker does not wait for the close
+        after = np.where(short, survives * (cash - coins * owed), bought_back)
         return np.log(np.maximum(after, 0) / before)
 
-    def reward(self, t: np.ndarray, position: np.ndarray, next_position: np.ndarray) -> np.ndarray:
-        """What the agent is paid, (episode, bar). Shape it freely: backtests count `growth`."""
-        return self.growth(t, position, next_position).clip(min=-5)  # ruin is minus infinity
-
-    def equity(self, start: int, positions: np.ndarray) -> np.ndarray:
-        """Equity at each close, where positions[i] is held from the open of bar start + i."""
-        t = start - 1 + np.arange(len(positions))
-        return CASH * np.exp(np.cumsum(self.growth(t, np.append(0, positions[:-1]), positions)))
-
-    def until_ruin(self, start: int, positions: np.ndarray) -> np.ndarray:
-        """These positions, with none after the short that takes the account to zero."""
-        equity = np.append(CASH, self.equity(start, positions))
-        return positions * (np.where(positions < 0, equity[:-1], equity[1:]) > 0)
+    def equity(self, start: int, held: Array) -> Array:
+        """At each close, where held[i] is the position from the open of bar start + i."""
+        t = start - 1 + np.arange(len(held))
+        return CASH * np.exp(self.growth(t, np.append(0, held[:-1]), held).cumsum())
 
     def bars_per_year(self) -> float:
-        times, year = self.candles.index, 365 * 86_400
-        saturdays, sundays = (np.mean(times.day_of_week == day) for day in (5, 6))
-        if min(saturdays, sundays) > 0.1:  # it never closes, so missing bars are only missing
-            return year / self.bar_seconds
-        return year * (len(times) - 1) / (times[-1] - times[0]).total_seconds()
+        days, steps = self.candles.index.day_of_week, self.candles.index.diff()
+        if min(np.mean(days == 5), np.mean(days == 6)) > 0.1:  # it never closes
+            return YEAR / self.bar
+        return YEAR / steps[steps < self.bar + YEAR / 12].mean()  # holidays, but no gaps
 
 
-def follow(actions: np.ndarray, position: int) -> np.ndarray:
-    """The position after each bar, given the action for each (bar, position before it)."""
-    positions, moves = [], NEXT_POSITION.tolist()  # lists are far quicker to index one by one
+def follow(actions: Array, position: int) -> Array:
+    """The position after each bar, given the action for each (bar, position)."""
+    positions, moves = [], NEXT_POSITION.tolist()  # lists are quicker to index
     for action in actions.tolist():
         position = moves[position][action[position]]
         positions.append(position)
     return np.array(positions)
 
 
-# ---- The verdict ---------------------------------------------------------------------------------
-
-LABELS = {"dqn": "DQN", "buy_and_hold": "Buy and hold", "kdj": "KDJ crossover", "random": "Random"}
+# ---- The verdict ----
 
 
-def bar_returns(equity: np.ndarray) -> np.ndarray:
-    before = np.append(CASH, equity[:-1])
-    return np.divide(equity, before, out=np.ones_like(equity), where=before > 0) - 1
+def bar_returns(equity: Array) -> Array:
+    return np.diff(equity, prepend=CASH) / np.append(CASH, equity[:-1]).clip(1e-300)
 
 
-def drawdown(equity: np.ndarray) -> np.ndarray:
-    return equity / np.maximum.accumulate(np.maximum(equity, CASH)) - 1
+def sharpe(mean: Any, variance: Any, yearly: float) -> Any:
+    return mean * np.sqrt(yearly / np.maximum(variance, 1e-18))
 
 
-def sharpe(mean: Any, variance: Any, bars_per_year: float) -> Any:
-    """Annualised, with no risk-free rate. An account that never moves scores 0."""
-    return mean * np.sqrt(bars_per_year / np.maximum(variance, 1e-18))
-
-
-def measure(equity: np.ndarray, positions: np.ndarray, bars_per_year: float) -> dict[str, Any]:
+def measure(equity: Array, held: Array, bars_per_year: float, years: float = 0) -> dict:
     returns, growth = bar_returns(equity), float(equity[-1] / CASH)
-    yearly_log_growth = math.log(max(growth, 1e-300)) * bars_per_year / len(equity)
+    rate = math.log(growth + 1e-300) / (years or len(equity) / bars_per_year)
     return {
         "total_return": growth - 1,
-        "cagr": math.expm1(min(yearly_log_growth, 700)),  # a few lucky minutes would overflow
-        "sharpe": float(sharpe(returns.mean(), returns.var(ddof=1), bars_per_year)),
-        "max_drawdown": float(drawdown(equity).min()),
-        "trades": int(abs(np.diff(positions, prepend=0)).sum()),
-        "exposure": float(abs(positions).mean()),
+        "cagr": math.expm1(min(rate, 700)),  # a few lucky minutes would overflow
+        "sharpe": sharpe(returns.mean(), returns.var(ddof=1), bars_per_year),
+        "max_drawdown": (equity / np.maximum.accumulate(equity.clip(CASH))).min() - 1,
+        "trades": int(abs(np.diff(held, prepend=0)).sum()),
+        "exposure": abs(held).mean(),
     }
 
 
-def sharpe_interval(
-    equity: np.ndarray, rival: np.ndarray, bars_per_year: float, rng: np.random.Generator
-) -> list[float]:
-    """A 95% interval for the Sharpe ratio's lead over a rival's, by circular block bootstrap.
-
-    Blocks keep calm and wild spells whole, and both accounts are resampled on the same bars.
-    """
+def sharpe_interval(equity: Array, rival: Array, yearly: float, rng: Generator) -> list:
+    """95%, for the lead over a rival, by circular block bootstrap on the same bars."""
     returns = np.stack([bar_returns(equity), bar_returns(rival)], axis=1)
     length = round(2 * len(returns) ** (1 / 3))
     moments = np.stack([returns, returns**2], axis=1)  # (bar, moment, account)
     sums = np.concatenate([moments, moments[:length]]).cumsum(axis=0)
-    blocks = (sums[length:] - sums[:-length]) / length  # the means of every possible block
-    draws = (rng.integers(len(blocks), size=len(returns) // length) for _ in range(2000))
+    blocks = (sums[length:] - sums[:-length]) / length
+    draws = (rng.integers(len(blocks), size=len(blocks) // length) for _ in range(2000))
     mean, square = np.stack([blocks[draw].mean(axis=0) for draw in draws], axis=1)
-    ours, theirs = sharpe(mean, square - mean**2, bars_per_year).T
+    ours, theirs = sharpe(mean, square - mean**2, yearly).T
     return np.percentile(ours - theirs, [2.5, 97.5]).tolist()
 
 
-def timing_p(market: Market, start: int, positions: np.ndarray, rng: np.random.Generator) -> float:
-    """The share of circular shifts of these positions, 0 among them, with as high a Sharpe ratio.
-
-    A shift keeps the exposure and the spells, and loses only the timing. Long tests take a sample.
-    """
-    shifts = 1 + rng.permutation(len(positions) - 1)[: max(10**7 // len(positions), 99)]
-    scores = []
-    for shift in [0, *shifts]:
-        returns = bar_returns(market.equity(start, np.roll(positions, shift)))
-        scores.append(sharpe(returns.mean(), returns.var(), 1))
-    return float(np.mean(np.array(scores) >= scores[0]))
+def timing_p(market: Market, start: int, held: Array, rng: Generator) -> float:
+    """The share of circular shifts of these positions with as high a Sharpe ratio."""
+    shifts = 1 + rng.permutation(len(held) - 1)[: max(10**7 // len(held), 99)]
+    tries = (bar_returns(market.equity(start, np.roll(held, x))) for x in [0, *shifts])
+    scores = np.array([sharpe(returns.mean(), returns.var(), 1) for returns in tries])
+    return float(np.mean(scores >= scores[0]))
 
 
-def random_positions(market: Market, start: int, like: np.ndarray, rng: np.random.Generator) -> Any:
-    """The agent's fills and exposure, in spells of random length: the middle of 21 tries."""
-    like = np.append(0, like)  # every account starts in cash
+def random_positions(market: Market, start: int, like: Array, rng: Generator) -> Array:
+    """The agent's fills and exposure, in spells of random length: the middle of 21."""
+    like = np.append(0, like)
     sides = like[np.diff(like, prepend=np.inf) != 0]  # of each spell
     lengths, tries = np.zeros_like(sides), []
     for _ in range(21):
         lots = np.append(0, rng.permutation(len(like) - 1))
-        for side in np.unique(sides):  # cut its bars into as many spells, at random places
+        for side in np.unique(sides):  # cut its bars into as many spells
             bars, spells = like == side, sides == side
             cuts = 1 + np.sort(lots[bars][1:].argsort()[: spells.sum() - 1])
             lengths[spells] = np.diff(cuts, prepend=0, append=bars.sum())
         tries.append(sides.repeat(lengths)[1:].astype(np.int8))
-    return sorted(tries, key=lambda positions: market.equity(start, positions)[-1])[10]
+    return sorted(tries, key=lambda held: market.equity(start, held)[-1])[10]
 
 
-def judge(
-    market: Market, edges: list[int], positions: np.ndarray, seed: int, folder: Path
-) -> dict[str, Any]:
-    """Set the agent's test positions against the baselines, and write the backtest's files."""
+def find_suspects(candles: DataFrame, features: DataFrame) -> list[str]:
+    """Inputs that change when later bars are added, and columns that foretell prices."""
+    early = make_features(candles[: len(candles) // 2][:5000])
+    same = np.isclose(early, features[early.columns][: len(early)], equal_nan=True)
+    columns, moves = candles.filter(regex=f"{EXTRA}|volume|count"), candles.close.pct_change()
+    leaks = [name.removeprefix(EXTRA) for name in columns if foretells(columns[name], moves)]
+    return [*early.columns[~same.all(axis=0)], *leaks]
+
+
+def foretells(column: Series, moves: Series) -> bool:
+    """Whether it follows coming moves too closely to be honest."""
+    change, bars = column.ffill().diff().replace(0, np.nan), len(moves)
+    # A day's figure, merged onto its hours, tells most on the rows where it changes.
+    for x, limit in [(column, 0.5), (column + 0 * change, 0.5), (change, 0.35)]:
+        ranks, ahead = pd.concat([moves, x], axis=1).rank(), np.arange(1, bars)
+        a, b = np.fft.rfft(((ranks - ranks.mean()) / ranks.std()).fillna(0).T, 2 * bars)
+        each = np.fft.irfft(a * b.conj())[ahead] / (1 + x.count())  # correlations, by lag
+        chance = 3.3 * np.maximum(ahead / bars, 1 / (1 + x.count())) ** 0.5
+        summed = abs(each.cumsum()) / ahead**0.5
+        if abs(each).max() > 0.3 + chance[0] or any(summed > chance.clip(limit)):
+            return True
+    return False
+
+
+def judge(market: Market, edges: list[int], held: Array, seed: int) -> tuple[dict, DataFrame]:
     start, rng, yearly = edges[0], np.random.default_rng(seed), market.bars_per_year()
-    lines = kdj(market.candles)[start - 1 : -1]
-    positions = market.until_ruin(start, positions)
-    held = {
-        "dqn": positions,
-        "buy_and_hold": np.ones_like(positions),
-        "kdj": np.where(lines.K > lines.D, 1, -1 if market.short else 0),
-        "random": random_positions(market, start, positions, rng),
-    }
-    equity = {name: market.equity(start, held[name]) for name in held}
+    table, lines = market.candles[start:].copy(), kdj(market.candles)[start - 1 : -1]
+    years = (table.index[-1] - table.index[0] + market.bar) / YEAR
     strategies = {
-        name: measure(equity[name], market.until_ruin(start, held[name]), yearly) for name in held
+        "dqn": held,
+        "buy_and_hold": np.ones_like(held),
+        "kdj": np.where(lines.K > lines.D, 1, -market.short),
+        "random": random_positions(market, start, held, rng),
     }
-    lead = strategies["dqn"]["sharpe"] - strategies["buy_and_hold"]["sharpe"]
-    low, high = sharpe_interval(equity["dqn"], equity["buy_and_hold"], yearly, rng)
-    p = timing_p(market, start, positions, rng)
-    win = "The agent beat holding on these bars"
+    scores, folds = {}, {}
+    for name, positions in strategies.items():
+        table[name] = equity = market.equity(start, positions)
+        positions *= np.where(positions < 0, np.append(1, equity[:-1]), equity) > 0  # ruin
+        scores[name] = measure(equity, positions, yearly, years)
+        folds[name] = bar_returns(equity[np.array(edges[1:]) - start - 1]).tolist()
+    lead = scores["dqn"]["sharpe"] - scores["buy_and_hold"]["sharpe"]
+    low, high = sharpe_interval(table.dqn.values, table.buy_and_hold.values, yearly, rng)
+    p, ruined = timing_p(market, start, held, rng), table.dqn.min() == 0
+    wins = low > 0 and p <= 0.05 and not market.suspects and not ruined
     findings = {  # the first that is true
-        "The agent lost everything": equity["dqn"][-1] == 0,
-        "No evidence of an edge, since it stayed in cash": not positions.any(),
-        "No evidence of an edge, since it simply held": (positions == 1).all(),
+        "The agent beat holding on these bars": wins,
+        f"No win, since {', '.join(market.suspects)} may know the future": market.suspects,
+        "The agent lost everything": ruined,
+        "No evidence of an edge, since it stayed in cash": not held.any(),
+        "No evidence of an edge, since it simply held": (held == 1).all(),
         "The agent did worse than holding on these bars": high < 0,
-        win: low > 0 and p <= 0.05,
         "No evidence of an edge, since its timing may be luck": low > 0,
         "No evidence of an edge over holding": True,
     }
-    finding = next(words for words, true in findings.items() if true)
+    finding = next(filter(findings.get, findings))
     figures = f"Sharpe difference {lead:+.2f}, 95% interval {low:+.2f} to {high:+.2f}"
-    suspects = list(find_leaks(market))
-    doubt = f" But {', '.join(suspects)} may know the future." if suspects else ""
-
-    test = market.candles[start:][["open", "close"]]
-    test = test.assign(position=positions, equity=equity["dqn"])
-    trips = round_trips(market, start, positions)
     results = {
         "source": market.source,
-        "simulated": market.source == SIMULATED,
-        "test_start": test.index[0].isoformat(),
-        "test_end": test.index[-1].isoformat(),
-        "test_bars": len(test),
+        "simulated": SIMULATED in market.source,
+        "test_start": table.index[0].isoformat(),
+        "test_end": table.index[-1].isoformat(),
+        "test_bars": len(table),
         "bars_per_year": yearly,
-        "strategies": strategies,
-        "round_trips": len(trips),
-        "win_rate": float((trips["return"] > 0).mean()) if len(trips) else None,
+        "strategies": scores,
+        "fold_returns": folds,
         "sharpe_difference": {"estimate": lead, "low": low, "high": high},
         "timing_p": p,
-        "suspect_inputs": suspects,
-        "beats_hold": finding == win,
-        "verdict": f"{finding}: {figures}, timing p {p:.3g}.{doubt}",
+        "suspect_inputs": market.suspects,
+        "beats_hold": wins,
+        "verdict": f"{finding}: {figures}, timing p {p:.3g}.",
     }
-    with locked(folder):
-        for name, table in {"backtest.csv": test.reset_index(), "trades.csv": trips}.items():
-            with atomic(folder / name) as file:
-                table.to_csv(file, index=False)
-        draw_report(folder / "report.png", test, equity, [edge - start for edge in edges], results)
-    return results
+    return results, table.assign(position=held)
 
 
-# ==== Nothing below this line needs reading in order to change what is above it ===================
+# ==== Nothing below this line needs reading in order to change what is above it ====
 
-SCRIPT = "dqn_btc"
-PACKAGES = ["torch", "numpy", "pandas"]  # their versions go into config.json
-SAVE_EVERY = 30  # seconds
-# For a run that is older than a setting: its value then. The last agent once trained on every bar.
-OLD_SETTINGS = {"last_train_share": 1, "short": False, "features": [], "start": None, "end": None}
-SIMULATED = "SIMULATED market"
-MIN_BARS, MIN_TEST_BARS = 520, 20  # the first fold trains on 40% of the bars: one episode
-MAX_BARS, MAX_BYTES = 5_000_000, 2**30
-TIMEOUT = 5  # seconds of silence from Binance
+SCRIPT, PACKAGES = "dqn_btc", ["torch", "numpy", "pandas"]
+OWN_FILES = ["backtest.csv", "trades.csv", "report.png"]
+CURVES, SAVE_EVERY = ["return", "loss", "q_values"], 30  # seconds
+SMOKE, MAY_CHANGE = {"epochs": 2, "folds": 2, "num_envs": 2, "hidden_size": 8}, ["epochs"]
+THIS_CALL = ["folder", "run_dir", "resume", "evaluate", "predict", "device"]
+MIN_BARS, MIN_TEST_BARS, MAX_BARS, MAX_BYTES = 520, 20, 5_000_000, 2**30
+SIMULATED, TIMEOUT = "SIMULATED market", 15  # Binance allows itself 10 s for a reply
+LABELS = {"dqn": "DQN", "buy_and_hold": "Buy and hold", "kdj": "KDJ crossover", "random": "Random"}
 
+# ---- Candles: from a file, from Binance, or made up ----
 
-# ---- Candles from a file -------------------------------------------------------------------------
-
-# Each column, in Binance's order, and the letters of the headings that mean it, best first.
-ALIASES = {
-    "time": "opentime timeopen unix unixtimestamp unixtime datetime date timestamp time ts t "
-    "日期 时间",
-    "open": "open o 开盘 开盘价",
-    "high": "high max h 最高 最高价",
-    "low": "low min l 最低 最低价",
-    "close": "close closeprice closingprice closelast last price c 收盘 收盘价",
-    "volume": "volume tickvol tickvolume vol basevolume volumefrom v 成交量",
+HEADINGS = {  # in Binance's order: patterns for the letters of each, best first
+    "time": "opentime|timeopen unix.*|date|(date)?time|timestamp|ts? .*(date|time(?!nt)).*",
+    "open": "open o|开盘价? .*open(?!int).*",
+    "high": "high max|h|最高价? .*high.*",
+    "low": "low min|l|最低价? .*low.*",
+    "close": "close clos(e|ing)price last price c|收盘价? (?!prev).*(clos|last).*",
+    "volume": "volume tickvol vol|v|成交量 .*(volume(?!usd|to)|qn?ty|quantity|sharest).*",
     "close_time": "closetime",
-    "quote_volume": "quotevolume quoteassetvolume volumeusdt volumeusd volumeeur volumeto turnover",
-    "count": "count trades tradecount numberoftrades numtrades",
-    "taker_buy_volume": "takerbuyvolume takerbuybasevolume takerbuybaseassetvolume",
-    "taker_buy_quote_volume": "takerbuyquotevolume takerbuyquoteassetvolume",
+    "quote_volume": "quote(asset)?volume volume(usdt?|eur|to) turnover",
+    "count": "count|tradecount|(num|numberof)?trades",
+    "taker_buy_volume": "takerbuy(base|baseasset)?volume",
+    "taker_buy_quote_volume": "takerbuyquote(asset)?volume",
 }
-COLUMNS = list(ALIASES)[1:]  # all but the time, which is the index
-# Failing those, a heading that holds one of these patterns, such as "Volume BTC" or "trade_date".
-LOOSE_ALIASES = {"time": "date|time(?!nt)|start|snapped", "volume": "volume", "open": "open"}
-LOOSE_ALIASES |= {"high": "high", "low": "low", "close": "(?<!time)clos|last"}
-# Within a number: any dash is a minus, a suffix is a power of ten, and a flag is 1 or 0.
+COLUMNS = list(HEADINGS)[1:]
 SIGNS = {"[\u2010-\u2015\u2212]": "-", "K": "e3", "M": "e6", "B": "e9", "万": "e4", "亿": "e8"}
-SIGNS |= {"^true$": "1", "^false$": "0"}
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "gb18030", "cp1252", "latin_1"]
+SIGNS |= {"^true$": "1", "^false$": "0", r"[\s'$%]|[^\d -~]|USDT?|EUR": ""}
 
 
-def load_candles(path: str | Path | pd.DataFrame, features: Sequence[str] = ()) -> pd.DataFrame:
-    """Open, high, low, close, volume, other Binance columns and `features`, by UTC open time."""
-    name = "the DataFrame" if isinstance(path, pd.DataFrame) else path
+def load_candles(path: Any, features: Any = (), **choices: Any) -> DataFrame:
+    """From a file or a DataFrame: Binance's columns and `features`, by UTC time."""
     try:
-        data = path.to_csv().encode() if isinstance(path, pd.DataFrame) else read_bytes(Path(path))
-        cells, time_columns, named = read_cells(data, features)
-        candles = parse_numbers(cells).set_axis(choose_times(time_columns))
-        if not named:
-            check_order(candles.sort_index())
-        return repair(candles)
-    except (ValueError, csv.Error) as error:
-        raise UsageError(f"{name}: {error}") from error
+        return repair(pick_columns(*read_cells(read_text(path)), features), **choices)
+    except Exception as error:  # each library has its own
+        raise UsageError(f"{'frame' if isinstance(path, DataFrame) else path}: {error}") from error
 
 
-def read_bytes(path: Path) -> bytes:
-    """The text of a plain, gzipped or zipped file, as UTF-8 with plain line ends."""
-    try:
-        with path.open("rb") as file:
-            magic = file.peek(4)[:4]
-            stream: Any = gzip.open(file) if magic[:2] == b"\x1f\x8b" else file  # noqa: SIM115
-            if magic == b"PK\x03\x04":
-                archive = zipfile.ZipFile(file)
-                names = [n for n in archive.namelist() if re.search(r"(?i)\.(csv|tsv|txt)$", n)]
-                names = [n for n in names if not re.search(r"(?i)__MACOSX|readme|licen[sc]e", n)]
-                if len(names) != 1:
-                    raise ValueError(f"holds {len(names)} CSV files: save or unpack it as one CSV")
-                stream = archive.open(names[0])
-            data = b"" if path.stat().st_size > MAX_BYTES else stream.read(MAX_BYTES + 1)
-    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from error
-    if max(len(data), path.stat().st_size) > MAX_BYTES or data.count(b"\n") > MAX_BARS + 10:
-        raise ValueError(f"is past the limit of {MAX_BARS:,} bars or 1 GiB: use longer bars")
-    # A table has too few words to tell a hundred encodings apart, and looks like noise in all.
-    text = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, threshold=1).best()
-    if text is None or b"\0" in text.output()[:1000]:
-        raise ValueError("is not text: save it as CSV")
-    if re.match(r"\s*\[\s*[\[{]", str(text)):  # JSON: a list of rows, or of records
-        return pd.DataFrame(json.loads(str(text))).to_csv(index=False).encode()
-    return text.output().replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+def within(limit: int, size: int, unit: str) -> None:
+    if size > limit:
+        raise UsageError(f"the candles are past the limit of {limit:,} {unit}")
+
+
+def read_text(source: Any) -> str:
+    """Any source as text, so that one reader serves all."""
+    if isinstance(source, DataFrame):
+        within(MAX_BARS, len(source), "bars")
+        return source.to_csv(index=not isinstance(source.index, pd.RangeIndex))
+    if (kind := Path(source).suffix.lower()[1:]).startswith("xls"):
+        return read_text(pd.read_excel(source, header=None))
+    if kind in ("parquet", "feather"):
+        return read_text(getattr(pd, f"read_{kind}")(source))
+    with get_handle(Path(source), "rb", compression="infer", is_text=False) as file:
+        within(MAX_BYTES, len(data := file.handle.read(MAX_BYTES + 1)), "bytes")
+    encodings = ["utf_8", "utf_16", "utf_16_le", "gb18030", "cp1252", "latin_1"]
+    text = str(charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=1).best())
+    return read_text(DataFrame(json.loads(text))) if re.match(r"\s*\[\s*[\[{]", text) else text
 
 
 def match_headings(row: list[str]) -> dict[str, list[int]]:
-    """The columns that each name may mean, best first. Case, units and digits are ignored."""
+    """The columns that each name may mean: "Close" before "close_1"."""
     words = [re.sub(r"\(.*?\)|\[.*?\]|\b\d\w*|[\W\d_]", "", cell.lower()) for cell in row]
-    # "Close" goes before "close_1", "Close (ETH)" and "Adj Close", wherever they stand.
     order = sorted(range(len(row)), key=lambda i: bool(re.search(r"(?i)[\d(\[]|adj", row[i])))
-    found = {
-        name: [i for alias in aliases.split() for i in order if words[i] == alias]
-        for name, aliases in ALIASES.items()
-    }
-    for name, pattern in LOOSE_ALIASES.items():
-        taken = {columns[0] for columns in found.values() if columns}
-        loose = [i for i in order if re.search(pattern, words[i]) and i not in taken]
-        found[name] = found[name] or loose
-    for close in found["close"][:1]:  # "X.Adjusted" adjusts "X.Close", and not plain "Close"
-        before, _, after = words[close].partition("close")
-        pattern = f"({before})?(adj(usted)?close|closeadj(usted)?|adjusted)({after})?"
-        found["adjusted"] = [i for i in order if re.fullmatch(pattern, words[i])]
-    return {name: columns for name, columns in found.items() if columns}
+    found = {}
+    for name, patterns in HEADINGS.items():
+        free = [i for i in order if "time" in name or "time" not in words[i]]
+        for pattern in reversed(patterns.split()):
+            if columns := [i for i in free if re.fullmatch(pattern, words[i])]:
+                found[name] = columns
+    stem = words[found["close"][0]].replace("close", "") if "close" in found else ""
+    rest = {i: re.sub("adj(usted)?|close", "", words[i]) for i in order if "adj" in words[i]}
+    adjusted = [i for i in rest if rest[i] in ("", stem)]  # "X.Adjusted" adjusts "X.Close"
+    return found | {"adjusted": adjusted} if adjusted else found
 
 
-def find_table(data: bytes) -> tuple[int, str, list[str], bool]:
-    """Skip any title lines: where the rows start, their separator, headings, and if it has any."""
-    offset, unknown = 0, ""
-    for line in data[:100_000].split(b"\n")[:100]:
-        text = line.decode(errors="replace")
-        for separator in "\t;|,":
-            row = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
-            found = match_headings(row)
-            if "close" in found and len(found) > 1:
-                return offset + len(line) + 1, separator, row, True
-            numeric = [re.fullmatch(r"\s*\d[\d\s.,:/+TZeE-]*", cell) is not None for cell in row]
-            numbering = "0,1,2,3,4" in ",".join(row)  # pandas heads unnamed columns so
-            if len(row) >= 5 and sum(numeric[:5]) >= 4 and not numbering:
-                if unknown:  # to guess the order could take tomorrow's move for today's volume
-                    raise ValueError(f"rename its headings to time, open, high... ({unknown:.80})")
-                return offset, separator, assumed_headings(row), False
-            if sum(map(bool, row)) >= 5 and not any(numeric):
-                unknown = text
-        offset += len(line) + 1
-    raise ValueError("no candles found: it needs columns for time, open, high, low and close")
-
-
-def assumed_headings(row: list[str]) -> list[str]:
-    """For a file with none. Past the prices, only the layouts that are known by their width."""
-    when = ["date", "time"] if ":" in row[1] else ["date"]
-    if re.match(r"\d{1,7},(\d{10}|\d{4}-)", ",".join(row)):
-        when = ["row", "date"]
-    layouts = {5: [*PRICES, "volume"], 6: [*PRICES, "volume", "count"], 10: COLUMNS, 11: COLUMNS}
-    return when + layouts.get(sum(map(bool, row)) - len(when), PRICES)
-
-
-def read_cells(
-    data: bytes, features: Sequence[str] = ()
-) -> tuple[pd.DataFrame, list[pd.Series], bool]:
-    """As text: the wanted columns, and those that may hold the time. Last, if it has headings."""
-    offset, separator, headings, named = find_table(data)
-    names = [cell.strip().removeprefix(EXTRA) for cell in headings]
-    others = ["" if name in features else name for name in names]
-    found = match_headings(headings) | match_headings(others)  # a feature is a price only at need
-    if missing := [name for name in PRICES if name not in found]:
-        raise ValueError(f"no {missing[0]} prices, so no honest fill: export whole OHLC candles")
-    if headings.count(headings[found["open"][0]]) > 1:
-        raise ValueError("has several columns of open prices: export one symbol")
-    for name in features:
-        found[EXTRA + name] = [i for i, heading in enumerate(names) if heading == name.strip()]
-        if len(found[EXTRA + name]) != 1:
-            raise ValueError(f"--features needs one column headed {name!r}, among {headings}")
-    table = pd.read_csv(
-        io.BytesIO(separator.join("x" * len(headings)).encode() + b"\n" + data[offset:]),
-        sep=separator,
-        usecols=range(len(headings)),
-        index_col=False,
-        dtype=object,
-        na_filter=False,
-        skipinitialspace=True,
-    )
-    # With no heading for the time, try the first columns that are nothing else.
-    spare = set(range(len(headings))) - {columns[0] for columns in found.values()}
-    time_columns = found.pop("time", sorted(spare)[:2] or [0])
-    # Lines with no time and no price are further headings, notes or padding, and not bad bars.
-    time_and_price = table.iloc[:, time_columns[0]] + table.iloc[:, found["close"][0]]
-    table = table[time_and_price.str.contains(r"\d")]
-    if table.empty:
-        raise ValueError("has headings but no bars")
-    times = [table.iloc[:, column].astype(str).str.strip() for column in time_columns]
-    if len(times) > 1 and re.match(r"\d\d?:\d\d|\d{6}$", times[-1].iloc[len(table) // 2]):
-        *times, date, clock = times  # the time of day has a column of its own
-        times.append(date + " " + clock)
-    return pd.DataFrame({name: table.iloc[:, found[name][0]] for name in found}), times, named
-
-
-def parse_numbers(cells: pd.DataFrame) -> pd.DataFrame:
-    """Numbers such as 67211.9, "$67,211.90", "67.211,9" and 65.59K; NaN where there is none."""
-    sample = re.sub(r"[^\d.,;]", "", ";".join(cells[PRICES][:: len(cells) // 999 + 1].stack()))
-    votes = {}
-    for point, group in [(".", ","), (",", ".")]:
-        well_formed = re.compile(rf"(\d+|[1-9]\d?\d?([{group}]\d\d\d)+)([{point}]\d+)?")
-        votes[point] = sum(bool(well_formed.fullmatch(cell)) for cell in sample.split(";"))
-    if votes["."] == votes[","] and (unclear := re.search(r"\d+,\d+", sample)):
-        raise ValueError(f"is the comma in {unclear[0]} a decimal mark? Save it with points")
-    point, group = (",", ".") if votes[","] > votes["."] else (".", ",")
-
-    def parse(column: pd.Series) -> pd.Series:
-        if point == ".":
-            try:
-                return column.astype(float)
-            except ValueError:
-                pass  # not all plain numbers, so take the slow way
-        text = column.str.normalize("NFKC")  # full-width digits
-        for sign, plain in SIGNS.items():
-            text = text.str.replace(sign, plain, case=False, regex=True)
-        text = text.str.replace(r"[\s'$%]|[^\d -~]|USDT?|EUR", "", regex=True)
-        text = text.str.replace(rf"\{group}(?=\d{{3}}(\D|$))", "", regex=True)
-        text = text.mask(text.str.contains(group, regex=False), "").str.replace(point, ".")
-        return pd.to_numeric(text, errors="coerce").astype(float)
-
-    numbers = cells.apply(parse).replace([np.inf, -np.inf], np.nan)
-    for name in ["close", *numbers.filter(like=EXTRA)]:
-        unread, read = cells[name][numbers[name].isna()], numbers[name].count()
-        words = unread[~unread.str.fullmatch(r"(?i)\W*(n/?a|nan|null|none|inf)?\W*")]
-        if not read or len(words) > (read if name == "close" else 0):
-            example = [*words[:1], ""][0]
-            raise ValueError(f"{name.removeprefix(EXTRA)!r} must hold numbers, not {example!r}")
-    if "count" in numbers and (numbers["count"] % 1 > 0).any():
-        del numbers["count"]  # whatever this column is, it is no count of trades
-    return numbers
-
-
-def choose_times(columns: list[pd.Series]) -> pd.DatetimeIndex:
-    """The column that tells the most bars apart, since a spreadsheet may have ruined another."""
-    readable, problems = [], []
-    for column in columns:
-        try:
-            readable.append(pd.DatetimeIndex(parse_times(column), name="time").as_unit("us"))
-        except ValueError as problem:
-            problems.append(problem)
-    if not readable:
-        raise problems[0]
-    return max(readable, key=lambda times: times.nunique())
-
-
-def parse_times(text: pd.Series) -> pd.Series:
-    if re.fullmatch(r"\d{1,3}([\s.,']\d{3}){3,}", text.iloc[len(text) // 2]):
-        text = text.str.replace(r"\D", "", regex=True)  # a spreadsheet grouped the thousands
-    compact = r"^(20\d\d[01]\d[0-3]\d)([0-2]\d(?:[0-5]\d){0,2})$"
-    if re.match(compact, text.iloc[len(text) // 2]):  # 202403170800 is a date, not an epoch
-        text = text.str.replace(compact, r"\1 \2", regex=True)
-    numbers = pd.to_numeric(text.str.replace(",", "."), errors="coerce")
-    if numbers.median() > 1e8:  # since 1970, in s, ms, us or ns, even mixed
-        seconds = numbers / 1000.0 ** np.digitize(numbers, [1e11, 1e14, 1e17])
-        rounded = (seconds % 1000 == 0) & (seconds % 60 != 0)
-        if rounded.mean() > 0.05:
-            example = text[rounded].iloc[0]
-            raise ValueError(f"a spreadsheet rounded the times ({example}): use the original file")
-        times = pd.to_datetime((seconds * 1000).round(), unit="ms", utc=True, errors="coerce")
-    elif 20_000 < numbers.median() < 80_000 and numbers.min() > 1:  # a spreadsheet's days
-        times = pd.to_datetime(((numbers - 25_569) * 86_400).round(), unit="s", utc=True)
+def read_cells(text: str) -> tuple[DataFrame, list[str]]:
+    """The rows below any title, as text, and their headings if any."""
+    within(MAX_BARS, text.count("\n") - 1, "bars")
+    lines = text[:100_000].splitlines(keepends=True)[:100]
+    headings: list[str] = []
+    for start, mark in itertools.product(range(len(lines) - 1), "\t;|,"):
+        row = next(csv.reader([lines[start]], delimiter=mark, skipinitialspace=True))
+        numbers = [x for x in row if re.fullmatch(r"\W*\d[\d\s.,:/+TZeE-]*", x)]
+        is_full = sum(map(bool, row)) > 3
+        is_known = is_full and "close" in match_headings(row)
+        headings = row if is_known or (is_full and not numbers) else headings
+        if is_known or (len(numbers) > 3 and "0,1,2,3,4" not in ",".join(row)):  # pandas' own
+            break
     else:
-        # Left in, the GMT of GMT+0200 would flip the sign. The 07-PM is CryptoDataDownload's.
-        text = year_first(text).str.replace(r"(GMT|UTC)(?=[+-])|\(.*\)", "", regex=True)
-        text = text.str.replace(r"-(?=[AP]M)", ":00 ", regex=True)
-        times = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
-        rest = text[times.isna() & text.str.contains(r"\d{4}|\d\W+[A-Za-z]{3,}\W+\d")]
-        times = times.fillna(pd.to_datetime(rest, format="mixed", utc=True, errors="coerce"))
-    times = times.where(times.dt.year.between(1900, 2200))
-    if times.isna().mean() > 0.1:
-        example = text[times.isna()].iloc[0]
-        raise ValueError(f"cannot read times such as {example!r}: write them as 2024-03-17 08:00")
-    return times
+        raise UsageError("no candles found: it needs a time, open, high, low and close")
+    body = io.StringIO(text[sum(map(len, lines[: start + is_known])) :], None)
+    as_text = {"dtype": object, "na_filter": False, "skipinitialspace": True}
+    columns = range(len(headings or row))
+    cells = pd.read_csv(body, sep=mark, names=columns, usecols=columns, **as_text)
+    cells = cells[(cells[0] + cells[len(columns) // 2]).str.contains(r"\d")]  # no notes
+    return cells, [heading.strip().removeprefix(EXTRA) for heading in headings]
 
 
-def year_first(text: pd.Series) -> pd.Series:
-    """Rewrite 17/03/2024 or 3/17/24 as 2024-03-17. Some date must show which part is the day."""
+def pick_columns(cells: DataFrame, headings: list[str], features: Any) -> DataFrame:
+    """Only these: another column may hold tomorrow's move."""
+    found = match_headings(headings)
+    cells = cells.set_axis(choose_times(cells[found.pop("time", [0, 1, 2])]))
+    cells, named = cells.sort_index(kind="stable"), {x: found[x][0] for x in found}
+    if "close" not in named:
+        named = name_by_behaviour(parse_numbers(cells[-5000:])) | named
+    elif missing := [name for name in PRICES if name not in named]:
+        raise UsageError(f"no {missing[0]} prices, so no honest fill")
+    elif headings.count(headings[named["open"]]) > 1:
+        raise UsageError("has several columns of open prices: export one symbol")
+    if any(headings.count(name) != 1 for name in features):
+        raise UsageError(f"--features {features} must each head one of {headings}")
+    named |= {EXTRA + name: headings.index(name) for name in features}
+    return parse_numbers(DataFrame({name: cells[i] for name, i in named.items()}))
+
+
+def name_by_behaviour(table: DataFrame) -> dict[str, int]:
+    """The high is the greatest, the low the least, and the open nearer the last close."""
+    table, fits = table.loc[:, table.min() >= 0], []
+    layouts = {1: ["volume"], 2: ["volume", "count"], 6: COLUMNS[4:], 7: COLUMNS[4:]}
+    for end in range(4, table.shape[1] + 1):
+        four, rest = table.iloc[:, end - 4 : end].dropna(), table.iloc[:, end:]
+        low, *body, high = four.sum().sort_values().index
+        ordered = four.max(axis=1).eq(four[high]) & four.min(axis=1).eq(four[low])
+        ordered &= four[high] < 2 * four[low]
+        gaps = {(a, b): abs(four[a] - four[b].shift()).sum() for a, b in (body, body[::-1])}
+        (first, last), swapped = sorted(gaps, key=gaps.__getitem__)
+        if ordered.mean() > 0.8 and gaps[first, last] < 0.8 * gaps[swapped]:
+            names = PRICES + layouts.get(rest.shape[1], [])
+            fits.append(dict(zip(names, [first, high, low, last, *rest], strict=False)))
+    rises = np.sign(table.diff())  # what follows the close may adjust it
+    if len(fits) != 1 or sum(rises.eq(rises[fits[0]["close"]], axis=0).mean() > 0.95) > 1:
+        raise UsageError("it is unclear which price is which: head them open, high, low, close")
+    return fits[0]
+
+
+def parse_numbers(cells: DataFrame) -> DataFrame:
+    """Such as 67211.9, "$67,211.90", "67.211,9" and 65.59K; NaN where there is none."""
+    sample = [re.sub(r"[^\d.,]", "", x) for x in cells[:: len(cells) // 999 + 1].stack()]
+    marks = [(".", ","), (",", ".")]
+    forms = (rf"(\d+|[1-9]\d?\d?(,\d\d)*([{b}]\d\d\d)+)([{a}]\d+)?" for a, b in marks)
+    points, commas = (sum(bool(re.fullmatch(form, x)) for x in sample) for form in forms)
+    if points == commas and (unclear := re.search(r"\d+,\d+", " ".join(sample))):
+        raise UsageError(f"is the comma in {unclear[0]} a decimal mark? Save it with points")
+    point, group = marks[commas > points]
+    thousands = rf"\{group}(?=(\d\d,)*\d{{3}}(\D|$))"
+    signs = SIGNS | {thousands: "", rf"\{group}": "?", rf"\{point}": "."}
+
+    def parse(text: Series) -> Series:
+        with suppress(ValueError):  # plain numbers need not take the slow way
+            if point == ".":
+                return text.astype(float)
+        words = text[~text.str.fullmatch(r"(?i)\W*(n/?a|nan|null|none)?\W*")]
+        for sign, plain in signs.items():
+            text = text.str.replace(sign, plain, case=False, regex=True)
+        numbers = pd.to_numeric(text, errors="coerce").astype(float)
+        if EXTRA in str(text.name) and not 0 < numbers.count() == len(words):
+            raise UsageError(f"{text.name} must hold numbers, and no words")
+        return numbers
+
+    return cells.apply(parse).replace([np.inf, -np.inf], np.nan)
+
+
+def choose_times(cells: DataFrame) -> pd.DatetimeIndex:
+    """The column that tells most bars apart: Excel may have ruined another."""
+    columns = [cells[i].astype(str).str.strip() for i in cells]
+    clocks = [x for x in columns if x[:99].str.match(r"\d\d?:\d\d|\d{6}$").mean() > 0.9]
+    columns = [day + " " + x for x in clocks[:1] for day in columns if day is not x] + columns
+    times = max(map(parse_times, columns), key=Series.nunique)
+    if times.count() <= 0.9 * len(times):
+        examples = columns[0][times.isna()][:1].tolist()
+        raise UsageError(f"cannot read times {examples}: write them as 2024-03-17 08:00")
+    # East of Greenwich, Monday's bar opens on Sunday in UTC. Give it its own date.
+    days, dates = times.dt.day_of_week[late := times.dt.hour > 10], times.dt.ceil("D")
+    if dates.nunique() > 0.9 * len(times) and 2 * sum(days == 6) > sum(days == 4):
+        times = times.mask(late, dates)
+    return pd.DatetimeIndex(times, name="time").as_unit("us")
+
+
+def parse_times(text: Series) -> Series:
+    numbers = pd.to_numeric(text.str.replace(",", "."), errors="coerce")
+    if numbers.median() > 1e8 and not text[:99].str.match(r"20\d\d[01]").all():
+        seconds = numbers / 1000.0 ** np.digitize(numbers, [1e11, 1e14, 1e17])  # s, ms, us, ns
+        rounded = ((seconds % 1000 == 0) & (seconds % 60 != 0)).mean() > 0.05  # 1.78019E+12
+        seconds = seconds.where(seconds.between(1e8, 7e9) & ~rounded)
+        return pd.to_datetime((1000 * seconds).round(), unit="ms", utc=True)
     pattern = r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)\b,?"
-    parts = text.str.extract(pattern).dropna().astype(int)
-    if parts.empty:
-        return text
-    day_first, month_first = (parts[0] > 12).any(), (parts[1] > 12).any()
-    changes = (parts.diff() != 0).sum()  # in 24/03/17 the last part may be the day, too
-    if day_first == month_first or changes[2] > changes[0]:
-        example = text[parts.index[0]]
-        raise ValueError(f"is the day or the month first in {example}? Write dates as 2024-03-17")
-    text = text.str.replace(pattern, r"\3-\2-\1" if day_first else r"\3-\1-\2", regex=True)
-    text = text.str.replace(r"^(?=(69|[7-9]\d)-\d)", "19", regex=True)
-    return text.str.replace(r"^(?=\d\d-\d)", "20", regex=True)
+    if len(parts := text.str.extract(pattern).dropna().astype(int)):
+        day_first, changes = parts[0].max() > 12, (parts.diff() != 0).sum()
+        if day_first == (parts[1].max() > 12) or changes[2] > changes[0]:  # or the year is
+            raise UsageError(f"is the day first in {text.iloc[0]}? Write dates as 2024-03-17")
+        text = text.str.replace(pattern, r"\3-\2-\1" if day_first else r"\3-\1-\2", regex=True)
+        text = text.replace([r"^(?=[6-9]\d-)", r"^(?=[0-5]\d-)"], ["19", "20"], regex=True)
+    text = text.str.replace(r"(GMT|UTC)(?=[+-])|\(.*\)", "", regex=True)  # GMT flips a sign
+    text = text.where(text.str.contains(r"\b(?:19|20)\d\d|\d\W?[A-Za-z]{3}\W?\d"))
+    times = pd.to_datetime(text, format="mixed", utc=True, errors="coerce")
+    return times.where(times.dt.year.between(1900, 2200))
 
 
-def check_order(candles: pd.DataFrame) -> None:
-    """Refuse unnamed prices that do not behave as open, high, low, close. Sites differ on that."""
-    top, bottom = candles[PRICES].max(axis=1), candles[PRICES].min(axis=1)
-    disordered = ((top > candles.high) | (bottom < candles.low)).sum() > 0.2 * (top > bottom).sum()
-    # A bar opens near the last close. With the two swapped, it closes near the last open.
-    gap, swapped = candles.open - candles.close.shift(), candles.close - candles.open.shift()
-    if disordered or gap.abs().median() > 1.5 * swapped.abs().median():
-        raise ValueError("its prices are not in the order open, high, low, close: add headings")
-
-
-def repair(candles: pd.DataFrame) -> pd.DataFrame:
-    """Drop bad rows and repeats, sort, and say so in one line. Refuse what is past repair."""
-    body = candles[["open", "close"]]
-    top, bottom = body.max(axis=1), body.min(axis=1)
-    outside = (top > candles.high) | (bottom < candles.low)
-    if (top > 1.001 * candles.high).mean() + (bottom < 0.999 * candles.low).mean() > 0.2:
-        raise ValueError("open and close often lie outside low and high: check the headings")
-    factor = candles.get("adjusted", candles.close) / candles.close  # for splits and dividends
+def repair(rows: DataFrame, splits: Any = (), dates: slice = slice(None)) -> DataFrame:
+    rows = rows[[x for x in rows if x in PRICES or rows[x].count()]].copy()
+    factor = rows.get("adjusted", rows.close) / rows.close  # for splits and dividends
     factor = factor.where(factor.between(0, np.inf, "neither")).ffill().bfill().fillna(1)
-    if (factor.pct_change().abs() > 1e-6 + candles.close.pct_change().abs() / 2).mean() > 0.5:
-        raise ValueError("its adjusted close does not move with its close: rename that column")
-    good = candles.index.notna() & (candles[PRICES] > 0).all(axis=1)
-    good &= (top < 1.1 * candles.high) & (bottom > 0.9 * candles.low)  # further is no rounding
-    if good.sum() <= 0.5 * (candles[PRICES] > 0).any(axis=1).sum():  # of bars that had any trade
-        raise ValueError("most rows have no usable prices: check the headings and separators")
-    kept = candles.assign(high=np.fmax(candles.high, top), low=np.fmin(candles.low, bottom))[good]
-    money = [name for name in COLUMNS if name in kept and (name in PRICES or "quote" in name)]
-    kept[money] = kept[money].to_numpy() * factor[good].to_numpy()[:, None]
-    repeat = kept.index.duplicated(keep="last")
-    exact_copies = kept[PRICES].reset_index().duplicated().sum()
-    if repeat.sum() - exact_copies > 2 + 0.1 * len(kept):
-        raise ValueError("different bars share a time: times were rounded, or symbols are mixed")
+    if (abs(factor.pct_change()) > 1e-6 + abs(rows.close.pct_change()) / 2).mean() > 0.5:
+        raise UsageError("its adjusted close does not move with its close: rename it")
+    for day, shares in (split.split("=") for split in splits):
+        factor[rows.index < day] /= float(shares)
+    for name in rows.filter(regex="^(open|high|low|close|[a-z_]*quote_volume)$"):
+        rows[name] *= factor.to_numpy()
+    rows["above"] = rows.close.where(rows.close > 0).shift()  # it may explain a jump
+
+    top, bottom = np.maximum(rows.open, rows.close), np.minimum(rows.open, rows.close)
+    outside = np.maximum(top / rows.high, rows.low / bottom) - 1  # a little may be rounding
+    good = rows.index.notna() & (rows[PRICES] > 0).all(axis=1) & (outside < 0.1)
+    if (outside > 0.001).mean() > 0.2 or 2 * good.sum() <= (rows[PRICES] > 0).any(axis=1).sum():
+        raise UsageError("its prices are often no numbers, or lie outside low and high")
+    bars = rows.assign(high=np.fmax(rows.high, top), low=np.fmin(rows.low, bottom))[good]
+    repeat = bars.index.duplicated(keep="last")
+    if repeat.sum() - bars[PRICES].reset_index().duplicated().sum() > 2 + 0.1 * len(bars):
+        raise UsageError("different bars share a time: are symbols mixed, or times rounded?")
+    bars, ticks = tradable(bars[~repeat].loc[dates], splits)
     repairs = {
-        "bars scaled to their adjusted close": (factor[good] != 1).sum(),
-        "bad rows dropped": (~good).sum(),
+        "bars adjusted": (factor[good] != 1).sum(),
+        "bad rows dropped": (~good).sum() + ticks,
         "repeated times dropped": repeat.sum(),
-        "highs or lows widened": (outside & good).sum(),
-        "rows sorted": (kept.index[1:] < kept.index[:-1]).sum(),
+        "highs or lows widened": (outside[good] > 0).sum(),
     }
-    if any(repairs.values()):
-        warn("Repairs: " + ", ".join(f"{n:,} {what}" for what, n in repairs.items() if n))
-    kept = kept[~repeat].sort_index()
-    present = [name for name in kept if kept[name].notna().any() and name != "adjusted"]
-    return kept.reindex(columns=list(dict.fromkeys([*PRICES, "volume", *present])))
+    if said := ", ".join(f"{n:,} {what}" for what, n in repairs.items() if n):
+        print("Repairs:", said, file=sys.stderr)
+    more = [name for name in bars if name in COLUMNS[5:] or EXTRA in name]
+    return bars.reindex(columns=COLUMNS[:5] + more)
 
 
-def warn(message: str) -> None:
-    print(message, file=sys.stderr)
+def tradable(bars: DataFrame, splits: Any) -> tuple[DataFrame, int]:
+    """Drop bad ticks. Refuse averaged prices and unexplained jumps."""
+    last, log = bars.shift(), np.log(bars[PRICES])
+    averaged = abs(bars.open - (last.open + last.close) / 2) < abs(bars.open - last.close) / 4
+    if averaged.sum() > 5 + (last.open != last.close).sum() / 2:
+        raise UsageError("Heikin-Ashi prices cannot be traded: export plain candles")
+    usual = (log.high - log.low).rolling(41, center=True, min_periods=1).mean()
+    before, after = log.close.shift(), log.open.shift(-1)
+    away = np.fmax(*(abs(x - (before + after) / 2) for x in (log.open, log.close)))
+    tick = (away > 0.15) & (away > 6 * usual) & (away > 4 * abs(after - before))
+    bars, steps = bars[~tick], bars.index[~tick].to_series().diff()
+    missing = abs(steps / steps.median() - 1).where(steps.dt.days > 5, 0)
+    jump, raw = (abs(np.log(x / bars.open)) for x in (bars.close.shift(), bars.above))
+    limit = math.log(1.4) + 2 * usual[~tick] * missing**0.5
+    days = bars.index[jump.clip(upper=raw) > limit].strftime("%F")
+    if "adjusted" not in bars and (asks := [f"{x}=N" for x in days if f"{x}=1" not in splits]):
+        flag = " ".join(["--split", *splits, *asks])
+        raise UsageError(f"the price jumps: use {flag} if a share became N, or 1 for a true move")
+    return bars, tick.sum()
 
 
-# ---- Candles from Binance, or made up ------------------------------------------------------------
+def resample(candles: DataFrame, length: pd.Timedelta) -> DataFrame:
+    if length % (given := candles.index.diff().median()):
+        raise UsageError(f"--interval must be a multiple of the file's bars, of {given}")
+    monday = pd.Timestamp("1970-01-05", tz="UTC")
+    groups = candles.groupby(candles.index - (candles.index - monday) % length)
+    sums = groups[candles.filter(regex="^[a-z_]*(volume|count)$").columns].sum(min_count=1)
+    ends = {"open": groups.open.first(), "high": groups.high.max(), "low": groups.low.min()}
+    unfinished = groups.size().iloc[-1] < groups.size().median()
+    return groups.last().assign(**ends, **sums)[: -1 if unfinished else None]
 
 
-def fetch_page(symbol: str, interval: str, end: pd.Timestamp) -> pd.DataFrame:
-    """The last 1,000 finished candles up to `end`. Raises ConnectionError with the reason."""
+def fetch_page(query: str) -> DataFrame:
     host = os.environ.get("BINANCE_API_URL") or "https://data-api.binance.vision"
-    end_ms = round(end.timestamp() * 1000)
-    query = f"symbol={symbol}&interval={interval}&endTime={end_ms}&limit=1000"
-    url = f"{host.rstrip('/')}/api/v3/klines?{query}"
     for _ in range(3):
         try:
-            with urllib.request.urlopen(url, timeout=TIMEOUT) as reply:
-                rows = json.load(reply)
-            page = np.array([row[:11] for row in rows], float).reshape(len(rows), 11)
-            if isinstance(rows, list) and (page[:, 0] <= end_ms).all():
-                page = page[page[:, 6] < time.time() * 1000]  # the last candle is still forming
-                times = pd.to_datetime(page[:, 0].astype(np.int64), unit="ms", utc=True)
-                return pd.DataFrame(page[:, 1:], times.rename("time").as_unit("us"), COLUMNS)
-            reason = "the reply is not the page that was asked for"
-        except urllib.error.HTTPError as error:
-            known = {400: f"does it list {symbol}?", 418: "this address is banned for now"}
-            reason = f"HTTP {error.code}, {known.get(error.code, error.reason)}"
-            wait = error.headers.get("Retry-After", "1")
-            if (error.code != 429 and error.code < 500) or not wait.isdigit() or int(wait) > 60:
+            with urlopen(f"{host}/api/v3/klines?{query}&limit=1000", timeout=TIMEOUT) as reply:
+                page = np.array([row[:11] for row in json.load(reply)], float).reshape(-1, 11)
+            page = page[page[:, 6] < time.time() * 1000]  # the last is still forming
+            times = pd.to_datetime(page[:, 0].astype(np.int64), unit="ms", utc=True)
+            return DataFrame(page[:, 1:], times.rename("time"), COLUMNS)
+        except Exception as error:  # refused, slow, cut short, or not candles
+            cause, code = error, getattr(error, "code", 500)
+            wait = getattr(error, "headers", {}).get("Retry-After", "0")
+            if (code != 429 and code < 500) or not re.fullmatch(r"[0-6]?\d", wait):
                 break
-            warn(f"Binance is busy ({reason}): waiting {wait} s")
             time.sleep(int(wait))
-        except (http.client.HTTPException, ConnectionResetError, ValueError, TypeError, KeyError):
-            reason = "the reply was cut short or was not candles"
-        except OSError as error:  # offline, or timed out: another try would only add to the wait
-            reason = str(getattr(error, "reason", error))
-            break
-    raise ConnectionError(reason)
+    raise ConnectionError(cause)
 
 
-def download_candles(
-    symbol: str, interval: str, start: str | None = None, end: str | None = None
-) -> pd.DataFrame:
-    """Page backwards from `end`, so that a stop loses old bars. What is cached is not fetched."""
+def download(symbol: str, interval: str, dates: slice) -> DataFrame:
+    """The pages that are not cached, newest first."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "onefile-rl")
+    paths = home.glob(f"{symbol}-{interval}.*csv")
+    pages = [pick_columns(*read_cells(read_text(path)), features=[]) for path in paths]
+    known = np.unique([ms for page in pages for ms in page.index.as_unit("ms").asi8])
+    first = pd.Period(dates.start or "1970").start_time.value // 10**6
+    last = min(pd.Period(dates.stop or "2200").end_time.value, time.time_ns()) // 10**6
+    ends = range(last, first - 1, -(step := bar_length(interval).value // 1000))
+    within(MAX_BARS, 1000 * len(ends) if dates.start else 0, "bars")
     try:
-        stored = {path: load_candles(path) for path in home.glob(f"{symbol}-{interval}.*csv")}
-    except UsageError as error:
-        raise UsageError(f"the cache is damaged, so delete it: {error}") from error
-    first = pd.Period(start or "1970").start_time.tz_localize("UTC")
-    last = pd.Period(end or "2200").end_time.floor("ms").tz_localize("UTC")
-    cursor = last = min(last, pd.Timestamp.now("UTC").floor("ms"))
-    length = pd.Timedelta(interval.replace("d", "D").replace("w", "W"))
-    if start and (last - first) / length > MAX_BARS:
-        raise UsageError(f"--start {start} is past the limit of {MAX_BARS:,} bars: start later")
-
-    pages, count, problem = [], 0, ""
-    try:
-        with tqdm(desc=f"Downloading {symbol}", unit=" bars", delay=2, leave=False) as bar:
-            while cursor >= first:
-                if count >= MAX_BARS:
-                    raise ConnectionError(f"the limit is {MAX_BARS:,} bars")
-                known = [x for x in stored.values() if x.index[0] <= cursor < x.index[-1] + length]
-                page = known[0][:cursor] if known else fetch_page(symbol, interval, cursor)
-                if page.empty:
+        for end in tqdm(ends[: MAX_BARS // 1000], symbol, delay=2, leave=False):
+            if np.diff(known.searchsorted([end - step, end], "right")) < 1000:
+                pages.append(fetch_page(f"symbol={symbol}&interval={interval}&endTime={end}"))
+                if pages[-1].empty:
                     break
-                pages.append(page)
-                cursor, count = page.index[0] - pd.Timedelta("1ms"), count + len(page)
-                bar.update(len(page))
     except ConnectionError as error:
-        problem = str(error)
+        print(f"Cannot download {symbol}: {error}. Trying the cache.", file=sys.stderr)
     finally:
-        if pages:
-            met = {path: old for path, old in stored.items() if len(old[cursor:last])}
-            stored = extend_cache(home / f"{symbol}-{interval}.csv", met, pages)
-
-    spans = [span.loc[start:end][-MAX_BARS:] for span in stored.values()]
-    if not any(map(len, spans)):
-        raise ConnectionError(problem or "it has no candles for these dates")
-    candles = max(filter(len, spans), key=lambda span: span.index[-1])
-    if problem:
-        span = "ends {:%Y-%m-%d %H:%M} and starts {:%Y-%m-%d %H:%M}".format(*candles.index[[-1, 0]])
-        warn(f"The download stopped ({problem}): using the cache, which {span}")
-    return repair(candles)
+        whole = pd.concat(pages or [simulate_candles(0)]).groupby(level=0).last()
+        if len(whole) > len(known):
+            home.mkdir(parents=True, exist_ok=True)
+            whole.to_csv(draft := home / f"{os.getpid()}.partial")
+            draft.replace(home / f"{symbol}-{interval}.csv")
+    return whole.loc[dates][-MAX_BARS:]
 
 
-def extend_cache(path: Path, met: dict[Path, pd.DataFrame], pages: list[pd.DataFrame]) -> dict:
-    """Join new pages to the files that they overlap. No file ever has a hole."""
-    whole = pd.concat([*met.values(), *pages]).groupby(level=0).last()
-    if path.exists() and path not in met:  # they wait beside it, until later pages close the gap
-        path = path.with_suffix(f".{whole.index[0]:%Y%m%d-%H%M%S}.csv")
-    if len(whole) > len(met.get(path, [])):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        own = path.with_suffix(f".{os.getpid()}")  # another run may be topping up too
-        with atomic(own) as file:
-            whole[-MAX_BARS:].to_csv(file)
-        own.replace(path)
-    for other in met.keys() - {path}:
-        other.unlink(missing_ok=True)
-    return {path: whole}
+def bar_length(interval: str) -> pd.Timedelta:
+    return pd.Timedelta(interval.replace("d", "D").replace("w", "W"))
 
 
-def simulate_candles(bars: int) -> pd.DataFrame:
-    """A daily random walk, always the same one. There is no edge in it to find."""
-    move, above, below, activity = np.random.default_rng(0).normal(size=(bars, 4)).T
+def simulate_candles(bars: int) -> DataFrame:
+    move, above, below, busy = np.random.default_rng(0).normal(size=(bars, 4)).T
     price = 1000 * np.exp(np.cumsum(np.append(0, 0.001 + 0.03 * move)))
-    columns = {
-        "open": price[:-1],
-        "high": np.maximum(price[:-1], price[1:]) * np.exp(0.01 * abs(above)),
-        "low": np.minimum(price[:-1], price[1:]) * np.exp(-0.01 * abs(below)),
-        "close": price[1:],
-        "volume": 1000 * np.exp(0.3 * activity),
-    }
-    return pd.DataFrame(columns, pd.date_range("2010-01-01", periods=bars, tz="UTC", name="time"))
+    high = np.maximum(price[:-1], price[1:]) * np.exp(0.01 * abs(above))
+    low = np.minimum(price[:-1], price[1:]) * np.exp(-0.01 * abs(below))
+    rows = np.c_[price[:-1], high, low, price[1:], 1000 * np.exp(0.3 * busy)]
+    times = pd.date_range("2010-01-01", periods=bars, tz="UTC", name="time")
+    return DataFrame(rows, times, COLUMNS[:5])
 
 
-def date(text: str) -> str:
-    """An argparse type. It stays text, since as an end "2020" means the last bar of that year."""
-    if not re.fullmatch(r"(19|2[01])\d\d(-\d\d(-\d\d([ T]\d\d(:\d\d){1,2})?)?)?", text):
-        raise argparse.ArgumentTypeError(f"write {text} as 2020, 2020-03 or 2020-03-17")
-    return str(pd.Period(text))
+# ---- Flags, saved models and reports ----
 
 
-def get_candles(args: Namespace, may_simulate: bool) -> tuple[pd.DataFrame, str]:
-    """The candles, and a few words on where they came from."""
+def spelt(pattern: str, parse: Callable = str) -> Callable:
+    def spelling(text: str) -> str:  # an argparse type
+        if re.fullmatch(pattern, text):
+            return str(parse(text))
+        raise argparse.ArgumentTypeError(f"write {text} as --help shows")
+
+    return spelling
+
+
+def read_flags(parser: Any, argv: list[str] | None) -> Namespace:
+    args = parse_run(parser, argv, lambda x: Path(x.data or x.symbol or "BTC").stem[:40])
+    typed = parser.parse_args(argv, Namespace(symbol=None, data=None, start=None, end=None))
+    args.predict = any(word.startswith("--predict") for word in argv or sys.argv)
+    args.device = "cpu" if args.device == "auto" or args.evaluate else args.device
+    args.data = None if typed.symbol else args.data
+    if args.evaluate:  # --start is the test's: inputs need earlier bars
+        args.since, args.start, args.end = typed.start, parser.get_default("start"), typed.end
+    if (typed.symbol and typed.data) or (args.features and not args.data):
+        parser.error("--features needs --data, and --data takes no --symbol")
+    if args.start_e < args.end_e or args.epochs < parser.get_default("epochs") * bool(args.resume):
+        parser.error("exploration can only fall, and the --epochs of a resume only rise")
+    return args
+
+
+def get_candles(args: Namespace) -> tuple[DataFrame, str]:
+    dates, interval = slice(args.start, args.end), args.interval or "1d"
     if args.data:
-        candles = load_candles(args.data, args.features)
-        return candles.loc[args.start : args.end], Path(args.data).name
-    symbol, may_simulate = args.symbol or "BTCUSDT", may_simulate and not args.symbol
-    if may_simulate and args.smoke:
-        return simulate_candles(600), SIMULATED
-    try:
-        candles = download_candles(symbol, args.interval, args.start, args.end)
-        return candles, f"{symbol} {args.interval}, from Binance"
-    except ConnectionError as error:
-        problem = f"cannot download {symbol} ({error}) and there is no cache of these bars"
-        if not may_simulate or args.start or args.end:
-            raise UsageError(f"{problem}: try later, or use --data FILE") from error
-        warn(f"Warning: {problem}. Running on a {SIMULATED}; --data FILE reads real candles.")
-        return simulate_candles(2400), SIMULATED
+        candles = load_candles(args.data, args.features, splits=args.split, dates=dates)
+        if args.interval and len(candles) > 1:
+            candles = resample(candles, bar_length(interval))
+        return candles, Path(args.data).name
+    symbol, named = args.symbol or "BTCUSDT", args.symbol or args.start or args.end or args.evaluate
+    if (named or not args.smoke) and len(candles := download(symbol, interval, dates)):
+        return repair(candles, args.split), f"{symbol} {interval}, from Binance"
+    if named:
+        raise UsageError(f"no such candles of {symbol}: try later, or use --data")
+    return simulate_candles(600 if args.smoke else 2400), SIMULATED
 
 
-def open_market(args: Namespace) -> tuple[Market, dict[str, Any]]:
-    """The market, and its candles for the checkpoint: a resumed run must see the same bars."""
-    if args.resume and (path := Path(args.resume, "checkpoint.pt")).exists():
-        checkpoint = load_file(path)
-        with restoring(path):
-            saved, epochs = checkpoint["state"]["candles"], checkpoint["settings"]["epochs"]
-        if args.epochs < epochs:
-            raise UsageError(f"this run has --epochs {epochs}, and a resume can only raise that")
+def make_market(args: Namespace, candles: DataFrame, source: str, needed: int) -> Market:
+    if len(times := candles.index) < needed:
+        raise UsageError(f"{source} is too short: it has {len(times):,} bars of {needed:,}")
+    market = Market(candles, source, args.fee, args.slippage, args.short, args.borrow_rate)
+    market.inputs = market.inputs.to(args.device)
+    span = f"{times[0]:%F} to {times[-1]:%F}, longest gap {times.diff().max() - market.bar}"
+    line = f"{source}: {len(times):,} bars of {market.bar}, {span}; inputs"
+    print(line.replace(" 00:00:00", ""), ", ".join(market.features))
+    return market
+
+
+def open_market(args: Namespace) -> tuple[Market, dict]:
+    """The market, and its candles as a part of the checkpoint."""
+    if args.resume:
+        saved = load_file(args.folder / "checkpoint.pt")["parts"]["candles"]
     else:
-        candles, source = get_candles(args, may_simulate=True)
-        columns = {name: torch.tensor(candles[name].to_numpy(copy=True)) for name in candles}
-        microseconds = torch.tensor(candles.index.as_unit("us").asi8.copy())
-        saved = {"source": source, "us": microseconds, "columns": columns}
-    times = pd.to_datetime(saved["us"].numpy(), unit="us", utc=True).rename("time")
-    candles = pd.DataFrame({name: x.numpy() for name, x in saved["columns"].items()}, times)
-    if len(candles) < (needed := max(MIN_BARS, 2 * MIN_TEST_BARS * args.folds)):
-        raise UsageError(
-            f"{saved['source']} is too short: it has {len(candles):,} bars, and --folds "
-            f"{args.folds} needs {needed:,}. Use more dates or shorter bars"
-        )
-    market = Market(candles, saved["source"], args.fee, args.slippage, args.short, args.borrow_rate)
-    for name, reason in find_leaks(market).items():
-        warn(f"Warning: {name} {reason}")
-    for name in args.features:
-        if candles[EXTRA + name][: int(0.8 * (len(candles) // 2))].nunique() < 2:
-            warn(f"Warning: the first agent ignores {name}: it is blank or constant in its bars")
-    return market, saved
+        candles, source = get_candles(args)
+        rows = torch.tensor(np.c_[candles.index.as_unit("us").asi8, candles])
+        saved = {"source": source, "names": ["time", *candles], "rows": rows}
+    candles = DataFrame(saved["rows"].numpy(), columns=saved["names"]).set_index("time")
+    candles.index = pd.to_datetime(candles.index.astype("int64"), unit="us", utc=True)
+    market = make_market(args, candles, saved["source"], max(MIN_BARS, 40 * args.folds))
+    return market, {"candles": Namespace(state_dict=saved.copy, load_state_dict=saved.update)}
 
 
-def find_leaks(market: Market) -> dict[str, str]:
-    """The inputs that seem to know the future, each with the reason."""
-    leaks, move = {}, market.candles.close.pct_change().shift(-1)
-    early = make_features(market.candles[: len(move) // 2][:5000])
-    for name in early:
-        if not np.allclose(early[name], market.features[name][: len(early)], equal_nan=True):
-            leaks[name] = "changes when later bars are added: see make_features"
-    for name, column in market.features.filter(like=EXTRA).items():
-        table = pd.DataFrame({"move": move, "value": column, "change": column.diff()})
-        fit = table.corr("spearman", min_periods=100).move[1:].abs().max()
-        if fit > 0.3:  # a future price shows by its changes
-            reason = f"predicts the next move too well to be true (rank correlation {fit:.2f})"
-            leaks[name.removeprefix(EXTRA)] = reason + ". Was it known at its bar's close?"
-    return leaks
-
-
-# ---- Evaluation and prediction, with the last model ----------------------------------------------
-
-
-def describe_policy(agent: Agent, market: Market) -> dict[str, Any] | None:
-    """What policy.pt holds, once there is anything to hold."""
-    if agent.epoch == 0:
-        return None
+def describe(market: Market) -> dict:
     return {
-        "shape": agent.shape,
-        "q": (agent.online if agent.best_score is None else agent.best).state_dict(),
         "features": list(market.features),
-        "trained_until": market.candles.index[-1].isoformat(),
-        "bar_seconds": market.bar_seconds,
+        "suspects": market.suspects,
+        "until": str(market.candles.index[-1]),
+        "bar": str(market.bar),
         "simulated": market.source == SIMULATED,
     }
 
 
-def load_network(run_dir: str | Path) -> tuple[QNetwork, dict[str, Any]]:
-    path = Path(run_dir, "policy.pt")
-    saved = load_file(path)
-    with restoring(path):
-        network = Standardised(*saved["shape"]).eval()
-        network.load_state_dict(saved["q"])
-    return network, saved
+def load_model(run_dir: str | Path) -> tuple[Model, dict]:
+    if "features" not in (saved := load_file(path := Path(run_dir, "policy.pt"))):
+        raise UsageError(f"{run_dir} has not finished training: --resume it")
+    model = Model(Namespace(**saved["settings"]), DataFrame(0, [0], saved["features"]))
+    return model, restore({"policy": model}, path)
 
 
-def load_policy(run_dir: str | Path) -> Callable[[np.ndarray], int]:
-    """From a row of `make_features`, with the position appended, to BUY, HOLD, SELL or SHORT."""
-    network, saved = load_network(run_dir)
+def load_policy(run_dir: str | Path) -> Callable[[Any], int]:
+    """From a row of `make_features`, with the position appended, to an action."""
+    model, saved = load_model(run_dir)
 
-    def policy(obs: np.ndarray) -> int:
+    def policy(obs: Any) -> int:
         *features, position = np.asarray(obs, np.float32)
-        if len(features) != len(saved["features"]):
-            raise UsageError(f"an observation is {', '.join(saved['features'])}, position")
-        return int(greedy(network, torch.tensor([features]))[0, int(position)])
+        if len(features) != len(saved["features"]) or position not in model.sides:
+            raise UsageError(f"give {saved['features']}, then a position of {model.sides}")
+        return int(greedy(model, torch.tensor([features]))[0, int(position)])
 
     return policy
 
 
-def market_for(saved: dict[str, Any], args: Namespace) -> tuple[Market, Tensor]:
-    """Today's candles for a saved model, and the features that it was trained on."""
-    if saved["simulated"] and not args.data and not args.symbol:
-        candles, source = simulate_candles(3000), SIMULATED
-    else:
-        candles, source = get_candles(args, may_simulate=False)
-        source += ", by a SIMULATED model" if saved["simulated"] else ""  # the report's title
-    if len(candles) <= MIN_TEST_BARS:
-        raise UsageError(f"{source} is too short: the inputs need over {MIN_TEST_BARS} bars")
-    market = Market(candles, source, args.fee, args.slippage, args.short, args.borrow_rate)
-    if not math.isclose(market.bar_seconds, saved["bar_seconds"], rel_tol=0.1):
-        wanted, given = pd.to_timedelta([saved["bar_seconds"], market.bar_seconds], unit="s")
-        raise UsageError(f"the model needs bars of {wanted}, but {source} has bars of {given}")
-    if missing := [name for name in saved["features"] if name not in market.features]:
-        warn(f"Warning: {source} or make_features lacks {', '.join(missing)}; using training means")
+def market_for(saved: dict, args: Namespace) -> Market:
+    """Today's candles, with the inputs that a saved model knows."""
+    args.short, bar = saved["settings"]["short"], pd.Timedelta(saved["bar"])
+    made_up = saved["simulated"] and not (args.data or args.symbol)
+    candles, source = (simulate_candles(3000), "Later bars") if made_up else get_candles(args)
+    source += f", by a model of a {SIMULATED}" * saved["simulated"]
+    if args.predict:  # from no bar that is forming, or was when saved
+        known = min(time.time(), os.path.getmtime(args.data) if args.data else math.inf)
+        candles = candles[: pd.Timestamp(known, unit="s", tz="UTC") - bar]
+    market = make_market(args, candles, source, MIN_TEST_BARS)
+    if not 0.9 < market.bar / bar < 1.1:
+        raise UsageError(f"the model needs bars of {bar}: give those, or use --interval")
+    market.suspects = sorted({*saved["suspects"], *market.suspects})
     features = market.features.reindex(columns=saved["features"])
-    return market, torch.tensor(features.to_numpy(np.float32))
+    market.inputs = torch.tensor(features.to_numpy(np.float32))
+    if blank := ", ".join(features.columns[features.iloc[-1].isna()]):
+        print(f"The last bar lacks {blank}: training means stand in.")
+    return market
 
 
-def evaluate(args: Namespace) -> tuple[Path, dict[str, Any]]:
-    """Backtest a run's last model on the bars after its training ended."""
-    network, saved = load_network(args.evaluate)
-    history = {"start": saved["settings"].get("start")}  # the inputs need the bars before --start
-    market, features = market_for(saved, Namespace(**vars(args) | history))
-    until, bars = pd.Timestamp(saved["trained_until"]), len(market.candles)
-    start = max(bars - int((market.candles.loc[args.start :].index > until).sum()), 1)
-    if bars - start < MIN_TEST_BARS:
-        raise UsageError(
-            f"{market.source} has {bars - start} bars after training ended on {until:%Y-%m-%d}, "
-            f"and a backtest needs {MIN_TEST_BARS}: give newer candles with --data FILE"
-        )
-    folder = Path(args.run_dir or Path(args.evaluate, "evaluation"))
-    if (folder / "config.json").exists():
-        raise UsageError(f"{folder} holds a run: pick another --run-dir")
-    positions = trade(network, features, start, bars, position=0)
-    results = judge(market, [start, bars], positions, args.seed, folder)
-    return folder, results | {"simulated": saved["simulated"]}
+def evaluate(args: Namespace, model: Model, market: Market, until: pd.Timestamp) -> None:
+    later = market.candles.loc[args.since :].loc[until + 0.6 * market.bar :]
+    edges = [max(len(market.candles) - len(later), 1), len(market.candles)]
+    if len(later) < MIN_TEST_BARS:
+        raise UsageError(f"a backtest needs {MIN_TEST_BARS} bars after {until:%F}: use --data")
+    folder = args.run_dir or args.folder / "evaluation"
+    if args.run_dir and any((folder / x).exists() for x in [*OWN_FILES, "results.json"]):
+        raise UsageError(f"{folder} holds files that would be replaced: pick another")
+    folder.mkdir(parents=True, exist_ok=True)
+    report(market, *judge(market, edges, trade(model, market, *edges), args.seed), folder)
 
 
-def predict(args: Namespace) -> None:
-    network, saved = load_network(args.predict)
-    if saved["simulated"]:
-        raise UsageError(f"{args.predict} learnt on a {SIMULATED}: train on real candles first")
-    market, features = market_for(saved, args)
-    if blank := [name for name in args.features if np.isnan(market.candles[EXTRA + name].iloc[-1])]:
-        warn(f"Warning: the last bar has no {', '.join(blank)}; using training means")
-    print(f"{market.source}: for the bar after {market.candles.index[-1]:%Y-%m-%d %H:%M} UTC")
-    names = {0: "in cash:", 1: "long:", -1: "short:"}
-    leave, enter = {1: "sell", -1: "buy back"}, {1: "buy", -1: "sell short"}
-    for position, action in zip(names, greedy(network, features[-1:])[0], strict=False):
-        after = NEXT_POSITION[position, action]
-        orders = ", then ".join(filter(None, [leave.get(position), enter.get(after)]))
-        print(f"  if you are {names[position]:8} {'hold' if after == position else orders}")
-    print("This is a model's output and not advice. No order was placed.")
+def predict(model: Model, market: Market) -> None:
+    if SIMULATED in market.source:
+        raise UsageError(f"the model learnt on a {SIMULATED}: train on real candles")
+    passed = (last := market.candles.index[-1]) + 2 * market.bar < pd.Timestamp.now("UTC")
+    when = "which has PASSED, unless the market was shut" if passed else "now under way"
+    print(f"For the bar after that of {last:%F %H:%M} UTC, {when}:")
+    names = {0: "in cash", 1: "long", -1: "short"}
+    for side in model.sides:
+        (after,) = follow(greedy(model, market.inputs[-1:]), side)
+        order = f"{'buy' if after > side else 'sell'}, to be {names[after]}"
+        print(f"  if you are {names[side]}:", "hold" if after == side else order)
+    if market.suspects:
+        print(f"Do not trust it: {', '.join(market.suspects)} may know the future.")
+    print("This is not advice, and no order was placed.")
 
 
-# ---- The report ----------------------------------------------------------------------------------
-
-
-def round_trips(market: Market, start: int, positions: np.ndarray) -> pd.DataFrame:
-    """Costs and return are shares of the stake. A trip still open is valued at the last close."""
+def round_trips(market: Market, start: Any, held: Any) -> DataFrame:
+    """An open trip is valued at the last close."""
     times = [*market.candles.index[start:].astype(str), None]
-    prices = np.append(market.open[start:], market.close[-1])
-    rows = []
-    changes: list[int] = np.flatnonzero(np.diff(positions, prepend=0, append=0)).tolist()
-    for first, end in itertools.pairwise(changes):
-        if side := positions[first]:
-            alone = side * (positions[first : end + 1] == side)  # with no trade after it
+    prices, rows = np.append(market.open[start:], market.close[-1]), []
+    for first, end in itertools.pairwise(np.flatnonzero(np.diff(held, prepend=0, append=0))):
+        if side := held[first]:
+            alone = side * (held[first : end + 1] == side)  # and no later trade
             net = market.equity(start + first, alone)[-1] / CASH - 1
             costs = side * (prices[end] / prices[first] - 1) - net if net > -1 else None
             name = "long" if side > 0 else "short"
-            rows.append([name, times[first], times[end], prices[first], prices[end], costs, net])
-    columns = ["side", "entry_time", "exit_time", "entry_price", "exit_price", "costs", "return"]
-    return pd.DataFrame(rows, columns=columns)
+            rows.append([name, times[first], times[end], *prices[[first, end]], costs, net])
+    columns = "side entry_time exit_time entry_price exit_price costs return"
+    return DataFrame(rows, columns=columns.split())
 
 
-def draw_report(
-    path: Path,
-    test: pd.DataFrame,
-    equity: dict[str, np.ndarray],
-    edges: list[int],
-    results: dict[str, Any],
-) -> None:
-    figure = Figure(figsize=(11, 8), layout=ConstrainedLayoutEngine(rect=(0, 0, 0.99, 0.9)))
-    panels = figure.subplots(3, sharex=True, height_ratios=[3, 3, 1.4])
-    price, wealth, losses = panels
-    title = f"DQN on bars that it never saw: {results['source']}"
-    title = title.encode(errors="replace").decode()
-    figure.text(0.08, 0.955, title, size=15, weight="bold", parse_math=False)
-    verdict = results["verdict"].replace(". ", ".\n", 1)
-    figure.text(0.08, 0.938, verdict, size=10.5, color="0.25", va="top", parse_math=False)
-    times = test.index.tz_localize(None).to_numpy()
-    shown = np.unique(np.linspace(0, len(test) - 1, 4000).astype(int))  # more would not show
-
-    price.plot(times[shown], test.close.to_numpy()[shown], color="0.25", lw=0.9, label="Close")
-    if (short := test.position.to_numpy()[shown] < 0).any():
-        band = {"transform": price.get_xaxis_transform(), "step": "post", "lw": 0}
-        price.fill_between(times[shown], 0, 0.03 * short, color="#d73027", label="Short", **band)
-    change = np.sign(np.diff(test.position, prepend=0))
-    for sign, marker, color, name in [(1, "^", "#1a9850", "Buy"), (-1, "v", "#d73027", "Sell")]:
-        fills = np.flatnonzero(change == sign)
-        every = len(fills) // 400 + 1
-        fills, label = fills[::every], name + (f" (1 in {every} shown)" if every > 1 else "")
-        y = test.open.to_numpy()[fills]
-        price.plot(times[fills], y, marker, color=color, ms=4.5, mew=0, label=label)
-    for fold, (start, end) in enumerate(itertools.pairwise(edges), start=1):
-        top, label = price.get_xaxis_transform(), f" fold {fold}" if len(edges) > 2 else ""
-        price.text(times[start], 0.97, label, transform=top, va="top", color="0.4")
-        for axes in panels:
-            axes.axvspan(times[start], times[end - 1], color="1" if fold % 2 else "0.95", zorder=0)
-
-    styles = {"dqn": ("#1f5fbf", 1.8), "buy_and_hold": ("#f08c00", 1.4), "kdj": ("#9775c9", 0.9)}
-    for order, (name, figures) in enumerate(results["strategies"].items()):
-        color, width = styles.get(name, ("0.6", 0.9))
-        label = f"{LABELS[name]}: {figures['total_return']:+,.0%}, Sharpe {figures['sharpe']:.2f}"
-        style = {"color": color, "lw": width, "zorder": 10 - order}
-        wealth.plot(times[shown], equity[name][shown], label=label, **style)
-        if name in ("dqn", "buy_and_hold"):
-            losses.plot(times[shown], drawdown(equity[name])[shown], **style)
-    losses.yaxis.set_major_formatter("{x:.0%}")
-
-    price.set_yscale("log")
-    wealth.set_yscale("log")
-    poorest = min(equity["dqn"].min(), equity["buy_and_hold"].min())
-    wealth.set_ylim(bottom=max(wealth.get_ylim()[0], poorest / 2))  # a ruined baseline may leave
-    for axes in (price, wealth):
-        low, high = axes.get_ylim()
-        evenly = MaxNLocator(8, steps=[1, 2, 5])
-        ticks = evenly if high < 15 * low else LogLocator(subs=(1, 3), numticks=20)
-        axes.yaxis.set_major_locator(ticks)
-        axes.yaxis.set_major_formatter("{x:,.10g}")
-        axes.minorticks_off()
-        axes.legend(loc=(0, 1), ncols=4, fontsize=8, frameon=False, columnspacing=1, handlelength=1)
-    for axes, name in zip(panels, ["Price", "Equity after costs", "Drawdown"], strict=True):
-        axes.set(ylabel=name, xlim=(times[0], times[-1]))
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(axis="y", alpha=0.25)
-    with atomic(path) as file:
-        figure.savefig(file, format="png", dpi=110)
+@rc_context({"axes.formatter.min_exponent": 9, "axes.xmargin": 0})
+def draw_report(table: DataFrame, results: dict, path: Path) -> None:
+    figure = Figure(figsize=(11, 7), layout="constrained")
+    price, wealth = figure.subplots(2, sharex=True)
+    title = "{source}, on bars that the DQN never saw\n{verdict}".format(**results)
+    figure.suptitle(title, parse_math=False, color="r" if results["suspect_inputs"] else "k")
+    shown = table[:: len(table) // 4000 + 1]  # more would not show
+    price.semilogy(shown.close, "k", lw=0.8)
+    for side, name, color in [(1, "Long", "g."), (-1, "Short", "r.")]:
+        price.plot(shown.close[shown.position == side], color, ms=4, label=name)
+    for name, scores in results["strategies"].items():
+        label = f"{LABELS[name]}: {scores['total_return']:+,.0%}"
+        wealth.semilogy(shown[name], label=label, lw=2 if name == "dqn" else 0.8)
+    wealth.set_ylim(bottom=max(wealth.get_ylim()[0], min(shown.dqn.min(), CASH / 10)))
+    for axes, name in [(price, "Price"), (wealth, "Equity after costs")]:
+        axes.set_ylabel(name)
+        axes.legend(loc=(0, 1), ncols=4, frameon=False)
+    figure.savefig(path)
 
 
-def print_verdict(results: dict[str, Any]) -> None:
-    period = f"{results['test_start'][:10]} to {results['test_end'][:10]}"
-    print(f"\n{results['source']}: {results['test_bars']:,} test bars, {period}, after costs")
-    if results["simulated"]:
-        print("The model learnt on SIMULATED prices, so this says nothing of any real market.")
-    print(f"{'':14}{'return':>12}{'CAGR':>12}  Sharpe  drawdown  trades  exposure")
-    row = "{:14}{total_return:+12,.1%}{:>12}{sharpe:8.2f}{max_drawdown:10.1%}{trades:8,}"
-    row += "{exposure:10.0%}"
-    for name, figures in results["strategies"].items():
-        cagr = f"{figures['cagr']:+,.1%}" if figures["cagr"] < 1000 else "-"  # from a few hours
-        print(row.format(LABELS[name], cagr, **figures))
-    if results["round_trips"]:
-        print(f"{results['win_rate']:.0%} of {results['round_trips']:,} round trips won.")
-    print(results["verdict"])
+def report(market: Market, results: dict, table: DataFrame, folder: Path | None) -> None:
+    trips = round_trips(market, len(market.candles) - len(table), table.position.to_numpy())
+    wins = (trips["return"] > 0).mean() if len(trips) else None
+    if folder:
+        ledger = table[["open", "close", "position"]].assign(equity=table.dqn)
+        ledger.to_csv(folder / "backtest.csv")
+        trips.to_csv(folder / "trades.csv", index=False)
+        draw_report(table, results, folder / "report.png")
+        save_file(folder / "results.json", results | {"round_trips": len(trips), "win_rate": wins})
+    print(f"\n{market.source}: {len(table):,} test bars from {table.index[0]:%F}, after costs")
+    scores = DataFrame(results["strategies"]).rename(columns=LABELS).T
+    forms = ["{:+,.1%}", "{:+,.1%}", "{:.2f}", "{:.1%}", "{:,.0f}", "{:.0%}"]
+    print(scores.mask(scores > 1e9).to_string(formatters=[x.format for x in forms]))
+    print(f"{wins or 0:.0%} of {len(trips):,} round trips won.\n{results['verdict']}")
 
 
-# ---- Flags and the run folder: the same text in every trainer, from here to main ----------------
+# ---- The run folder: the same text in every trainer, from here to main ----
 
-FORMAT_VERSION = 1
-THIS_CALL = ["run_dir", "resume", "evaluate", "device", "render", "capture_video"]  # not saved
-TRAINED = ["checkpoint.pt", "policy.pt", "results.json"]
+FORMAT_VERSION, SOURCE = 2, Path(__file__).read_bytes()
+FILES = "checkpoint.pt config.json policy.pt results.json script.py metrics.csv curves.png"
 CLOCKS = {"train_seconds": time.perf_counter, "cpu_seconds": time.process_time}
-PATIENCE = 1  # seconds that the loop has to notice a signal, before it is broken into
+FOLDERS = r'"(\w:)?(/|\\\\)([^"]*(/|\\\\))?'  # of an absolute path, in JSON text
 
 
 class UsageError(ValueError):
-    """A bad flag, file or folder. The message names the cause and the mend."""
+    """A bad flag, file or folder: one line, and exit status 2."""
 
 
-def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callable[[str], Any]:
-    """An argparse type: a finite int or float from low to high. An int may be typed as 1e6."""
-
-    def number(text: str) -> Any:  # argparse puts this name in its own messages
-        value = float(text)
-        if not (math.isfinite(value) and low <= value <= high and kind(value) == value):
-            noun = "whole number" if kind is int else "number"
-            raise argparse.ArgumentTypeError(f"{text} is not a {noun} from {low} to {high}")
-        return kind(value)
+def number(kind: type, low: float = -1e18, high: float = 1e18) -> Callable:
+    def number(text: str) -> Any:  # an int may be typed as 1e6
+        if low <= float(text) <= high and kind(float(text)) == float(text):
+            return kind(float(text))
+        raise argparse.ArgumentTypeError(f"{text} is no {kind.__name__} from {low} to {high}")
 
     return number
 
 
-class Parser(argparse.ArgumentParser):
-    class Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
-        """Shows the defaults, and the docstring as it is laid out."""
-
-    def __init__(self, description: str | None) -> None:
-        super().__init__(description=description, formatter_class=self.Help, allow_abbrev=False)
-
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(message)
-
-    def add_run_flags(self) -> Callable[..., argparse.Action]:
-        flag = self.add_argument_group("run").add_argument
-        flag("--seed", type=number(int, 0, 2**31), default=1, help="the same seed, the same run")
-        flag("--smoke", action="store_true", help="a few steps of every stage, in seconds")
-        flag("--run-dir", metavar="DIR", help="in place of runs/ENV__SCRIPT__SEED__TIME")
-        flag("--resume", metavar="DIR", help="go on with this run")
-        flag("--evaluate", metavar="DIR", help="score this run's policy, without training")
-        flag("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="for torch")
-        flag("--tensorboard", action="store_true", help="also log to TensorBoard")
-        return flag
-
-    def parse_run(self, argv: list[str] | None, task_defaults: Callable | None = None) -> Namespace:
-        """Typed flags win over a saved run's or --smoke's, and those over the task's defaults."""
-        args = self.parse_args(argv)
-        if args.resume and (args.evaluate or args.run_dir):
-            self.error("--resume goes on in its own folder: leave out --evaluate and --run-dir")
-        settings: dict[str, Any] = SMOKE if args.smoke else {}
-        if args.evaluate:
-            settings = OLD_SETTINGS | load_file(Path(args.evaluate, "policy.pt"))["settings"]
-        elif args.resume:
-            settings = OLD_SETTINGS | load_file(Path(args.resume, "config.json"))["settings"]
-        self.set_defaults(**settings)
-        if task_defaults:
-            self.set_defaults(**task_defaults(self.parse_args(argv)) | settings)
-        return self.parse_args(argv)
+def parse_run(parser: Any, argv: list[str] | None, task: Callable) -> Namespace:
+    styles = argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter
+    parser.formatter_class, parser.usage = type("Help", styles, {}), argparse.SUPPRESS
+    flag = parser.add_argument
+    flag("--seed", type=number(int, 0, 2**31), default=1, help="of every random draw")
+    flag("--smoke", action="store_true", help="a few steps of every stage")
+    flag("--run-dir", type=Path, help="in place of runs/ENV__SCRIPT__SEED__TIME")
+    flag("--resume", type=Path, metavar="DIR", help="go on with this run")
+    flag("--evaluate", type=Path, metavar="DIR", help="score this run's policy")
+    flag("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
+    flag("--tensorboard", action="store_true", help="also log to TensorBoard")
+    typed = parser.parse_args(argv)
+    if typed.resume and (typed.evaluate or typed.run_dir):
+        parser.error("--resume takes neither --evaluate nor --run-dir")
+    saved: dict = SMOKE if typed.smoke else {}
+    if folder := typed.resume or typed.evaluate:
+        whole = typed.resume or (folder / "checkpoint.pt").exists()
+        saved = load_file(folder / ("checkpoint.pt" if whole else "policy.pt"))["settings"]
+    parser.set_defaults(**saved)  # typed flags win
+    args = parser.parse_args(argv)
+    wanted = json.loads(json.dumps(vars(args), default=str))
+    for key in saved.keys() - {*MAY_CHANGE, "tensorboard"}:
+        if args.resume and wanted[key] != saved[key]:
+            parser.error(f"a resume cannot change --{key.replace('_', '-')} {saved[key]}")
+    if ":" in wanted.get("env_id", "") and args.env_id != typed.env_id:
+        parser.error(f"this run imports code: add --env-id {args.env_id!r} to allow it")
+    if args.device != "auto" and not torch.get_device_module(args.device).is_available():
+        parser.error(f"there is no --device {args.device} here")
+    name = f"{task(args)}__{SCRIPT}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
+    args.folder = folder or args.run_dir or Path("runs", re.sub(r"[^\w-]", "-", name))
+    return args
 
 
-def pick_device(name: str, auto: str = "cpu") -> torch.device:
-    device = torch.device(auto if name == "auto" else name)
-    if not torch.get_device_module(device).is_available():
-        raise UsageError(f"torch finds no {device} device here: use --device cpu")
-    return device
-
-
-def seed_all(seed: int) -> None:
-    """The global generators too, since a user's environment may draw from them."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[BinaryIO]:
-    """Whatever happens meanwhile, the path holds either all of the old file or all of the new."""
-    draft = path.with_name(path.name + ".partial")
+def save_file(path: Path, content: dict) -> None:
+    content = {"script": SCRIPT, "format_version": FORMAT_VERSION, **content}
+    draft = Path(f"{path}.partial")  # so that a crash leaves the old file whole
     try:
         with draft.open("wb") as file:
-            yield file
+            if path.suffix == ".json":
+                file.write(json.dumps(content, indent=2).encode())
+            else:
+                torch.save(content, file)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
-    except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
-        raise OSError(f"cannot write {path}: is the disk full or read-only? ({error})") from error
-    finally:
+    except (OSError, RuntimeError) as error:
         draft.unlink(missing_ok=True)
+        raise OSError(f"cannot write {path}: is the disk full?") from error
+    draft.replace(path)
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keeps other processes out. The system lets go of the lock however this one ends."""
-    if folder.is_file():
-        raise UsageError(f"{folder} is a file: name a folder")
+def load_file(path: Path) -> dict:
     try:
-        held = filelock.FileLock(folder / ".lock").acquire(timeout=0)
-    except filelock.Timeout:
-        raise UsageError(f"another process is using {folder}: wait for it, or stop it") from None
-    with held:
-        try:
-            yield
-        finally:
-            with suppress(OSError):  # on Windows, filelock removes the file itself
-                (folder / ".lock").unlink()
-
-
-def save_file(path: Path, content: dict[str, Any]) -> None:
-    """Write a .json or .pt file, stamped so that `load_file` knows it again."""
-    content = {"script": SCRIPT, "format_version": FORMAT_VERSION, **content}
-    with atomic(path) as file:
-        if path.suffix == ".json":
-            file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
-        else:
-            torch.save(content, file)
-
-
-def load_file(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise UsageError(f"{path} does not exist: name the folder of a {SCRIPT} run")
-    try:
-        if path.suffix == ".json":
-            content = json.loads(path.read_bytes())
-        else:
-            content = torch.load(path, map_location="cpu", weights_only=True)
-        script, newer = content["script"], content["format_version"] > FORMAT_VERSION
-    except Exception as error:  # torch has a different exception for each kind of damage
-        raise UsageError(f"{path} is damaged or is not from {SCRIPT}: restore it") from error
-    if script != SCRIPT:
-        raise UsageError(f"{path} is from {script}.py: open it with that script")
-    if newer:
-        raise UsageError(f"{path} is from a newer {SCRIPT}.py: update this one")
+        content = torch.load(path, map_location="cpu", weights_only=True)
+        script, age = content["script"], FORMAT_VERSION - content["format_version"]
+    except Exception as error:
+        raise UsageError(f"{path} is missing or damaged") from error
+    if script != SCRIPT or age:
+        mend = "run tools/upgrade_run.py on its folder" if age > 0 else "open it with that"
+        raise UsageError(f"{path} is from another {script}.py: {mend}")
     return content
 
 
-@contextmanager
-def restoring(path: Path) -> Iterator[None]:
+def snapshot(parts: dict) -> dict:
+    probes = {name: x.probe().tolist() for name, x in parts.items() if hasattr(x, "probe")}
+    return {"parts": {name: x.state_dict() for name, x in parts.items()}, "probes": probes}
+
+
+def restore(parts: dict, path: Path) -> dict:
+    saved = load_file(path)
     try:
-        yield
-    except (KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise UsageError(f"{path} does not fit: use the copy of the script that made it") from error
-
-
-def is_finite(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(map(is_finite, value.values()))
-    return not isinstance(value, Tensor) or bool(value.isfinite().all())
+        for name, part in parts.items():
+            part.load_state_dict(saved["parts"][name])
+        for name, outputs in saved["probes"].items():
+            np.testing.assert_allclose(parts[name].probe().tolist(), outputs, 1e-3, 1e-3)
+    except (AssertionError, KeyError, RuntimeError, ValueError) as error:
+        cause = f"{path} has another network, features or optimiser"
+        raise UsageError(f"{cause}: open it with {path.with_name('script.py')}") from error
+    return saved
 
 
 class Run:
-    """A run's folder, clock and progress bar.
+    """Keeps `state`, of plain values, and `parts`, each with a state_dict."""
 
-    A checkpoint holds `parts`, each with a state_dict, and `state`, a namespace of plain values.
-    With --resume, both are restored in place. `policy` gives what policy.pt holds, if anything yet.
-    """
-
-    def __init__(
-        self, args: Namespace, task: str, parts: dict, state: Namespace, policy: Callable = dict
-    ) -> None:
-        stamp = datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3]
-        name = re.sub(r"[^\w-]", "-", f"{task}__{SCRIPT}__{args.seed}__{stamp}")
-        self.folder = Path(args.resume or args.run_dir or f"runs/{name}")
-        settings = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
-        self.settings = json.loads(json.dumps(settings, default=str))  # as a resume will read them
-        self.args, self.parts, self.state, self.policy = args, parts, state, policy
-        held = (getattr(part, "optimizer", part) for part in parts.values())
-        self.optimizers = [type(x).__name__ for x in held if isinstance(x, torch.optim.Optimizer)]
-        self.rows: list[dict[str, Any]] = []
-        self.columns: list[str] = []
-        self.spent = dict.fromkeys(CLOCKS, 0.0)
-        self.started: dict[str, float] = {}  # empty while the clocks stand still
-        self.interrupted = 0  # by which signal
-        # A run that was killed before its first save starts afresh.
-        if args.resume and any((self.folder / name).exists() for name in TRAINED):
-            self.restore(self.folder / "checkpoint.pt")
-
-    def restore(self, path: Path) -> None:
-        saved = load_file(path)
-        for key, value in (OLD_SETTINGS | saved["settings"]).items():
-            if key not in [*MAY_CHANGE, "tensorboard"] and self.settings.get(key, value) != value:
-                flag = "--" + key.replace("_", "-")
-                raise UsageError(f"{path} has {flag} set to {value}: start anew to change it")
-        if saved.get("optimizers", self.optimizers) != self.optimizers:  # torch would load it
-            raise UsageError(f"{path} has another optimiser: start anew to change it")
-        with restoring(path):
-            for name, part in self.parts.items():
-                part.load_state_dict(saved["parts"][name])
-            vars(self.state).update(saved["state"])
-            self.rows, self.spent = saved["rows"], saved["clock"]
+    def __init__(self, args: Namespace, state: Namespace, parts: dict, about: dict) -> None:
+        self.args, self.state, self.parts, self.about = args, state, parts, about
+        self.folder, self.saved_at = args.folder, -math.inf
+        saved: dict = {"rows": [], "clock": dict.fromkeys(CLOCKS, 0)}
+        if args.resume:
+            saved = restore(parts, self.folder / "checkpoint.pt")
+            vars(state).update(saved["state"])
+        elif held := {*FILES.split(), *OWN_FILES} & set(os.listdir(self.folder)):
+            raise UsageError(f"{self.folder} holds a {min(held)}: pick another --run-dir")
+        self.rows = saved["rows"]
+        self.began = {name: now() - saved["clock"][name] for name, now in CLOCKS.items()}
 
     @contextmanager
-    def training(self, total: int, done: int) -> Iterator[None]:
-        """Holds the folder while the loop runs, and saves however that ends."""
-        with locked(self.folder), self.catching_signals():
-            self.begin(total, done)
-            try:
-                with self.bar, self.board or nullcontext():
-                    yield
-            except KeyboardInterrupt:
-                self.interrupted = self.interrupted or signal.SIGINT
-            except Exception as error:  # the task has gone wrong, but the learning so far has not
-                if (self.rows or self.state.updates) and not isinstance(error, FloatingPointError):
-                    self.finish(early=True)
-                raise
-            self.finish(early=bool(self.interrupted))
-        if self.interrupted:
-            raise SystemExit(128 + self.interrupted)
+    def training(self, total: int) -> Iterator[None]:
+        if self.args.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
 
-    def begin(self, total: int, done: int) -> None:
-        held = {file.name for file in self.folder.iterdir()}
-        if held & {*TRAINED, "metrics.csv"} and not self.args.resume:
-            raise UsageError(f"{self.folder} holds a run: --resume it, or pick another --run-dir")
-        if "config.json" in held:
-            load_file(self.folder / "config.json")  # which refuses somebody else's
-        self.board = self.open_board() if self.args.tensorboard else None
-        versions = {"python": sys.version.split()[0]} | {name: version(name) for name in PACKAGES}
-        save_file(self.folder / "config.json", {"settings": self.settings, "versions": versions})
-        self.first_step = done
-        self.bar = tqdm(total=total, initial=done, unit="step", unit_scale=True)
-        self.started = {name: now() for name, now in CLOCKS.items()}
-        self.saved_at = time.perf_counter()
-
-    def finish(self, early: bool) -> None:
-        self.spent, self.started = self.clock(), {}
-        self.save()
-        if early:
-            python = ["python"] if sys.argv[0].endswith(".py") else []  # or an installed command
-            words = [*python, Path(sys.argv[0]).as_posix(), "--resume", self.folder.as_posix()]
-            print(f"Saved. To go on: {shlex.join(words)}")
-
-    @contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """Ctrl-C, SIGTERM and a closed terminal set `interrupted`, which ends the loop."""
-        stops, resend = [signal.SIGINT, signal.SIGTERM], signal.raise_signal
-        if sys.platform != "win32":
-            resend = partial(os.kill, os.getpid())  # which also wakes a loop that sleeps
-            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-                stops.append(signal.SIGHUP)
-        if threading.current_thread() is not threading.main_thread():
-            stops = []  # Python gives it no signals
-        self.alarm = threading.Timer(PATIENCE, resend, [signal.SIGINT])
-        before = {stop: signal.signal(stop, self.interrupt) for stop in stops}
+            self.board = SummaryWriter(self.folder, purge_step=self.state.steps + 1)
         try:
-            yield
-        finally:
-            self.alarm.cancel()
-            for stop, handler in before.items():
-                signal.signal(stop, handler)
-
-    def interrupt(self, signum: int, frame: object) -> None:
-        """A loop that is too busy to notice, as in a long check, is broken into by the alarm."""
-        if not self.interrupted:
-            self.interrupted, self.deadline = signum, time.perf_counter() + PATIENCE / 2
-            self.alarm.start()
-        elif self.started and time.perf_counter() > self.deadline:  # never in the last save
-            raise KeyboardInterrupt
-
-    def goes_on(self) -> bool:
-        """For each turn of the loop: shows progress, saves if that is due, and heeds a signal."""
-        self.bar.update(min(self.state.steps, self.bar.total) - self.bar.n)
-        if time.perf_counter() - self.saved_at > SAVE_EVERY and not self.interrupted:
+            with tqdm(total=total, initial=self.state.steps, unit_scale=True) as self.bar:
+                yield
+            if not (self.folder / "results.json").exists():  # or else no step was taken
+                self.save()
+        except BaseException:  # an error, or a signal
             self.save()
-        return not self.interrupted
+            words = [sys.executable, __file__, "--resume", str(self.folder)]
+            words += ["--env-id", self.args.env_id] if "env_id" in self.args else []
+            print("Saved. To go on:", shlex.join(x.replace(os.sep, "/") for x in words))
+            raise
+
+    def tick(self) -> None:
+        self.bar.update(min(self.state.steps, self.bar.total) - self.bar.n)
+        if time.monotonic() - self.saved_at > SAVE_EVERY:
+            self.save()
 
     def clock(self) -> dict[str, float]:
-        """Seconds of training so far, on the wall and on the CPU, over all resumes."""
-        running = {name: CLOCKS[name]() - then for name, then in self.started.items()}
-        return {name: spent + running.get(name, 0) for name, spent in self.spent.items()}
+        return {name: now() - self.began[name] for name, now in CLOCKS.items()}
 
-    def open_board(self) -> Any:
-        try:
-            from torch.utils.tensorboard import SummaryWriter
-        except ImportError as error:
-            raise UsageError("--tensorboard needs its package: pip install tensorboard") from error
-        return SummaryWriter(self.folder, purge_step=self.rows[-1]["step"] + 1 if self.rows else 0)
-
-    def log(self, step: int, figures: dict[str, Any]) -> None:
-        """Add a row to metrics.csv. An array counts as its mean, and None leaves a cell empty."""
-        array = partial(torch.as_tensor, dtype=torch.float64, device="cpu")
-        known = {key: array(x).mean().item() for key, x in figures.items() if x is not None}
-        if not all(math.isfinite(known[key]) for key in known if "loss" in key):
-            raise FloatingPointError(f"the loss is not finite at step {step}")
-        self.bar.set_postfix(dict(list(known.items())[:1]), refresh=False)
-        clock = self.clock()
-        known["SPS"] = step / max(clock["train_seconds"], 1e-6)
-        self.rows.append({"step": step, **figures, **known, **clock})
-        self.write_metrics(whole=not self.rows[-1].keys() <= set(self.columns))
-        if self.board:
-            for key, value in known.items():
-                group = "losses" if "loss" in key or "q_values" in key else "charts"
-                self.board.add_scalar(f"{group}/{key}", value, step)
-
-    def write_metrics(self, whole: bool) -> None:
-        """Append the last row, or write all the rows under a header that has every key so far."""
-        path = self.folder / "metrics.csv"
-        with path.open("w" if whole else "a", encoding="utf-8", newline="") as file:
-            if whole:
-                keys = dict.fromkeys(key for row in self.rows for key in row)
-                self.columns = sorted(keys, key=lambda key: key in ("SPS", *CLOCKS))  # those last
-                csv.writer(file).writerow(self.columns)
-            csv.DictWriter(file, self.columns).writerows(self.rows if whole else self.rows[-1:])
+    def log(self, figures: dict) -> None:
+        plain = {key: x.tolist() if torch.is_tensor(x) else x for key, x in figures.items()}
+        row = {key: float(np.mean(x)) for key, x in plain.items() if np.size(x)}
+        row["SPS"] = self.state.steps / self.clock()["train_seconds"]
+        self.rows.append({"step": self.state.steps, **row, **self.clock()})
+        self.bar.set_postfix(dict([*row.items()][:1]), refresh=False)
+        for key in row if self.args.tensorboard else []:
+            group = "losses" if "loss" in key or "q_values" in key else "charts"
+            self.board.add_scalar(f"{group}/{key}", row[key], self.state.steps)
+            self.board.flush()
+        if len(self.rows) % (1 + len(self.rows) // 50) == 0:  # more rarely as it grows
+            self.write_metrics()
 
     def save(self) -> None:
-        parts = {name: part.state_dict() for name, part in self.parts.items()}
-        if not is_finite(parts):
-            raise FloatingPointError("the weights are not finite")
-        state = vars(self.state).items()  # a NumPy number would save, and then never load
-        plain = {key: x.item() if isinstance(x, np.generic) else x for key, x in state}
-        progress = {"state": plain, "rows": self.rows, "clock": self.clock()}
-        progress["optimizers"] = self.optimizers
-        settings = {"settings": self.settings}
-        save_file(self.folder / "checkpoint.pt", settings | progress | {"parts": parts})
-        if policy := self.policy():
-            save_file(self.folder / "policy.pt", settings | policy)
-        (self.folder / "results.json").unlink(missing_ok=True)  # it scored an older policy
-        self.write_metrics(whole=True)
-        self.draw_curves()
-        self.saved_at = time.perf_counter()
+        networks = nn.ModuleList(x for x in self.parts.values() if isinstance(x, nn.Module))
+        if not all(x.isfinite().all() for x in networks.parameters()):
+            raise SystemExit("error: the weights are not finite: lower --learning-rate")
+        kept = {key: x for key, x in vars(self.args).items() if key not in THIS_CALL}
+        text = json.dumps(kept, default=str, ensure_ascii=False)
+        settings, versions = {"settings": json.loads(text)}, {x: version(x) for x in PACKAGES}
+        state = {key: np.asarray(x).tolist() for key, x in vars(self.state).items()}
+        progress = {"state": state, "rows": self.rows, "clock": self.clock()}
+        save_file(self.folder / "checkpoint.pt", settings | progress | snapshot(self.parts))
+        save_file(self.folder / "config.json", settings | {"versions": versions})
+        if not (self.folder / "script.py").exists():
+            (self.folder / "script.py").write_bytes(SOURCE)
+        if self.rows:
+            about = {"settings": json.loads(re.sub(FOLDERS, '"', text)), **self.about}
+            save_file(self.folder / "policy.pt", about | snapshot({"policy": self.parts["policy"]}))
+            (self.folder / "results.json").unlink(missing_ok=True)  # of an older policy
+            self.draw_curves(self.write_metrics())
+        self.saved_at = time.monotonic()
 
-    def draw_curves(self) -> None:
-        from matplotlib.figure import Figure  # here, so that training starts sooner
+    def write_metrics(self) -> list[str]:
+        keys = [*{key: None for row in self.rows for key in row}]
+        keys.sort(key=lambda key: key in ("SPS", *CLOCKS))
+        try:
+            with open(self.folder / "metrics.csv", "w", encoding="utf-8", newline="") as file:
+                csv.writer(file).writerows([keys, *(map(row.get, keys) for row in self.rows)])
+        except OSError:  # as when Excel has it open
+            self.bar.set_description("metrics.csv could not be written")
+        return keys
 
-        figure = Figure(figsize=(12, 3.6))
-        figure.subplots_adjust(left=0.06, right=0.98, bottom=0.15, wspace=0.25)
-        panels = {"return": "Return", "loss": "Loss", "q_values": "Q-values"}
-        for axes, (word, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-            for key in (key for key in self.columns if word in key):
-                points = [(row["step"], row[key]) for row in self.rows if row.get(key) is not None]
-                axes.plot(*np.reshape(points, (-1, 2)).T, ".-", ms=3, lw=1, label=key)
-                axes.legend(handles=axes.lines[:5], fontsize=8)  # a team's would fill the panel
-            axes.set(title=title, xlabel="step")
-            axes.ticklabel_format(axis="x", scilimits=(0, 4))
-            axes.grid(alpha=0.3)
-        with atomic(self.folder / "curves.png") as file:
-            figure.savefig(file, format="png")
+    def draw_curves(self, keys: list[str]) -> None:
+        figure = Figure(figsize=(4 * len(CURVES), 3.6), layout="tight")
+        for word, axes in figure.subplot_mosaic([[*CURVES]]).items():
+            axes.set(title=word, xlabel="step")
+            for key in (key for key in keys if word in key):
+                points = [(row["step"], row[key]) for row in self.rows if key in row]
+                axes.plot(*np.transpose(points), ".-", label=key.replace("$", r"\$"))
+                axes.legend(handles=axes.lines[:5])
+        with suppress(OSError):
+            figure.savefig(self.folder / "curves.png")
 
 
-class Console:
-    """An output stream that may go away, as a pipe or a terminal does, and take no run with it."""
-
-    def __init__(self, stream: Any) -> None:
-        self.stream = stream
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.stream, name)
+class Console(utils.ObjectWrapper):
+    """An output whose pipe may close, and take no run with it."""
 
     def write(self, text: str) -> None:
-        encoding = self.stream.encoding or "utf-8"  # any console can then print any path
+        code = self.encoding or "utf-8"
         try:
-            self.stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-            self.stream.flush()
+            print(text.encode(code, "replace").decode(code), end="", file=self._wrapped, flush=True)
         except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.fileno())
+
+
+def stop(signum: int, frame: object) -> None:
+    if not isinstance(sys.exception(), SystemExit):  # or it is saving already
+        sys.exit(128 + signum)
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
-    """Turn the failures that a user can mend into one line and an exit status."""
-    stdout, stderr = Console(sys.stdout), Console(sys.stderr)
-    try:
-        with redirect_stdout(stdout), redirect_stderr(stderr):  # type: ignore[type-var]
+def plain_exits() -> Iterator[None]:
+    out, err = Console(sys.stdout), Console(sys.stderr)
+    with ExitStack() as stack, redirect_stdout(out), redirect_stderr(err):
+        for each in signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", 0):
+            with suppress(ValueError):  # in a thread, or on Windows
+                if each == signal.SIGINT or signal.getsignal(each) != signal.SIG_IGN:  # nohup
+                    stack.callback(signal.signal, each, signal.signal(each, stop))
+        try:
             yield
-    except (UsageError, OSError, MemoryError) as error:
-        full = "out of memory: lower --buffer-size or --batch-size"
-        print(f"error: {full if isinstance(error, MemoryError) else error}", file=stderr)
-        raise SystemExit(2) from None
-    except FloatingPointError as error:
-        mend = "any earlier checkpoint is untouched; try a lower --learning-rate"
-        raise SystemExit(f"error: {error}; {mend}") from None
-    except KeyboardInterrupt:
-        raise SystemExit(130) from None
+        except (UsageError, OSError, MemoryError, ImportError) as error:
+            busy = isinstance(error, Timeout) and "another process is using this folder"
+            print("error:", busy or error, file=sys.stderr)
+            raise SystemExit(2) from None
 
 
+@plain_exits()
 def main(argv: list[str] | None = None) -> None:
-    with plain_errors():
-        args = parse_args(argv)
-        torch.set_num_threads(1)  # more threads only slow down matrices of this size
-        if args.predict:
-            return predict(args)
-        folder, results = evaluate(args) if args.evaluate else train(args)
-        with locked(folder):
-            save_file(folder / "results.json", results)
-        print_verdict(results)
-        print(f"Run folder: {folder}")
+    args = parse_args(argv)
+    torch.set_num_threads(1)  # more only slow down matrices of this size
+    if args.evaluate:
+        model, saved = load_model(args.folder)
+        market, until = market_for(saved, args), pd.Timestamp(saved["until"])
+        return predict(model, market) if args.predict else evaluate(args, model, market, until)
+    torch.manual_seed(args.seed)
+    market, parts = open_market(args)
+    with FileLock(args.folder / ".lock", timeout=0):
+        backtest = train(args, market, parts)
+        report(market, *backtest, None if (args.folder / "results.json").exists() else args.folder)
+    print(f"Run folder: {args.folder}")
 
 
 if __name__ == "__main__":
     main()
-    gc.freeze()  # or Python spends a last second collecting torch's objects
+    gc.freeze()  # for a quick exit

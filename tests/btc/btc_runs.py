@@ -1,45 +1,38 @@
 """Short runs on a small market, for the tests in this folder."""
 
-import json
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
-from btc_synthetic import ar1_candles
+from trainers import read_json
 
 import dqn_btc
+from rigs.btc_markets import walk
 
-CANDLES = ar1_candles(800, 0.3, seed=5)
+CANDLES = walk(800, seed=5, echo=0.3)
 CANDLES["open"] *= np.exp(np.random.default_rng(0).normal(0, 0.002, 800))  # gaps between bars
 CANDLES["high"], CANDLES["low"] = CANDLES.high * 1.01, CANDLES.low * 0.99
-QUICK = ["--epochs", "12", "--folds", "2", "--num-envs", "2", "--ensemble", "2", "--updates", "3"]
+QUICK = ["--epochs", "10", "--folds", "2", "--num-envs", "2", "--ensemble", "2", "--updates", "2"]
 
 
-@pytest.fixture(autouse=True)
-def no_pictures(monkeypatch):
-    """Drawing is most of the time of these short runs. The smoke test looks at the pictures."""
-    monkeypatch.setattr(dqn_btc, "draw_report", lambda *args: None)
-    monkeypatch.setattr(dqn_btc.Run, "draw_curves", lambda self: None)
+def run(*words, script=dqn_btc):
+    """Drawing would be most of the time. The smoke test looks at the pictures."""
+    with mock.patch.object(script, "draw_report"), mock.patch.object(script.Run, "draw_curves"):
+        script.main(list(map(str, words)))
 
 
-def train(folder, candles=CANDLES, *flags):
+def train(folder, candles=CANDLES, *flags, script=dqn_btc):
     candles.to_csv(data := folder.with_suffix(".csv"))
-    dqn_btc.main(["--data", str(data), "--run-dir", str(folder), *QUICK, *flags])
+    run("--data", data, "--run-dir", folder, *QUICK, *flags, script=script)
     return outputs(folder)
 
 
 def outputs(folder):
-    results = json.loads((folder / "results.json").read_text())
-    return pd.read_csv(folder / "backtest.csv"), results
+    return pd.read_csv(folder / "backtest.csv"), read_json(folder / "results.json")
 
 
-def refusal(capsys, *argv):
+def refusal(capsys, *words, script=dqn_btc):
     with pytest.raises(SystemExit, match=r"^2$"):
-        dqn_btc.main(list(map(str, argv)))
+        run(*words, script=script)
     return capsys.readouterr().err
-
-
-def bars(opens, closes):
-    times = pd.date_range("2020-01-01", periods=len(opens), tz="UTC", name="time")
-    prices = pd.DataFrame({"open": opens, "close": closes}, times, dtype=float)
-    return prices.assign(high=prices.max(axis=1), low=prices.min(axis=1), volume=1.0)

@@ -1,14 +1,11 @@
 """dqn_btc.py's market as a Gymnasium environment, for any other library to train on."""
 
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from dqn_btc import EPISODE_BARS, NEXT_POSITION, Market, follow
 
 
@@ -25,7 +22,7 @@ class MarketEnv(gym.Env):
         self.inputs = scaled.fillna(0).clip(-5, 5).to_numpy(np.float32)
         self.reward_unit = max(market.move[: train_end - 1].std(), 1e-4)
         self.observation_space = gym.spaces.Box(-5, 5, (self.inputs.shape[1] + 1,))
-        self.action_space = gym.spaces.Discrete(market.num_actions)
+        self.action_space = gym.spaces.Discrete(3 + market.short)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
