@@ -2,9 +2,9 @@
 # requires-python = ">=3.11"
 # dependencies = ["torch>=2.5.1", "gymnasium[classic-control]", "matplotlib", "filelock", "tqdm"]
 # ///
-"""Double DQN with n-step returns, for any Gymnasium task with discrete actions.
+"""Double DQN with n-step returns, for Gymnasium's discrete actions.
 
-    python dqn_cartpole.py                       # solves CartPole-v1 in seconds
+    python dqn_cartpole.py
     python dqn_cartpole.py --env-id Acrobot-v1
     python dqn_cartpole.py --evaluate runs/NAME --capture-video
 
@@ -50,8 +50,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("--env-kwargs", action=Keywords, nargs="+", default={}, help="KEY=VALUE")
     flag("--max-episode-steps", type=count, help="another time limit")
     flag("--total-timesteps", type=count, default=160_000, help="the budget")
-    flag("--target-return", type=number(float), help="stop at this check")
-    flag("--check-every", type=count, default=20_000, help="steps")
+    flag("--target-return", type=number(float), help="stop at this mean")
+    flag("--check-every", type=count, default=20_000, help="in steps")
     flag("--check-episodes", type=count, help="10, or 50 with a target")
     flag("--eval-episodes", type=count, default=100, help="in the final score")
     flag("--render", action="store_true", help="show the result")
@@ -65,14 +65,14 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("--n-step", type=count, default=8, help="rewards in a target")
     flag("--reward-unit", type=number(float, 1e-12), help="None measures it")
     flag("--tau", type=share, default=0.2, help="the target network's step")
-    flag("--start-e", type=share, default=1.0, help="first share of random actions")
-    flag("--end-e", type=share, default=0.07, help="last share")
+    flag("--start-e", type=share, default=1.0, help="first epsilon")
+    flag("--end-e", type=share, default=0.07, help="last epsilon")
     flag("--exploration-fraction", type=share, default=0.2, help="of the budget")
     flag("--learning-starts", type=number(int, 0), default=2000, help="steps")
-    flag("--updates", type=count, default=1, help="in a round of learning")
-    flag("--update-after", choices=["step", "episode"], default="step", help="each")
+    flag("--updates", type=count, default=1, help="in each round")
+    flag("--update-after", choices=["step", "episode"], default="step")
     flag("--selective-replay", action="store_true", help="store part of an episode")
-    flag("--shape-reward", action="store_true", help="CartPole: charge near a limit")
+    flag("--shape-reward", action="store_true", help="for CartPole")
     return complete(parse_run(parser, argv, task=lambda args: args.env_id))
 
 
@@ -89,17 +89,18 @@ class QNetwork(nn.Module):
         )
         self.head = nn.Linear(width, num_actions)
         for parameter in self.head.parameters():
-            nn.init.zeros_(parameter)  # no action has a head start to unlearn
+            nn.init.zeros_(parameter)  # no action has a head start
 
     def forward(self, obs: Tensor) -> Tensor:
-        return 10 * self.head(self.body(obs))  # so that small steps soon reach 100
+        return 10 * self.head(self.body(obs))  # small steps soon reach 100
 
 
 class Agent(nn.Module):
     def __init__(self, obs_size: int, num_actions: int, width: int) -> None:
         super().__init__()
         self.network = QNetwork(obs_size, num_actions, width).eval()
-        self.mean, self.std = map(nn.Buffer, (torch.zeros(obs_size), torch.ones(obs_size)))
+        self.mean = nn.Buffer(torch.zeros(obs_size))
+        self.std = nn.Buffer(torch.ones(obs_size))
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.network((obs.float() - self.mean) / self.std)
@@ -114,19 +115,19 @@ class Agent(nn.Module):
         values = self(torch.from_numpy(obs).to(self.mean)).numpy(force=True)
         return np.where(mask, values, -np.inf).argmax(axis=1)
 
-    def probe(self) -> Tensor:  # tells an edited network from that of a stored run
+    def probe(self) -> Tensor:  # to notice an edited network
         noise = torch.arange(8 * len(self.mean)).sin().view(8, -1)
-        return self(self.mean + self.std * noise.to(self.mean))
+        return self.eval()(self.mean + self.std * noise.to(self.mean))
 
 
 def update(batch: Namespace, online: Agent, target: Agent, optimizer: Any, tau: float) -> dict:
-    with torch.no_grad():  # one network picks a legal action, and the other values it
+    with torch.no_grad():  # one network picks an action, the other values it
         legal_values = torch.where(batch.next_mask, online(batch.next_obs), -math.inf)
         best = legal_values.argmax(dim=1, keepdim=True)
         next_value = target(batch.next_obs).gather(1, best).squeeze(1)
         td_target = batch.reward + batch.discount * next_value
 
-    online.train()  # only here, in case you add BatchNorm or Dropout
+    online.train()  # in case you add BatchNorm or Dropout
     q = online(batch.obs).gather(1, batch.action[:, None]).squeeze(1)
     online.eval()
     loss = nn.functional.mse_loss(q, td_target)
@@ -144,8 +145,8 @@ def update(batch: Namespace, online: Agent, target: Agent, optimizer: Any, tau: 
 class ReplayBuffer:
     def __init__(self, size: int, n_step: int, gamma: float) -> None:
         self.size, self.gamma, self.added = size, gamma, 0
-        self.window: deque[Namespace] = deque(maxlen=n_step)
-        self.columns: dict[str, np.ndarray] = {}
+        self.window: deque = deque(maxlen=n_step)
+        self.columns: dict = {}
 
     def add(self, step: Namespace) -> None:
         self.window.append(step)
@@ -153,7 +154,7 @@ class ReplayBuffer:
         if len(self.window) != self.window.maxlen or not first.keep:
             return
         # Fold n steps into one. Stop at an episode's end, and before a random action,
-        # which says nothing of the greedy policy. After a time limit, value lives on.
+        # which says nothing of the greedy one. Value lives on past a time limit.
         reward, discount, cut = np.zeros(1), np.ones(1), False
         obs, mask = step.next_obs, step.next_mask
         for later in reversed(self.window):
@@ -172,7 +173,7 @@ class ReplayBuffer:
             self.columns[name][(self.added + np.arange(len(x))) % self.size] = x
         self.added += len(rows.get("obs", []))
 
-    def sample(self, count: int, rng: np.random.Generator, device: str) -> Namespace:
+    def sample(self, count: int, rng: Any, device: str) -> Namespace:
         rows = rng.integers(min(self.added, self.size), size=count)
         return Namespace(**{k: torch.tensor(x[rows]).to(device) for k, x in self.columns.items()})
 
@@ -180,17 +181,17 @@ class ReplayBuffer:
         sizes = np.abs(self.columns["reward"])
         return float(np.median(sizes[sizes > 0])) if sizes.any() else None
 
-    def state_dict(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict:
         oldest_first = np.arange(max(self.added - self.size, 0), self.added) % self.size
         return {name: torch.tensor(x[oldest_first]) for name, x in self.columns.items()}
 
-    def load_state_dict(self, columns: dict[str, Tensor]) -> None:
+    def load_state_dict(self, columns: dict) -> None:
         self.store({name: x.numpy() for name, x in columns.items()})
 
 
 def explore(best: Any, mask: Any, epsilon: float, push: Any, rng: Any) -> np.ndarray:
-    action, steps_left = push  # a random action lasts: that finds more than jitter does
-    chance = epsilon / (epsilon + (1 - epsilon) * 3.8)  # the mean length of a push
+    action, steps_left = push  # a lasting action finds more than jitter
+    chance = epsilon / (epsilon + (1 - epsilon) * 3.8)  # a push's mean length
     new = (steps_left == 0) & (rng.random(len(best)) < chance)
     steps_left[new] = rng.zipf(2, new.sum()).clip(max=100)
     new |= ~mask[np.arange(len(best)), action]  # it has become illegal
@@ -211,19 +212,19 @@ def train(args: Namespace) -> dict:
     state = Namespace(steps=0, updates=0, epsilon=args.start_e, unit=args.reward_unit)
     state.checked_at, state.best, state.spread = 0, -math.inf, 0
     parts = {"online": online, "target": target, "policy": best, "replay": replay}
-    parts[type(optimizer).__name__] = optimizer
+    parts[type(optimizer).__name__] = optimizer  # so that another is refused
     run = Run(args, state, parts, about={"shape": shape, "spaces": envs.spaces})
 
     rng = np.random.default_rng([args.seed, state.steps])
     envs.reset(seed=int(rng.integers(2**31)))
     push, total, losses = np.zeros((2, args.num_envs), int), args.total_timesteps, {}
-    episode: list[Namespace] = []
+    episode: list = []
     drop = (args.start_e - args.end_e) / max(args.exploration_fraction * total, 1)
     goal = math.inf if args.target_return is None else args.target_return
     with run.training(total):
         while state.best < goal and state.checked_at < total:
             run.tick()
-            # Act, and remember. Until a reward comes, there is nothing to exploit.
+            # Act, and remember. Epsilon waits for the first reward.
             greedy = online.act(envs.obs, envs.mask)
             step = envs.step(explore(greedy, envs.mask, state.epsilon, push, rng))
             step.strayed = step.action != greedy
@@ -235,7 +236,7 @@ def train(args: Namespace) -> dict:
             if state.steps <= args.learning_starts or replay.added == 0:
                 continue
 
-            # Learn. The first data scale the inputs and rewards, so any units will do.
+            # Learn. The first data scale inputs and rewards.
             if state.updates == 0:
                 online.standardise_on(replay.sample(4096, rng, device).obs)
                 target.load_state_dict(online.state_dict())
@@ -249,11 +250,11 @@ def train(args: Namespace) -> dict:
                 losses = update(batch, online, target, optimizer, args.tau)
                 state.updates += 1
 
-            # Check the steadier network. DQN can unlearn, so pass over a clearly worse one.
+            # Check. DQN can unlearn, so pass over a clearly worse policy.
             gap = args.check_every / (4 if state.steps < 2 * args.check_every else 1)
             if state.steps // gap > state.checked_at // gap or progress == 1:
                 returns, _ = play(target.act, check_envs, int(rng.integers(2**31)))
-                noise = min(returns.std(), state.spread) / math.sqrt(len(returns))
+                noise = min(returns.std(), state.spread) / len(returns) ** 0.5
                 if returns.mean() >= state.best - 3 * noise:
                     best.load_state_dict(target.state_dict())
                     state.best, state.spread = returns.mean(), returns.std()
@@ -266,21 +267,21 @@ def train(args: Namespace) -> dict:
 
 def make_env(args: Namespace, **extra: Any) -> gym.Env:
     env = gym.make(args.env_id, args.max_episode_steps, **args.env_kwargs | extra)
-    return env  # in any of gym.wrappers, to change what the agent sees or earns
+    return env  # wrap it to change what the agent sees or earns
 
 
 def steps_to_store(args: Namespace, step: Namespace, episode: list, rng: Any) -> list:
-    if args.shape_reward:  # position and angle each cost from half of their limit
+    if args.shape_reward:  # position and angle cost from half their limit
         reach = np.abs(step.next_obs[:, [0, 2]]) / [2.4, math.radians(12)]
         cost = 2 * np.maximum(reach - 0.5, 0).sum(axis=1)
         step.reward = np.where(step.terminated, -3.0, 1 - cost)
     episode.append(step)
     if args.selective_replay and not step.done[0]:
         return []
-    for i, each in enumerate(episode[:-3]):  # keep its end, its costs and a sample
+    for i, each in enumerate(episode[:-3]):  # keep the end, costs and a sample
         costly = min(each.reward, episode[i + 1].reward) < 1
         each.keep = costly or rng.random() < len(episode) ** -0.5
-    return [episode.pop(0) for _ in range(len(episode))]
+    return [episode.pop(0) for _ in episode[:]]
 
 
 def play(act: Callable, envs: "Envs", seed: int) -> np.ndarray:
@@ -293,15 +294,15 @@ def play(act: Callable, envs: "Envs", seed: int) -> np.ndarray:
 def evaluate(args: Namespace) -> dict:
     envs, (agent, spaces) = Envs(args, args.eval_episodes), load_agent(args.folder)
     if (envs.spaces, envs.obs.shape[1]) != (spaces, len(agent.mean)):
-        raise UsageError(f"{args.env_id} has other spaces than this policy")
-    seed = 2**31 + args.seed * args.eval_episodes  # past every seed of training
+        raise UsageError("this policy is for other spaces")
+    seed = 2**31 + args.seed * args.eval_episodes  # unseen in training
     returns, completed = play(agent.act, envs, seed)
     chance, _ = play(lambda _, mask: (np.random.rand(*mask.shape) + mask).argmax(1), envs, seed)
     scores = {"eval_return": returns.mean(), "random_return": chance.mean()}
     return scores | {"eval_completed": completed.mean(), "eval_episodes": len(returns)}
 
 
-# ==== Nothing below this line needs reading in order to change what is above it ====
+# ==== Nothing below this line needs reading to change what is above it ====
 
 SCRIPT, PACKAGES = "dqn_cartpole", ["torch", "numpy", "gymnasium"]
 OWN_FILES, CURVES, SAVE_EVERY = ["policy.gif"], ["return", "loss", "q_values"], 30
@@ -323,30 +324,27 @@ class Keywords(argparse.Action):
 
 
 def complete(args: Namespace) -> Namespace:
-    try:
-        spec = Envs(args, 1).envs[0].spec or gym.envs.registration.EnvSpec("Own")
-    except (gym.error.Error, ImportError, KeyError, TypeError, ValueError) as error:
-        raise UsageError(f"cannot use {args.env_id}: {error}") from error
+    spec = Envs(args, 1).envs[0].spec or gym.envs.registration.EnvSpec("Own")
     is_cartpole = spec.entry_point == gym.spec("CartPole-v1").entry_point
     if (args.shape_reward and not is_cartpole) or (args.selective_replay and args.num_envs > 1):
-        raise UsageError("--shape-reward needs CartPole, and --selective-replay --num-envs 1")
+        raise UsageError("--shape-reward needs CartPole; --selective-replay, --num-envs 1")
     if args.total_timesteps <= args.learning_starts or args.start_e < args.end_e:
-        raise UsageError("raise --total-timesteps past --learning-starts, --start-e to --end-e")
-    args.max_episode_steps = spec.max_episode_steps or (200 if args.smoke else 10_000)
+        raise UsageError("need --total-timesteps > --learning-starts, --start-e >= --end-e")
+    if not spec.max_episode_steps:  # a check might never end
+        args.max_episode_steps = 200 if args.smoke else 10_000
     if args.target_return is None and is_cartpole and not spec.additional_wrappers:
-        args.target_return = args.max_episode_steps
+        args.target_return = spec.max_episode_steps
     args.check_episodes = args.check_episodes or (10 if args.target_return is None else 50)
     return args
 
 
-def layout(space: Any, name: str = "the observation") -> Any:
-    """A space in plain values, for policy.pt."""
+def layout(space: Any, name: Any = "") -> Any:  # in plain values, for policy.pt
     if isinstance(space, gym.spaces.Dict):
         return {key: layout(part, key) for key, part in space.items()}
     if isinstance(space, gym.spaces.Tuple | gym.spaces.MultiDiscrete):
-        return {i: layout(space[i]) for i in range(len(space))}
+        return {i: layout(space[i], i) for i in range(len(space))}
     if space.shape is None:
-        raise UsageError(f"{name} is no array: filter it out in make_env")
+        raise UsageError(f"observation {name} is no array: drop it in make_env")
     return (int(space.start), int(space.start + space.n)) if hasattr(space, "start") else None
 
 
@@ -356,18 +354,21 @@ def flatten(obs: Any, parts: Any) -> np.ndarray:
     return np.ravel(obs) if parts is None else np.arange(*parts) == obs
 
 
-def observe(views: list, spaces: dict) -> tuple[np.ndarray, np.ndarray]:
+def observe(views: list, spaces: dict) -> tuple:
     rows = np.array([flatten(view[0], spaces["obs"]) for view in views])
     masks = np.ones((len(views), np.ptp(spaces["action"])), bool)
     for i, (obs, *_, info) in enumerate(views):
-        masks[i] = (info | obs if isinstance(obs, dict) else info).get("action_mask", True)
-    masks[~masks.any(axis=1)] = True  # at an end, none may be legal
+        masks[i] = (obs | info if isinstance(obs, dict) else info).get("action_mask", True)
+    masks[~masks.any(axis=1)] = True  # none may be legal at an end
     return rows if rows.itemsize == 1 else rows.astype(np.float32), masks
 
 
 class Envs:
     def __init__(self, args: Namespace, count: int, **extra: Any) -> None:
-        self.envs: list = [make_env(args, **extra) for _ in range(count)]
+        try:
+            self.envs: list = [make_env(args, **extra) for _ in range(count)]
+        except (gym.error.Error, KeyError, TypeError, ValueError) as error:
+            raise UsageError(f"cannot make {args.env_id}: {error!r}") from error
         sees, does = self.envs[0].observation_space, self.envs[0].action_space
         if not isinstance(does, gym.spaces.Discrete):
             raise UsageError("DQN needs discrete actions")
@@ -389,7 +390,7 @@ class Envs:
         step.terminated, step.done = ended > 0, ended + cut > 0
         step.next_obs, step.next_mask = observe(views, self.spaces)
         if not math.isfinite(step.next_obs.sum() + reward.sum()):
-            raise UsageError("the environment gave NaN or infinity")
+            raise UsageError("the environment gave NaN or inf")
         self.obs, self.mask = step.next_obs.copy(), step.next_mask.copy()
         self.returns += reward
         for i in np.flatnonzero(step.done):
@@ -402,17 +403,16 @@ class Envs:
 
 
 def load_agent(run_dir: str | Path) -> tuple[Agent, dict]:
-    path = Path(run_dir, "policy.pt")
-    agent = Agent(*load_file(path)["shape"])
+    agent = Agent(*load_file(path := Path(run_dir, "policy.pt"))["shape"])
     return agent, restore({"policy": agent}, path)["spaces"]
 
 
-def load_policy(run_dir: str | Path) -> Callable[..., int]:
+def load_policy(run_dir: str | Path) -> Callable:
     agent, spaces = load_agent(run_dir)
 
     def policy(obs: Any, mask: Any = None) -> int:
-        row, legal = observe([(obs, {"action_mask": mask})], spaces)
-        return agent.act(row, legal).item() + spaces["action"][0]
+        info = {} if mask is None else {"action_mask": mask}
+        return agent.act(*observe([(obs, info)], spaces)).item() + spaces["action"][0]
 
     return policy
 
@@ -659,7 +659,7 @@ def plain_exits() -> Iterator[None]:
 @plain_exits()
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
-    torch.set_num_threads(1)  # more only slow down small matrices
+    torch.set_num_threads(1)  # small matrices want one
     for seed in random.seed, np.random.seed, torch.manual_seed:
         seed(args.seed)
     with ExitStack() if args.evaluate else FileLock(args.folder / ".lock", timeout=0):

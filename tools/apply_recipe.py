@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def patched(source: str, diff: str) -> str:
-    """Each hunk goes where its old lines are found, so other edits do no harm."""
+    """Each hunk goes where its old lines are found, whatever their line numbers."""
     hunks = re.split(r"(?m)^@@.*\n", diff)[1:]
     if not hunks:
         raise ValueError("it is not a diff")

@@ -185,6 +185,8 @@ def test_an_edited_default_wrapper_and_network_all_count(train, tmp_path):
     mean = "network.body.1.running_mean"
     assert saved["target"][mean].equal(saved["online"][mean]) and saved["target"][mean].any()
     assert saved["online"]["network.body.1.num_batches_tracked"] == results(folder)["updates"]
+    interrupted = mine.load_agent(folder)[0].train()  # as a signal in an update leaves it
+    assert interrupted.probe().tolist() == checkpoint(folder)["probes"]["policy"]
     policy, observations = mine.load_policy(folder), np.random.default_rng(0).normal(size=(30, 4))
     assert list(map(policy, observations)) == list(map(policy, observations))
 

@@ -37,11 +37,17 @@ def test_an_illegal_action_is_never_played_or_bootstrapped_from(train, task):
     for action, mask in enumerate(np.eye(3, dtype=np.int8)):
         given = [{"t": [0], "action_mask": mask}] if "Inside" in task else [[0], mask]
         assert policy(*given) == action
+        assert policy(given[0], np.roll(mask, 1)) == (action + 1) % 3
 
 
 def test_only_gymnasiums_own_cartpole_has_a_target():
     for task, target in {"CartPole-v1": 500, "CartPoleTens-v0": None}.items():
         assert dqn_cartpole.parse_args(["--env-id", task]).target_return == target
+
+
+def test_an_evaluation_on_another_task_takes_that_tasks_time_limit(train):
+    args = dqn_cartpole.parse_args(["--evaluate", str(train("")), "--env-id", "CartPole-v0"])
+    assert dqn_cartpole.make_env(args).spec.max_episode_steps == 200
 
 
 def test_env_kwargs_last_through_a_resume_and_an_evaluation(train, capsys):
@@ -73,7 +79,7 @@ def test_the_seed_rules_an_environment_that_draws_from_the_global_generators(tra
     [
         ("--env-id Broken-v0 --env-kwargs where=obs", "the environment gave NaN"),
         ("--env-id Broken-v0 --env-kwargs where=reward", "the environment gave NaN"),
-        ("--env-id Worded-v0", "mission is no array: filter it out in make_env"),
+        ("--env-id Worded-v0", "mission is no array: drop it in make_env"),
         ("--env-id Counter-v0 --env-kwargs colour=red", "colour"),
         ("--env-id Counter-v0 --env-kwargs length", "KEY=VALUE"),
         ("--env-id nowhere:Counter-v0", "No module named 'nowhere'"),
