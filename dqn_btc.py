@@ -78,7 +78,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("--fee", type=cost, default=0.001, help="share of each fill")
     flag("--slippage", type=cost, default=0.0005, help="share of each fill")
     flag("--folds", type=count, default=4, help="test periods, in the later half")
-    flag("--predict", dest="evaluate", type=Path, help="a run's next action")
+    flag("--predict", dest="evaluate", type=Path, metavar="DIR", help="its next action")
 
     flag("--epochs", type=count, default=100, help="for each fold")
     flag("--num-envs", type=count, default=8, help="episodes in an epoch")
@@ -634,7 +634,7 @@ def pick_columns(cells: DataFrame, headings: list[str], features: Any) -> DataFr
     cells = cells.set_axis(choose_times(cells[found.pop("time", [0, 1, 2])]))
     cells, named = cells.sort_index(kind="stable"), {x: found[x][0] for x in found}
     if "close" not in named:
-        named = name_by_behaviour(parse_numbers(cells[-5000:])) | named
+        named = name_by_behaviour(parse_numbers(cells[cells.index.notna()][-5000:])) | named
     elif missing := [name for name in PRICES if name not in named]:
         raise UsageError(f"no {missing[0]} prices, so no honest fill")
     elif headings.count(headings[named["open"]]) > 1:
@@ -682,6 +682,7 @@ def parse_numbers(cells: DataFrame) -> DataFrame:
             if point == ".":
                 return text.astype(float)
         words = text[~text.str.fullmatch(r"(?i)\W*(n/?a|nan|null|none)?\W*")]
+        text = text.str.normalize("NFKC")
         for sign, plain in signs.items():
             text = text.str.replace(sign, plain, case=False, regex=True)
         numbers = pd.to_numeric(text, errors="coerce").astype(float)
@@ -1018,7 +1019,9 @@ def draw_report(table: DataFrame, results: dict, path: Path) -> None:
     figure = Figure(figsize=(11, 7), layout="constrained")
     price, wealth = figure.subplots(2, sharex=True)
     title = "{source}, on bars that the DQN never saw\n{verdict}".format(**results)
-    figure.suptitle(title, parse_math=False, color="r" if results["suspect_inputs"] else "k")
+    figure.suptitle(
+        title, parse_math=False, size=11, color="r" if results["suspect_inputs"] else "k"
+    )
     shown = table[:: len(table) // 4000 + 1]  # more would not show
     price.semilogy(shown.close, "k", lw=0.8)
     for side, name, color in [(1, "Long", "g."), (-1, "Short", "r.")]:
