@@ -5,74 +5,85 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 from astropy.io import fits
-from matplotlib.backend_bases import FigureManagerBase
+from astropy.table import Table
 
-import spectra_plot
+import spectra_plot as script
 
-SCRIPT = Path(spectra_plot.__file__)
-N = 400
-WAVE = 5000 + 2.0 * np.arange(N)
-NOISE = np.linspace(0.5, 3, N)
-FLUX = 50 + NOISE * np.random.default_rng(0).normal(size=N)
-LINEAR = {"CRVAL1": 5000.0, "CDELT1": 2.0}
+C, N = script.C, 1500
+WAVE, SIGMA = 4000 + 2.0 * np.arange(N), np.full(N, 5.0)
+AXIS = {"CRVAL1": 4000.0, "CDELT1": 2.0}
+LINES = np.array([4101.73, 4340.46, 4383.55, 4861.33, 5172.68, 5183.6, 5889.95, 6562.8])
+
+
+def star(cz=3000, seed=0, wave=WAVE, lines=LINES):
+    """Flux near 100 with a noise of 5."""
+    offsets = C * np.log(wave / (lines[:, None] * (1 + cz / C)))
+    depth = 60 * np.exp(-0.5 * (offsets / 120) ** 2).sum(axis=0)
+    return 100 - depth + np.random.default_rng(seed).normal(0, 5, wave.size)
+
+
+FLUX, BLANK = star(), star(1e7)
+
+
+def near(cz):
+    return pytest.approx(cz, abs=20)
 
 
 def image(data, name=None, **cards):
     return fits.ImageHDU(np.asarray(data), fits.Header(cards), name)
 
 
-def table(units=None, header=None, **columns):
-    hdu = fits.BinTableHDU(np.rec.fromarrays(columns.values(), dtype=dtype_of(columns)))
-    for name, unit in (units or {}).items():
-        hdu.columns[name].unit = unit
-    hdu.header.update(header or {})
+def table(units=None, header=(), **columns):
+    hdu = fits.table_to_hdu(Table(columns, units=units))
+    hdu.header.update(header)
     return hdu
 
 
-def dtype_of(columns):
-    return [(name, "f8", np.shape(values)[1:]) for name, values in columns.items()]
-
-
-def write(path, data=None, cards=None, *extensions):
-    primary = fits.PrimaryHDU(None if data is None else np.asarray(data), fits.Header(cards or {}))
-    fits.HDUList([primary, *extensions]).writeto(path, overwrite=True)
+def write(*contents, path="a.fits"):
+    """From a primary array if any, its cards if any, and extensions."""
+    data = next((np.array(x) for x in contents if isinstance(x, np.ndarray | list)), None)
+    header = fits.Header()
+    header.update(next((x for x in contents if isinstance(x, dict)), {}))
+    extensions = [x for x in contents if hasattr(x, "header")]
+    Path(path).parent.mkdir(exist_ok=True)
+    fits.HDUList([fits.PrimaryHDU(data, header), *extensions]).writeto(path, overwrite=True)
     return path
 
 
-def original(path, cz=1400, snr=30, kind="cool", seed=0):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    spectra_plot.write_synthetic(path, kind, cz, snr, seed)
-    return path
+def text(head, *columns, form=None):
+    form = form or " ".join(["{}"] * len(columns))
+    Path("a.txt").write_text("\n".join([head, *map(form.format, *columns)]), "utf-8")
+    return "a.txt"
 
 
-def run(*arguments):
-    """The exit status of the command."""
+def result(path, flags="", **cells):
+    row = script.tidy_row({"ORIGINALFILE": path, **cells})
+    return script.complete(row, script.parse_args(flags.split()))[0]
+
+
+def run(command):
+    """The exit status."""
     try:
-        spectra_plot.main([str(argument) for argument in arguments])
+        script.main(["--workers", "1", *command.split()])
     except SystemExit as stop:
         return stop.code
     return 0
 
 
-def rows_of(path):
-    with open(path, newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
-
-
-def windowless(rows, path):
-    """A review that draws on a figure and paints nothing."""
-    review = spectra_plot.Review(rows, spectra_plot.Options(), path)
-    review.sheet = spectra_plot.Sheet()
-    canvas = FigureManagerBase(review.sheet.figure.canvas, 1).canvas
-    canvas.draw_idle = lambda: None
-    review.go(0)
-    return review
+def rows_of(path="sheets/summary.csv"):
+    return list(csv.DictReader(Path(path).read_text("utf-8").splitlines()))
 
 
 def wait_for(condition):
     deadline = time.monotonic() + 120
-    while not (result := condition()):
+    while not (found := condition()):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.1)
-    return result
+    return found
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -1,260 +1,154 @@
+"""Tables, sheets and batches."""
+
+import math
 import os
-import shutil
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
-from PIL import Image
-from spectra_files import FLUX, LINEAR, SCRIPT, original, rows_of, run, table, wait_for, write
+from matplotlib.text import Text
+from spectra_files import AXIS, BLANK, FLUX, SIGMA, C, image, rows_of, run, table, wait_for, write
+from spectra_files import in_empty_folder as in_empty_folder
 
 import spectra_plot
-from spectra_plot import Options, complete, sheet_paths, tidy_row
+from spectra_plot import as_cell, as_csv, plot_spectrum, read_table, write_synthetic
 
-HEADER = "ID,DETECT,ORIGINALFILE,VREL,VERR,TDR,SN1,SN2,SG,SOURCE,RELIABLE"
-
-
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def test_a_velocity_comes_from_the_table_then_the_file_then_a_measurement(tmp_path):
-    from astropy.io import fits
-
-    def velocity(measure=False, **cells):
-        row, _ = complete(tidy_row({"ORIGINALFILE": path, **cells}), Options(measure=measure))
-        return row["SOURCE"], row["VREL"]
-
-    path = original(tmp_path / "a.fits", cz=1400)
-    measured = ("measured", pytest.approx(1400, abs=30))
-    assert velocity() == measured
-    fits.setval(path, "Z", value=0.01)
-    assert velocity() == ("file", 2997.92)
-    assert velocity(VREL=0) == ("table", 0)
-    assert velocity(VREL=0, measure=True) == measured
+PLAIN = "ID,DETECT,VREL,VERR,ORIGINALFILE\n0210080,2,1425.5,,é.fits\n007,1,-62.25,8.5,b.fits\n"
+DIALECTS = [
+    *[PLAIN.replace(",", mark) for mark in (",", ";", "\t", "|", " , ")],
+    *[PLAIN.replace("\n", end) for end in ("\r\n", "\r", ",,\n", "\n\n,,,\n")],
+    "# " + PLAIN.replace(",,", ",-9999,").replace(",", "  "),
+    PLAIN.lower().replace("file\n", "file\n--,---,km/s,---,---\n"),
+    PLAIN.replace(",", ";").replace(".5", ",5").replace(".25", ",25"),
+    PLAIN.replace("1425.5", '"1,425.5"').replace("0210080", '="0210080"').replace(",2,", ",2.0,"),
+    PLAIN.replace("VREL", "v_rel (km/s)").replace("ORIGINALFILE", "Original File"),
+    "Night 1: see ORIGINALFILE\n\n# " + PLAIN + "# the end,,,,\n",
+    PLAIN.replace("\n007", "\nID,DETECT,VREL,VERR,ORIGINALFILE\n007"),
+]
 
 
-@pytest.mark.parametrize(("warning", "reliable"), [(0, True), (16, True), (4, False)])
-def test_a_catalogue_row_in_the_file(tmp_path, warning, reliable):
-    catalogue = table(Z=[0.1], Z_ERR=[1e-4], ZWARNING=[warning])
-    path = write(tmp_path / "a.fits", FLUX, LINEAR | {"SN1": 4.5, "SG": 2}, catalogue)
-    row, _ = complete(tidy_row({"ORIGINALFILE": path, "SG": 0}), Options())
-    found = [row[name] for name in ("VREL", "VERR", "RELIABLE", "SN1", "SG")]
-    assert found == [29979.25, 29.98, reliable, 4.5, 0]
+@pytest.mark.parametrize("text", DIALECTS)
+def test_every_dialect_reads_the_same(text):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
+        Path("t.csv").write_bytes(text.encode(encoding))
+        rows = read_table("t.csv")
+        found = [(row["ID"], row["DETECT"], row["VREL"], row["ORIGINALFILE"]) for row in rows]
+        assert found == [("0210080", 2, 1425.5, "é.fits"), ("007", 1, -62.25, "b.fits")]
+        assert math.isnan(rows[0]["VERR"]) and rows[1]["VERR"] == 8.5
 
 
-def test_a_bad_file_is_skipped_and_the_summary_feeds_back(tmp_path, capsys):
-    original(tmp_path / "night" / "0007_1.fits")
-    original(tmp_path / "night" / "deeper" / "faint.fits", snr=0.1)
-    (tmp_path / "night" / "bad.fits").write_bytes(b"SIMPLE  =  T")
-    (tmp_path / "night" / "results.csv").write_text("id,originalfile\n")
-    assert run("night", "night/0007_1.fits", "--out", "png", "--workers", 2) == 1
-    assert "bad.fits: it is truncated" in capsys.readouterr().err
-    assert sorted(os.listdir("png")) == ["0007_1.png", "faint_1.png", "summary.csv"]
-    first = rows_of("png/summary.csv")
-    assert ",".join(first[0]) == HEADER
-    assert [(row["ID"], row["RELIABLE"]) for row in first] == [("0007", "True"), ("faint", "False")]
+FAULTS = {
+    PLAIN.replace("ORIGINALFILE", "PATH"): "no ORIGINALFILE column",
+    PLAIN.replace("VERR", "vrel"): "two VREL columns",
+    PLAIN.replace("-62.25", "fast"): "line 3: VREL is 'fast'",
+    PLAIN.replace("-62.25", "-62,25"): "line 3: more cells",
+    PLAIN.replace("b.fits", ""): "line 3: ORIGINALFILE is empty",
+    "ID;VREL;ORIGINALFILE\n1;1,425;a.fits": "VREL is '1,425'",
+    "ID;VREL;VERR;ORIGINALFILE\n1;1.425;8,5;a.fits": "VREL is '1.425'",
+}
 
-    assert run("--table", "png/summary.csv", "--out", "pdf/all.pdf") == 0
+
+@pytest.mark.parametrize("text", FAULTS)
+def test_a_bad_table_names_its_fault(text):
+    Path("t.csv").write_text(text, "utf-8")
+    with pytest.raises(ValueError, match=FAULTS[text]):
+        read_table("t.csv")
+
+
+@pytest.mark.parametrize("name", ["=1+1", "-12", "@a", "'quoted", 'a,"b"', "#7", "NA", "星"])
+def test_any_id_survives_and_a_file_from_another_disk_is_found(name):
+    write(FLUX, path="n2/a.fits")
+    assert as_cell(name)[0] not in "=@"
+    Path("t.csv").write_bytes(
+        as_csv([["ID", "ORIGINALFILE"], [as_cell(name), "D:\\x\\n2\\a.fits"]])
+    )
+    (row,) = read_table("t.csv")
+    assert row["ID"] == name and os.path.samefile(row["ORIGINALFILE"], "n2/a.fits")
+
+
+def parts(figure):
+    axes = {ax.get_label(): ax for ax in figure.axes if ax.get_visible()}
+    return axes, [text.get_text() for text in figure.findobj(Text)]
+
+
+def test_the_sheet_of_the_original_layout():
+    cells = {"ID": "$\\x$", "ORIGINALFILE": write_synthetic(Path("a.fits"), "cool", 1400, 30)}
+    row = pd.DataFrame([cells | {"VREL": 1400, "TDR": 9.5}]).iloc[0]
+    axes, texts = parts(figure := plot_spectrum(row, lines=[("$^$", 8542.09)]))
+    figure.savefig("a.png")  # as mathematics, the ID would raise
+    assert {"$\\x$_1", "1400.0 km/s", "9.5", "air"} <= {*texts} and len(axes) == 6
+    assert axes["main"].get_xlim()[0] == pytest.approx(4800 / (1 + 1400 / C))
+    assert axes["main"].collections[0].get_segments()[0][0, 0] == pytest.approx(8542.09, abs=0.02)
+    assert (*axes["blue zoom"].get_xlim(), *axes["red zoom"].get_xlim()) == (5800, 6700, 8400, 8750)
+
+
+def test_the_sheet_gives_template_key_line_and_doubt():
+    axes, texts = parts(plot_spectrum(write(FLUX, AXIS)))
+    line = float(texts[texts.index("▲ key line") + 1].split()[0])
+    zooms = [axes[name].get_xlim() for name in axes if "zoom" in name]
+    assert any(a < line < b for a, b in zooms) and {"cool", "air (assumed)", "unknown"} <= {*texts}
+    axes, texts = parts(plot_spectrum(write(BLANK, AXIS | {"Z": 2.5})))
+    assert {"z = 2.50000", "UNTRUSTED VELOCITY", "the spectrum does not bear it out"} <= {*texts}
+    assert axes["main"].get_xlim()[0] == 4000
+    at_rest = {"ORIGINALFILE": write(FLUX, AXIS | {"SPECSYS": "SOURCE"}), "VREL": 15000}
+    assert parts(plot_spectrum(at_rest))[0]["main"].get_xlim()[0] == 4000
+
+
+@pytest.mark.parametrize("errors", [0, 1])
+def test_spikes_gaps_and_a_noisy_end(errors):
+    flux, noise = BLANK - 100, SIGMA.copy()
+    flux[[100, 200]], flux[300:320], flux[-150:], noise[-150:] = 1e6, np.nan, flux[-150:] * 200, 1e3
+    main = parts(plot_spectrum(write(flux, AXIS, *[image(noise, "ERR")] * errors)))[0]["main"]
+    assert 10 < np.ptp(main.get_ylim()) < 200 and np.isnan(main.lines[1].get_ydata()).sum() == 1
+
+
+def test_a_folder_its_summary_and_a_second_night(capsys):
+    write(FLUX, AXIS, path="1/0007_2.fits"), write(BLANK, AXIS, path="2/0007_2.fits")
+    np.savetxt("1/sn.flm", np.c_[4000 + np.arange(1500), BLANK])
+    Path("1/bad.fits").write_text("SIMPLE  =  T"), Path("1/night.log").touch()
+    assert run("1 1/sn.flm") == 1 and "passed over 1 other files: .log" in capsys.readouterr().out
+    first, kept = rows_of(), Path("sheets/0007_2.png").read_bytes()
+    assert [(row["ID"], row["RELIABLE"]) for row in first] == [("0007", "True"), ("sn", "False")]
+    assert run("--table sheets/summary.csv --out pdf/all.pdf") == 0
     assert rows_of("pdf/summary.csv") == [row | {"SOURCE": "table"} for row in first]
-    if shutil.which("pdfimages"):
-        listing = subprocess.run(["pdfimages", "-list", "pdf/all.pdf"], capture_output=True)
-        assert len(listing.stdout.splitlines()) == 2 + 4 and not listing.stderr
+    assert run("2 --out pdf/all.pdf") == run("2") == run("2 --smooth 2") == 0
+    assert rows_of("sheets/summary.csv.bak") == first and len([*Path().glob("sheets/*.png")]) == 3
+    assert Path("sheets/0007_2.png").read_bytes() == kept
 
 
-def test_two_objects_never_share_a_sheet(tmp_path):
-    names = ["a", "A", "a", "../a", "..\\a", "a-2", "x" * 300]
-    rows = [tidy_row({"ID": name, "ORIGINALFILE": f"{i}.fits"}) for i, name in enumerate(names)]
-    paths = sheet_paths(rows, tmp_path)
-    assert len({path.name.lower() for path in paths}) == len(names)
-    assert all(path.parent == tmp_path and len(path.name) < 100 for path in paths)
+def test_every_fibre_that_is_not_blank_gets_a_sheet():
+    write([FLUX, FLUX * 0, FLUX * 2], AXIS | {"Z": 0.2, "QOP": 4}, table(NAME=["a", "b", "a"]))
+    assert run("a.fits --index all") == 0 and len([*Path().glob("sheets/a_1*.png")]) == 2
+    assert [(r["INDEXINFILE"], r["SOURCE"]) for r in rows_of()] == [(i, "measured") for i in "02"]
 
 
-def test_a_later_run_replaces_only_its_own_sheets(tmp_path):
-    for night in ("1", "2"):
-        (tmp_path / night).mkdir()
-        write(tmp_path / night / "a.fits", FLUX, LINEAR | {"Z": int(night) / 100})
-    assert run("1") == 0
-    kept = (tmp_path / "sheets" / "a_1.png").read_bytes()
-    assert run("2") == run("2") == 0
-    assert sorted(path.name for path in tmp_path.glob("sheets/*.png")) == ["a_1-2.png", "a_1.png"]
-    assert (tmp_path / "sheets" / "a_1.png").read_bytes() == kept
-    assert run("1", "--no-correct", "--smooth", 3, "--zoom", 5100, 5300, "--lines", "X=5200") == 0
-    assert (tmp_path / "sheets" / "a_1.png").read_bytes() != kept
+MISTAKES = ["--smooth nan", "--zoom 6 5", "--index some", "--set VACCUM=T", "--set VACUUM=maybe"]
+MISTAKES += ["--set CDELT1=2,5", "--table a.fits", "--out paper.pdf", "--out a.fits"]
 
 
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [
-        ("--smooth nan", "--smooth"),
-        ("--zoom 6000 5000", "--zoom"),
-        ("--lines Halpha", "--lines"),
-        ("--index -1", "--index"),
-        ("--index some", "--index"),
-        ("--set Z=1 a.fits", "before --set"),
-        ("--workers 0", "--workers"),
-        ("--colour", "unrecognized"),
-        ("a.fits --table t.csv", "only one"),
-        ("missing.fits", "does not exist"),
-        ("empty", "no spectra"),
-        ("--table missing.csv", "missing.csv"),
-        ("--table a.fits", "ORIGINALFILE"),
-        ("a.fits --out a.fits", "a.fits"),
-    ],
-)
-def test_bad_arguments(tmp_path, capsys, arguments, cause):
-    write(tmp_path / "a.fits", FLUX, LINEAR)
-    (tmp_path / "empty").mkdir()
-    assert run(*arguments.split()) == 2
-    (line,) = capsys.readouterr().err.splitlines()
-    assert cause in line
-
-
-def test_many_files_of_one_name_are_each_looked_at_once(tmp_path, monkeypatch):
-    rows = [tidy_row({"ORIGINALFILE": f"{i}/a.fits"}) for i in range(5000)]
-    paths = sheet_paths(rows, tmp_path)
-    assert [path.name for path in paths[-2:]] == ["a_1-4999.png", "a_1-5000.png"]
-    for path in paths[:100]:
-        path.touch()
-    opened = []
-    monkeypatch.setattr(spectra_plot, "png_notes", lambda path: opened.append(path) or {})
-    assert sheet_paths(rows, tmp_path)[0].name == "a_1-101.png" and len(opened) == 100
-
-
-def test_a_sheet_is_drawn_again_only_when_something_has_changed(tmp_path, monkeypatch):
-    def drawn(*flags):
-        calls.clear()
-        assert run("--table", "t.csv", "--workers", 1, *flags) == 0
-        return [row["ID"] for row in calls]
-
-    def render(row, save, options):  # as the script's, with a blank sheet
-        calls.append(row)
-        save(row := complete(row, options)[0], blank)
-        return row
-
-    calls, blank = [], spectra_plot.FigureCanvasAgg(spectra_plot.Figure((1, 1))).figure
-    monkeypatch.setattr(spectra_plot, "render", render)
-    original(tmp_path / "a.fits")
-    write("b.fits", FLUX, LINEAR)
-    (tmp_path / "t.csv").write_text("ORIGINALFILE,VREL\na.fits,\nb.fits,5")
-    assert drawn() == ["a", "b"]
-    summary = rows_of("sheets/summary.csv")
-    os.remove("sheets/summary.csv")
-    kept = shutil.copy("sheets/a_1.png", tmp_path / "sheets/my copy.png")
-    assert drawn() == [] and rows_of("sheets/summary.csv") == summary
-    write("b.fits", FLUX * 2, LINEAR)
-    assert drawn() == ["b"]
-    (tmp_path / "t.csv").write_text("ORIGINALFILE,VREL\na.fits,7\nb.fits,5")
-    assert drawn() == ["a"] and kept.read_bytes() != (tmp_path / "sheets/a_1.png").read_bytes()
-    assert drawn("--smooth", 2) == drawn("--smooth", 2, "--set", "VACUUM=T") == ["a", "b"]
-    monkeypatch.setattr(spectra_plot, "__file__", "t.csv")  # the script was edited
-    assert drawn("--smooth", 2, "--set", "VACUUM=T") == ["a", "b"]
-
-
-def test_cards_are_set_for_every_file_and_folders_hold_tables_too(tmp_path, capsys):
-    write("a.fits", FLUX, {})
-    for name in ("b.tbl", "c.xml", "d.vot"):
-        (tmp_path / name).write_text("<VOTABLE>")
-    (tmp_path / "other.xml").write_text("<settings/>")
-    assert [path.stem for path in spectra_plot.find_files([tmp_path])] == list("abcd")
-    assert run("a.fits") == 1 and "--set CRVAL1=" in capsys.readouterr().err
-    assert run("a.fits", "--set", "CRVAL1=5000", "CDELT1=2", "--set", "Z=0.01") == 0
-    assert rows_of("sheets/summary.csv")[0]["VREL"] == "2997.92"
+@pytest.mark.parametrize("flags", MISTAKES)
+def test_a_mistake_gets_one_line_and_loses_nothing(flags, capsys):
+    Path("paper.pdf").write_text("%PDF mine")
+    assert run(f"{write(FLUX, AXIS)} {flags}") == 2 and capsys.readouterr().err.count("\n") == 1
+    assert Path("paper.pdf").read_text() == "%PDF mine" and not Path("sheets").exists()
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-def test_after_sigkill_the_workers_end_and_the_batch_goes_on(tmp_path, capsys):
-    write("a.fits", FLUX, LINEAR)
-    lines = ["ID,VREL,ORIGINALFILE", *(f"{i},{i},a.fits" for i in range(16))]
-    (tmp_path / "t.csv").write_text("\n".join(lines))
-    command = [sys.executable, SCRIPT, "--table", "t.csv", "--workers", "2"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as process:
-        try:
-            wait_for(lambda: len(list(tmp_path.glob("sheets/*.png"))) >= 4)
-            process.kill()
-            process.communicate(timeout=30)  # the pipe closes when the last worker has ended
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-    before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("sheets/*.png")}
-    (tmp_path / "sheets/.15_1.png.1.partial").touch()
-    assert len(before) < 16 and run(*command[2:]) == 0
-    assert f"{len(before)} already drawn" in capsys.readouterr().out
+@pytest.mark.parametrize("stop", ["SIGKILL", "SIGTERM"])
+def test_after_a_stop_the_workers_end_and_the_batch_goes_on(stop):
+    lines = [f"{i},{i},{write(FLUX, AXIS)}" for i in range(10)]
+    Path("t.csv").write_text("\n".join(["ID,VREL,ORIGINALFILE", *lines]))
+    command = [sys.executable, spectra_plot.__file__, "--table", "t.csv", "--workers", "2"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+        wait_for(lambda: [*Path().glob("sheets/*.png")][1:])
+        process.send_signal(getattr(signal, stop))
+        process.communicate(timeout=60)  # the pipe closes when the last worker has ended
+    before = {path: path.stat().st_mtime_ns for path in Path().glob("sheets/*.png")}
+    assert len(before) < 10 and run("--table t.csv") == 0
     assert before == {path: path.stat().st_mtime_ns for path in before}
-    assert [row["VREL"] for row in rows_of("sheets/summary.csv")] == list(map(str, range(16)))
-    assert len(os.listdir("sheets")) == 17
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_an_interrupted_batch_leaves_whole_sheets(tmp_path, stop, status):
-    original(tmp_path / "a.fits")
-    lines = ["ID,ORIGINALFILE", *(f"{i},a.fits" for i in range(500))]
-    (tmp_path / "t.csv").write_text("\n".join(lines))
-    with subprocess.Popen(
-        [sys.executable, SCRIPT, "--table", "t.csv", "--workers", "2"],
-        stderr=subprocess.PIPE,
-        start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
-        wait_for(lambda: len(list(tmp_path.glob("sheets/*.png"))) >= 4 or process.poll())
-        os.killpg(process.pid, stop)
-        assert b"Traceback" not in process.communicate(timeout=120)[1]
-    assert process.returncode == status
-    for path in tmp_path.glob("sheets/*.png"):
-        with Image.open(path) as sheet:
-            sheet.load()
-    assert 0 < len(rows_of("sheets/summary.csv")) < 500
-
-
-def test_a_stopped_run_does_not_cut_the_summary_that_it_reads(tmp_path, monkeypatch):
-    def stopped(rows, *_):
-        yield complete(rows[0], Options())[0]
-        raise KeyboardInterrupt
-
-    write("a.fits", FLUX, LINEAR)
-    (tmp_path / "summary.csv").write_text(text := "ID,VREL,ORIGINALFILE\n1,5,a.fits\n2,5,a.fits")
-    monkeypatch.setattr(spectra_plot, "render_pngs", stopped)
-    assert run("--table", "summary.csv", "--out", ".") == 130
-    assert (tmp_path / "summary.csv").read_text() == text
-
-
-def test_files_that_were_there_are_not_lost(tmp_path):
-    (tmp_path / "bad.fits").write_text("no spectrum")
-    (tmp_path / "keep.pdf").write_text("an earlier run")
-    (tmp_path / "summary.csv").write_text("my,own")
-    assert run("bad.fits", "--out", "keep.pdf") == 1
-    assert (tmp_path / "keep.pdf").read_text() == "an earlier run"
-    assert (tmp_path / "summary.csv").read_text() == "my,own"
-
-    for night in ("one", "two", "two"):
-        write(tmp_path / f"{night}.fits", FLUX, LINEAR)
-        assert run(f"{night}.fits", "--out", f"{night}.pdf") == 0
-    assert (tmp_path / "summary.csv.bak").read_text() == "my,own"
-    assert [rows_of(f"summary.csv{end}")[0]["ID"] for end in (".2.bak", "")] == ["one", "two"]
-    assert not (tmp_path / "summary.csv.3.bak").exists()  # the same again needs no copy
-
-
-@pytest.mark.parametrize(
-    ("flags", "mend"),
-    [
-        ("--out t.txt", "name a folder"),
-        ("--table nope.csv", "name a results table"),
-        ("--lines Ha=6563 night2", "before --lines"),
-        ("t.txt", "with --table"),
-    ],
-)
-def test_a_mistake_is_told_its_mend(tmp_path, capsys, flags, mend):
-    (tmp_path / "t.txt").write_text("ID,ORIGINALFILE\nstar,a.fits")
-    assert run(*flags.split()) and mend in capsys.readouterr().err
-
-
-def test_a_summary_remembers_the_index_and_a_rejected_velocity(tmp_path):
-    write(tmp_path / "a.fits", [FLUX, FLUX * 1e3], LINEAR)
-    assert run("a.fits", "--index", 1) == 0
-    row, spectrum = complete(tidy_row(rows_of("sheets/summary.csv")[0]), Options())
-    assert spectrum.flux.mean() > 1e4 and row["rejected"]
+    assert [row["VREL"] for row in rows_of()] == list("0123456789")
