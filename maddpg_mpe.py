@@ -69,7 +69,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("--learning-rate", type=rate, default=8e-3, help="the critics' first")
     flag("--actor-learning-rate", type=rate, default=3e-3, help="the actors'")
     flag("--buffer-size", type=count, default=100_000, help="steps in replay")
-    flag("--batch-size", type=count, default=128, help="steps in an update")
+    flag("--batch-size", type=count, default=256, help="steps in an update")
     flag("--tau", type=share, default=0.1, help="how far the targets move")
     flag("--exploration-noise", type=share, default=0.5, help="on [-1, 1]")
     flag("--learning-starts", type=number(int, 0), default=5000, help="step")
@@ -77,9 +77,9 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     # Only the discount and the pace depend on the task.
     flag("--gamma", type=share, help="short in mpe2, long in any other game")
-    pace = {  # where steps are dear, and where batched physics makes them cheap
-        "total_timesteps": (100_000, 1_920_000),
-        "num_envs": (16, 128),
+    pace = {  # where steps are dear; where batched physics makes them cheap
+        "total_timesteps": (100_000, 1_856_000),
+        "num_envs": (16, 256),
         "train_frequency": (8, 128),  # steps per update
         "check_every": (10_000, 64_000),
         "eval_episodes": (200, 1000),
@@ -88,7 +88,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         flag("--" + key.replace("_", "-"), type=count, help=f"{dear}; batched, {cheap}")
     args = parse_task(parser, argv)
     for key, (dear, cheap) in pace.items():
-        vars(args)[key] = vars(args)[key] or (cheap if args.batched else dear)
+        if vars(args)[key] is None:
+            vars(args)[key] = cheap if args.batched else dear
     if args.gamma is None:
         args.gamma = 0.88 if args.env_id in MPE else 0.98
     return args
@@ -106,8 +107,10 @@ class Linears(nn.Module):
         self.bias = nn.Parameter(bound * (2 * torch.rand(count, outputs, 1) - 1))
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight.index_select(0, self.kinds) if self.shared else self.weight
-        bias = self.bias.index_select(0, self.kinds) if self.shared else self.bias
+        weight: Tensor = self.weight
+        bias: Tensor = self.bias
+        if self.shared:
+            weight, bias = (x.index_select(0, self.kinds) for x in (weight, bias))
         # With the batch last in memory, a narrow layer costs far less.
         return torch.baddbmm(bias, weight, x.permute(1, 2, 0)).permute(2, 0, 1)
 
@@ -124,7 +127,7 @@ def mlp(kinds: Tensor, inputs: int, hidden: int, outputs: int, act: type) -> nn.
 
 
 def make_actors(team: Team, hidden: int) -> nn.Module:
-    """For each member, from its own observation to the logits of its action."""
+    """For each member, from its own observation to its logits."""
     obs_width, action_width = widths(team.agents)
     return mlp(team.kinds, obs_width, hidden, action_width, nn.ReLU)
 
@@ -177,15 +180,16 @@ def td_target(batch: Batch, target: Players) -> Tensor:
 
 def actor_loss(batch: Batch, team: Team, critics: Critics) -> Tensor:
     """-Q_i(x, a_1, ..., mu_i(o_i), ..., a_N), the others' actions from replay."""
-    seen, legal = team.see(batch.obs, batch.legal), batch.legal[:, team.seats]
+    seen, legal = batch.obs, batch.legal[:, team.seats]
     logits = team.logits(seen)
     own = team.squash(logits, legal, sample=True)
-    q = critics(seen, batch.action, own)
+    q = 0 if team.discrete.all() else critics(seen, batch.action, own)
     if team.options:  # a choice has no slope: take the exact mean over its options
         with torch.no_grad():
             repeated = (x.repeat(team.options, 1, 1) for x in (seen, batch.action))
-            values = critics(*repeated, team.alternatives(own)).view(-1, *q.shape)
-        mean = (team.chances(logits, legal) * values.permute(1, 2, 0)).sum(dim=2)
+            values = critics(*repeated, team.alternatives(own))
+        values = values.view(team.options, len(own), -1).permute(1, 2, 0)
+        mean = (team.chances(logits, legal) * values).sum(dim=2)
         q = torch.where(team.discrete.T, mean, q)
     penalty = (logits * legal).square().mean(dim=2)  # or tanh and softmax saturate
     return 1e-3 * penalty - q * legal.any(dim=2)
@@ -194,12 +198,13 @@ def actor_loss(batch: Batch, team: Team, critics: Critics) -> Tensor:
 def update(batch: Batch, online: Players, target: Players, optimizer: Any, tau: float) -> dict:
     team, critics = online.team, online.critics
     online.train()  # only here, in case you add Dropout
-    q = critics(team.see(batch.obs, batch.legal), batch.action)
+    batch = batch._replace(obs=team.see(batch.obs, batch.legal))
+    q = critics(batch.obs, batch.action)
     playing = batch.legal[:, team.seats].any(dim=2)
     td_loss = ((q - td_target(batch, target)) * playing).square().mean()
     optimizer.zero_grad()
     td_loss.backward()
-    rows = math.ceil(len(q) * 8 / max(team.options, 8))  # many options are slow
+    rows = math.ceil(len(q) * 4 / max(team.options, 4))  # many options are slow
     loss = actor_loss(Batch(*(x[:rows] for x in batch)), team, critics)
     loss.mean().backward(inputs=list(team.parameters()))
     optimizer.step()
@@ -214,12 +219,12 @@ def update(batch: Batch, online: Players, target: Players, optimizer: Any, tau: 
 
 
 class ReplayBuffer:
-    """A ring of joint steps. Its rewards come out scaled: a value is centre + unit Q."""
+    """Rewards come out scaled, so that a true value is centre + unit * Q."""
 
     def __init__(self, size: int, learners: int) -> None:
         self.size, self.added = size, 0
         self.columns: list[Tensor] = []
-        self.centre, self.unit = torch.zeros(2, learners).double()
+        self.centre, self.unit, self.outgrown = torch.zeros(3, learners).double()
 
     def add(self, *fields: Any) -> None:
         for i, field in enumerate(torch.as_tensor(x).cpu() for x in fields):
@@ -230,16 +235,17 @@ class ReplayBuffer:
         self.added += len(fields[0]) if fields else 0
 
     def fit(self, seats: list[int]) -> None:
-        """Fix each learner's units for good, once its rewards have varied."""
-        for i in (self.unit == 0).nonzero()[:, 0]:
-            data = Batch(*(column[: self.added] for column in self.columns))
-            playing = data.legal[:, seats[i]].any(dim=1)
-            reward, ending = data.reward[playing, i], 1 - data.discount[playing, i]
-            centre = reward.mean() / max(ending.mean(), 1e-3)  # the best constant Q
-            unit = (reward - centre * ending).std()
-            if unit > 1e-10 * reward.mean().abs():
-                hope = 2 / max(ending.mean(), 0.12)  # a critic learns faster from above
-                self.centre[i], self.unit[i] = centre + hope * unit, unit
+        """Set the units once rewards vary, and again if far more."""
+        data = Batch(*(column[: self.added] for column in self.columns))
+        for i, seat in enumerate(seats):
+            rows = data.legal[:, seat].any(dim=1)
+            reward, ending = data.reward[rows, i], 1 - data.discount[rows, i]
+            centre = reward.mean() / ending.mean().clamp(1e-3)  # the best constant
+            unit = 3 * (reward - centre * ending).std()
+            if unit > self.outgrown[i] + 1e-10 * abs(reward.mean()):
+                # A new critic learns faster from above the truth.
+                self.centre[i] = centre + unit / ending.mean().clamp(0.12)
+                self.unit[i], self.outgrown[i] = unit, 30 * unit
 
     def sample(self, count: int, device: str) -> Batch:
         rows = torch.randint(min(self.added, self.size), (count,))
@@ -251,15 +257,15 @@ class ReplayBuffer:
 
     def state_dict(self) -> list[Tensor]:
         rows = torch.arange(max(self.added - self.size, 0), self.added) % self.size
-        return [self.centre, self.unit, *(column[rows] for column in self.columns)]
+        return [self.centre, self.unit, self.outgrown, *(x[rows] for x in self.columns)]
 
     def load_state_dict(self, state: list[Tensor]) -> None:
-        self.centre, self.unit, *columns = state
+        self.centre, self.unit, self.outgrown, *columns = state
         self.add(*columns)
 
 
-def train(args: Namespace, seats: list[int], opponents: Team) -> dict[str, Any]:
-    device = args.device.replace("auto", "cpu")  # the fastest for small networks
+def train(args: Namespace, seats: list[int], opponents: Team) -> dict:
+    device = args.device.replace("auto", "cpu")  # fastest for small networks
     team = Team(args.agents, seats, args.hidden_size, args.share_weights)
     critics = Critics(team, args.hidden_size, args.critic == "central")
     online = Players(team, opponents, critics).to(device).eval()
@@ -274,43 +280,46 @@ def train(args: Namespace, seats: list[int], opponents: Team) -> dict[str, Any]:
     run = Run(args, state, parts | {type(optimizer).__name__: optimizer}, best.about())
 
     rng, total = np.random.default_rng([args.seed, state.steps]), args.total_timesteps
-    envs, check_envs = ((Particles if args.batched else Copies)(args) for _ in range(2))
+    simulator = Particles if args.batched else Copies
+    envs, check_envs = simulator(args), simulator(args)
     print(f"Training {len(seats)} agents in {args.env_id} ({envs.simulator})")
-    returns: list[float] = []
-    latest: dict[str, Any] = {"episodic_return": []}
+    latest: dict = {"episodic_return": []}
+    earned = 0.0
 
     with envs, check_envs, run.training(total):
         while state.checked_at < total:
             run.tick()
-            # Act. Until some reward has varied, there is nothing to exploit.
+            # Act: at random, until some reward has varied.
             if not len(envs.obs):
                 envs.reset(int(rng.integers(2**31)), args.num_envs)
             obs, legal = envs.obs, envs.legal
             team.see.note(obs, legal)
-            early = state.progress < args.random_fraction or not replay.unit.any()
-            action = novices(obs, legal) if early else online(obs, legal, args.exploration_noise)
+            ready = replay.unit.any() and state.progress >= args.random_fraction
+            players = online if ready else novices
+            action = players(obs, legal, args.exploration_noise)
             reward, next_obs, next_legal = envs.step(action.cpu().numpy())
 
             # Remember.
             reward, discount = reward[:, seats], args.gamma * next_legal[:, seats].any(2)
             replay.add(obs, legal, action, reward, discount, next_obs, next_legal)
             state.steps += len(obs)
-            returns.append(reward.mean(axis=1).sum() / args.num_envs)
+            earned += reward.sum() / len(seats) / args.num_envs
             if not len(envs.obs):
-                latest["episodic_return"], returns = sum(returns), []
+                latest["episodic_return"], earned = earned, 0.0
 
-            # Learn. A resume with a larger budget does not raise the rates again.
+            # Learn. A resume with a larger budget keeps the rates low.
             state.progress = max(state.progress, state.steps / total)
             for group, rate in zip(optimizer.param_groups, rates.values(), strict=True):
                 group["lr"] = rate * max(1 - state.progress, 0.05)
             while state.updates < (state.steps - args.learning_starts) // args.train_frequency:
-                replay.fit(seats)
+                if state.updates % 200 == 0:
+                    replay.fit(seats)
                 batch = replay.sample(args.batch_size, device)
                 latest |= update(batch, online, target, optimizer, args.tau)
                 latest["q_values"] = replay.centre + replay.unit * latest["q_values"].cpu()
                 state.updates += 1
 
-            # Check. Keep the best; or the latest, if the learners may be rivals.
+            # Check, and keep the best: or the latest, among rivals.
             if state.steps % args.check_every < len(obs) or state.steps >= total:
                 mean, each = play(check_envs, online, args.seed, total, args.check_every / 5)
                 allies = args.env_id in MPE or opponents.plan["seats"] or envs.one_reward
@@ -323,9 +332,6 @@ def train(args: Namespace, seats: list[int], opponents: Team) -> dict[str, Any]:
 
     totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
     return {"best_check_return": state.best_return, "simulator": envs.simulator, **totals}
-
-
-# ---- From observations to actions ----
 
 
 class Team(nn.Module):
@@ -352,10 +358,13 @@ class Team(nn.Module):
         if self.actors is None:
             uniform = 2 * torch.rand(mine.shape).to(obs) - 1
             return self.squash(uniform.atanh().clamp(-10, 10), mine)
-        action = self.squash(self.logits(self.see(obs, legal)), mine, noise is not None)
-        if noise:
-            action += noise * torch.randn_like(action) * (mine & ~self.discrete)
-        return action.clamp(-1, 1)
+        logits = self.logits(self.see(obs, legal))
+        if noise is None:
+            return self.squash(logits, mine)
+        blind = self.discrete & (torch.rand_like(logits[..., :1]) < noise / 5)
+        action = self.squash(logits * ~blind, mine, sample=True)
+        jitter = noise * torch.randn_like(action) * (mine & ~self.discrete)
+        return (action + jitter).clamp(-1, 1)
 
     def squash(self, logits: Tensor, legal: Tensor, sample: bool = False) -> Tensor:
         """Actions: in [-1, 1] if continuous, one-hot if discrete, 0 if illegal."""
@@ -374,14 +383,14 @@ class Team(nn.Module):
         return (scores.softmax(dim=3) * allowed).sum(dim=2)
 
     def alternatives(self, action: Tensor) -> Tensor:
-        """These actions once for each option, which takes the place of its rivals."""
+        """These actions once for each option, in place of its rivals."""
         rivals = (self.choices.float().mT @ self.choices.float()).transpose(0, 1)
         option = torch.eye(self.options).to(action)[:, None, None]
         return torch.where(rivals[:, None] > 0, option, action).flatten(0, 1)
 
 
 class Standardise(nn.Module):
-    """Observations in any units, at mean 0 and deviation 1 over the run so far."""
+    """Observations at mean 0 and deviation 1, over the run so far."""
 
     def __init__(self, agents: list[Agent], share: bool) -> None:
         super().__init__()
@@ -400,14 +409,14 @@ class Standardise(nn.Module):
     def note(self, *view: np.ndarray) -> None:
         obs, legal = (torch.as_tensor(x).to(self.mean) for x in view)
         playing = legal.amax(dim=2, keepdim=True)
-        self.count += self.alike @ playing.sum(dim=0)
-        self.mean += self.alike @ ((obs - self.mean) * playing).sum(dim=0) / self.count
+        self.count.add_(self.alike @ playing.sum(dim=0))
+        self.mean.add_(self.alike @ ((obs - self.mean) * playing).sum(0) / self.count)
         excess = ((obs - self.mean).square() - self.var) * playing
-        self.var += self.alike @ excess.sum(dim=0) / self.count
+        self.var.add_(self.alike @ excess.sum(dim=0) / self.count)
 
 
 class Players(nn.Module):
-    """A team, the opponents that fill the other seats, and perhaps its critics."""
+    """A team, its opponents in the other seats, and any critics."""
 
     def __init__(self, team: Team, opponents: Team, critics: Any = None) -> None:
         super().__init__()
@@ -415,20 +424,21 @@ class Players(nn.Module):
 
     @torch.no_grad()
     def forward(self, obs: Any, legal: Any, noise: float | None = None) -> Tensor:
-        obs, legal = (torch.as_tensor(x).to(self.team.seats.device) for x in (obs, legal))
-        action, mine = obs.new_zeros(2, *legal.shape)
-        if self.opponents.playing:
-            action[:, self.opponents.seats] = self.opponents(obs, legal)
-        mine[:, self.team.seats] = self.team(obs, legal, noise)
-        action[:, self.team.playing] = mine[:, self.team.playing]
+        team, rest = self.team, self.opponents
+        view = [torch.as_tensor(x, device=team.seats.device) for x in (obs, legal)]
+        action, mine = view[0].new_zeros(2, *legal.shape)
+        if rest.playing:
+            action[:, rest.seats] = rest(*view)
+        mine[:, team.seats] = team(*view, noise)
+        action[:, team.playing] = mine[:, team.playing]
         return action
 
-    def about(self) -> dict[str, Any]:
-        agents = [agent._asdict() for agent in self.team.agents]
+    def about(self) -> dict:
+        agents = [a._asdict() for a in self.team.agents]
         return {"agents": agents, "plans": [self.team.plan, self.opponents.plan]}
 
     def probe(self) -> Tensor:
-        """Outputs for fixed inputs. They tell an edited network from a run's."""
+        """Outputs for fixed inputs, which give away an edited network."""
         see, width = self.team.see, widths(self.team.agents)[1]
         noise = torch.arange(8 * see.mean.numel()).sin().view(8, *see.mean.shape)
         obs = see.mean + see.var.sqrt() * noise.to(see.mean)
@@ -441,7 +451,7 @@ class Players(nn.Module):
 # ---- The task ----
 
 MPE = {re.sub(r"mpe/|_v\d+", "", name): x for name, x in mpe_environments.items()}
-TEAMS = {  # who faces the opponent; in any other game, everyone learns
+TEAMS = {  # who faces the opponent; elsewhere, everyone
     "simple_tag": ["adversary"],
     "simple_world_comm": ["adversary", "leadadversary"],
     "simple_adversary": ["agent"],
@@ -453,7 +463,7 @@ TEAMS = {  # who faces the opponent; in any other game, everyone learns
 def make_env(args: Namespace, **extra: Any) -> ParallelEnv:
     """What is trained on and scored, with any wrapper that you add."""
     kwargs = args.env_kwargs | extra
-    if args.env_id in MPE:  # parallel_env, less checks that cost half of a step
+    if args.env_id in MPE:  # parallel_env, without its slow checks
         raw = MPE[args.env_id].raw_env(**{"continuous_actions": True} | kwargs)
         env = conversions.aec_to_parallel_wrapper(raw)
     else:
@@ -463,14 +473,14 @@ def make_env(args: Namespace, **extra: Any) -> ParallelEnv:
 
 
 def measure(task: str, env: ParallelEnv) -> dict[str, float]:
-    """What the latest step adds to the paper's measures of an mpe2 episode."""
+    """What the latest step adds to the paper's measures."""
     world, is_last = env.unwrapped.world, not env.agents
-    pos = np.array([agent.state.p_pos for agent in world.agents]) @ [1, 1j]
-    size = np.array([agent.size for agent in world.agents])
+    pos = np.array([complex(*a.state.p_pos) for a in world.agents])
+    size = np.array([a.size for a in world.agents])
     touching = np.triu(abs(pos[:, None] - pos) < size[:, None] + size, 1)
     gaps = {x: abs(pos - complex(*x.state.p_pos)) for x in world.landmarks}
     if task in ("simple_tag", "simple_world_comm"):
-        hunts = np.array([agent.adversary for agent in world.agents])
+        hunts = np.array([a.adversary for a in world.agents])
         return {"touches": touching[hunts][:, ~hunts].sum()}
     if task == "simple_spread":
         distance = np.min([*gaps.values()], axis=1).mean()
@@ -485,7 +495,7 @@ def measure(task: str, env: ParallelEnv) -> dict[str, float]:
 
 
 def play(envs: Copies, players: Players, seed: int, episodes: int, steps: Any = math.inf) -> tuple:
-    """Greedy rounds, up to either limit: the team's return, and each agent's."""
+    """The team's return and each agent's, up to either limit."""
     total, played = np.zeros(len(envs.agents)), 0
     bar = tqdm(total=episodes, leave=False, disable=steps < math.inf)
     with bar, torch.random.fork_rng(devices=[]):
@@ -537,7 +547,7 @@ class Keywords(argparse.Action):
         python = {"True": "true", "False": "false", "None": "null"}
         for word in words:
             key, equals, value = word.partition("=")
-            with suppress(ValueError):  # or else it is plain text
+            with suppress(ValueError):  # or it is plain text
                 value = json.loads(python.get(value, value))
             try:
                 given = {key: value} if equals and key.isidentifier() else json.loads(word)
@@ -547,7 +557,7 @@ class Keywords(argparse.Action):
 
 
 def task_name(name: str) -> str:
-    """Without mpe2's version, so that a run opens in the next one."""
+    """Without mpe2's version, so that a run outlives it."""
     return name.rpartition("_v")[0] if f"mpe/{name}" in mpe_environments else name
 
 
@@ -557,7 +567,7 @@ def parse_task(parser: Any, argv: list[str] | None) -> Namespace:
     args.same_opponent = args.opponent == parser.get_default("opponent")
     if args.env_id not in MPE and ":" not in args.env_id:
         parser.error(f"--env-id is not module:name, nor in {', '.join(MPE)}")
-    if args.env_id in MPE and args.env_kwargs.get("continuous_actions", 1) not in (0, 1):
+    if args.env_id in MPE and type(args.env_kwargs.get("continuous_actions")) is str:
         parser.error("continuous_actions must be true or false")
     sys.path.append("")  # for a module in the current folder
     shown = args.render or args.capture_video
@@ -571,7 +581,7 @@ def parse_task(parser: Any, argv: list[str] | None) -> Namespace:
             raise UsageError("it draws no frames")
         env.close()
         args.batched = not args.evaluate and physics_matches(args)
-    except Exception as error:  # a game may refuse in any way it likes
+    except Exception as error:  # a game may raise anything
         place = traceback.extract_tb(error.__traceback__)[-1]
         where = f"{Path(place.filename).name}, line {place.lineno}"
         raise UsageError(f"cannot use {args.env_id}: {error} ({where})") from error
@@ -579,7 +589,7 @@ def parse_task(parser: Any, argv: list[str] | None) -> Namespace:
 
 
 class Agent(NamedTuple):
-    """An agent's spaces, as plain data that a policy can hold."""
+    """Its spaces, as plain data that a policy can hold."""
 
     name: str
     obs_size: int
@@ -616,7 +626,7 @@ def others(count: int) -> Tensor:
 
 
 def kinds_of(agents: list[Agent], share: bool = True) -> Tensor:
-    """Agents are alike if their spaces are, and their names but for a number."""
+    """Alike are those whose spaces match, and names but for a number."""
     if not share:
         return torch.arange(len(agents))
     keys = [repr((str(a.name).rstrip("0123456789"), *a[1:-1])) for a in agents]
@@ -632,12 +642,15 @@ def choices_of(agents: list[Agent]) -> Tensor:
     return torch.tensor(owner[:, None] == np.arange(owner.max(initial=0) + 1)[:, None])
 
 
+def options_of(space: Any) -> Any:
+    return space.n if isinstance(space, spaces.Discrete) else getattr(space, "nvec", None)
+
+
 def layout_of(space: Any) -> Any:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
         return {key: layout_of(part) for key, part in parts}
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    if (sizes := options_of(space)) is not None:
         return [np.ravel(sizes).tolist(), np.ravel(space.start).tolist()]
     if space.shape is None:
         raise UsageError(f"observations must be of fixed size, not {space}")
@@ -658,8 +671,7 @@ def describe(args: Namespace, env: Any, name: Any, info: dict) -> Agent:
     if size > 10_000 and sees.shape != (size,):  # replay would fill the memory
         raise UsageError(f"{name} sees {size:,} numbers: shrink them to 10,000")
     bodies = env.unwrapped.world.agents if args.env_id in MPE else []
-    if isinstance(does, spaces.Discrete | spaces.MultiDiscrete):
-        counts = np.array(does.n if isinstance(does, spaces.Discrete) else does.nvec)
+    if (counts := options_of(does)) is not None:
         action = int(counts.sum()), "discrete", does.start.tolist(), counts.tolist()
     elif not (type(does) is spaces.Box and does.is_bounded() and does.low.dtype.kind == "f"):
         raise UsageError(f"{does} is not Discrete, MultiDiscrete or a bounded float Box")
@@ -672,7 +684,7 @@ def describe(args: Namespace, env: Any, name: Any, info: dict) -> Agent:
 
 
 def pad(agents: list[Agent], observations: dict, infos: dict) -> tuple:
-    """A row of `obs` and `legal` for each agent: zeros if it observes nothing."""
+    """Each agent's row of `obs` and `legal`: zeros if it sees nothing."""
     obs, legal = (np.zeros((len(agents), x), "f") for x in widths(agents))
     for seat, a in enumerate(agents):
         if (seen := observations.get(a.name)) is None:
@@ -706,7 +718,7 @@ def first_view(env: ParallelEnv, seed: int) -> tuple[dict, dict]:
 
 
 class Copies(ExitStack):
-    """Games side by side. One that is over leaves `obs` and `legal` until `reset`."""
+    """Games side by side. Until `reset`, one that is over has no row."""
 
     def __init__(self, args: Namespace, count: int = 0, **extra: Any) -> None:
         super().__init__()
@@ -716,7 +728,7 @@ class Copies(ExitStack):
         for env in self.envs:
             self.callback(env.close)
         self.simulator = "mpe2" if args.env_id in MPE else "pettingzoo"
-        self.obs = np.empty(0)
+        self.obs, self.longest = np.empty(0), 1000 if extra else 10_000  # steps
         self.one_reward = True  # until two agents are paid differently
         self.after_step: Callable = lambda env: None
 
@@ -737,14 +749,15 @@ class Copies(ExitStack):
         steps = map(self.step_one, self.playing, action, self.acting)
         reward, obs, legal, acting = map(np.array, zip(*steps, strict=True))
         self.steps += 1
-        goes_on = acting.any(axis=1) & (self.steps < 10_000)  # or it may never end
+        goes_on: Any = acting.any(axis=1) & (self.steps < self.longest)
         self.playing = list(compress(self.playing, goes_on))
         self.obs, self.acting = obs[goes_on], acting[goes_on]
         self.legal = legal[goes_on] & self.acting[..., None]
         return finite(reward), obs, legal
 
     def step_one(self, env: Any, rows: np.ndarray, acting: np.ndarray) -> tuple:
-        actions = {a.name: a.to_env(rows[i]) for i, a in enumerate(self.agents) if acting[i]}
+        pairs = compress(zip(self.agents, rows, strict=True), acting)
+        actions = {a.name: a.to_env(row) for a, row in pairs}
         obs, reward, *ends, infos = env.step(actions)
         self.after_step(env)
         ended, cut = ({x for x in each if each[x]} for each in ends)
@@ -758,7 +771,7 @@ class Copies(ExitStack):
 
 
 def seed_games(seed: int) -> None:
-    random.seed(seed)  # a game may draw from these, and ignore its seed
+    random.seed(seed)  # a game may ignore its own seed
     np.random.seed(seed)
 
 
@@ -834,7 +847,7 @@ def physics_matches(args: Namespace) -> bool:
 
 
 def plays_alike(ours: Particles, real: Copies, seed: int) -> bool:
-    """An episode in which the agents crowd, seek landmarks, flee or rest."""
+    """An episode in which they crowd, seek landmarks, flee or rest."""
     ours.reset(seed, 1)
     real.reset(seed, 1)
     while len(real.obs) and ours.obs.shape == real.obs.shape:
@@ -853,72 +866,73 @@ def plays_alike(ours: Particles, real: Copies, seed: int) -> bool:
     return ours.obs.shape == real.obs.shape
 
 
-def load_players(run_dir: str | Path, agents: list[Agent] | None = None) -> Players:
+def load_players(run_dir: str | Path, agents: list | None = None) -> Players:
     path = Path(run_dir, "policy.pt")
     saved = load_file(path)
     own = [Agent(**agent) for agent in saved["agents"]]
     if agents and [a[:-1] for a in agents] != [a[:-1] for a in own]:
-        raise UsageError(f"{run_dir} has other agents: use its --env-id and --env-kwargs")
+        raise UsageError(f"{run_dir} has other agents than this game")
     players = Players(*(Team(own, **plan) for plan in saved["plans"])).eval()
     restore({"policy": players}, path)
     return players
 
 
-def pick_sides(args: Namespace, trained: Players | None = None) -> tuple[list[int], Team]:
-    """The seats of the learners, and the team that fills all the others."""
-    names, everyone = [str(a.name) for a in args.agents], range(len(args.agents))
-    if not all(any(x.startswith(prefix) for x in names) for prefix in args.team or []):
-        raise UsageError(f"each word of --team must start one of {', '.join(names)}")
+def pick_sides(args: Namespace, trained: Any = None) -> tuple[list, Team]:
+    """The learners' seats, and the team that fills the others."""
+    names = [str(a.name) for a in args.agents]
+    for prefix in args.team or []:
+        if not any(x.startswith(prefix) for x in names):
+            raise UsageError(f"--team {prefix} starts none of {names}")
     prefixes = tuple(args.team or TEAMS.get(args.env_id, names))
-    seats, frozen = [i for i in everyone if names[i].startswith(prefixes)], None
-    if args.opponent in ("random", "learning"):
-        pass
-    elif args.resume:  # a run keeps its own copy of a frozen opponent
+    everyone = list(range(len(names)))
+    seats = [i for i in everyone if names[i].startswith(prefixes)]
+    if args.opponent == "learning":
+        seats, frozen = everyone, None
+    elif args.opponent == "random":
+        frozen = None
+    elif args.resume:  # a run keeps a copy of its opponent
         state = load_file(args.folder / "checkpoint.pt")["state"]
         frozen = Team(args.agents, **state["opponents"])
     elif trained and args.same_opponent:
         frozen = trained.opponents
     else:
         frozen = load_players(args.opponent, args.agents).team
-    if args.opponent == "learning":
-        seats = list(everyone)
-    elif not args.team and trained and trained.opponents.playing:
-        seats = trained.team.playing  # a run that learnt one side plays that side
+    if not args.team and trained and trained.opponents.playing:
+        seats = trained.team.playing  # the side that it learnt
     elif not args.team and frozen:
         seats = [i for i in everyone if i not in frozen.playing] or seats
     rest = [i for i in everyone if i not in seats]
     if not seats or (frozen and not rest):
-        raise UsageError("all the agents are on one side: split them with --team")
+        raise UsageError("all are on one side: split them with --team")
     for team, wanted in (trained and trained.team, seats), (frozen, rest):
         if team and (missing := [names[i] for i in wanted if i not in team.playing]):
             raise UsageError(f"{missing[0]} was not trained: check --opponent and --team")
     return seats, frozen or Team(args.agents, rest)
 
 
-def load_policy(run_dir: str | Path) -> Callable[..., dict[str, Any]]:
-    """A run's best policy: greedy actions for the learners that it is shown."""
-    team = load_players(run_dir).team
-    members = [team.agents[seat] for seat in team.playing]
+def load_policy(run_dir: str | Path) -> Callable[..., dict]:
+    """A run's best policy. It acts for the learners that it is shown."""
+    players = load_players(run_dir)
+    agents, players.opponents.playing = players.team.agents, []
 
-    @torch.no_grad()
-    def policy(observations: dict, infos: dict | None = None) -> dict[str, Any]:
-        if infos is None and any(agent.mask_in_info for agent in members):
-            raise UsageError("this game's masks are in its infos: call policy(obs, infos)")
-        obs, legal = map(torch.as_tensor, pad(team.agents, observations, infos or {}))
-        pairs = zip(members, team(obs[None], legal[None])[0].numpy(), strict=True)
-        able = legal[team.seats].any(dim=1)
-        return {agent.name: agent.to_env(row) for agent, row in compress(pairs, able)}
+    def policy(observations: dict, infos: dict | None = None) -> dict:
+        if infos is None and any(a.mask_in_info for a in agents):
+            raise UsageError("the masks are in the infos: call policy(obs, infos)")
+        obs, legal = pad(agents, observations, infos or {})
+        rows = players(obs[None], legal[None])[0].numpy()
+        acting = (i for i in players.team.playing if legal[i].any())
+        return {agents[i].name: agents[i].to_env(rows[i]) for i in acting}
 
     return policy
 
 
 def watch(args: Namespace, players: Players, mode: str) -> None:
-    """Play up to four episodes, in a window or into a GIF."""
+    """Up to four episodes, in a window or a GIF."""
     frames: list[Any] = []
     with Copies(args, 1, render_mode=mode) as envs:
-        if args.env_id in MPE:  # its window waits a frame after each agent's move
+        if args.env_id in MPE:  # it waits a frame after each agent's move
             envs.envs[0].unwrapped.metadata = {"render_fps": 10 * (len(args.agents) + 1)}
-        envs.after_step = lambda env: len(frames) < 1000 and frames.append(env.render())
+        envs.after_step = lambda env: frames.append(env.render())
         play(envs, players, args.seed, episodes=4, steps=200)
     if mode == "rgb_array":
         first, *rest = map(Image.fromarray, frames)
@@ -1159,8 +1173,8 @@ def plain_exits() -> Iterator[None]:
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     if args.total_timesteps < args.learning_starts + args.train_frequency:
-        raise UsageError("the budget ends before learning starts: raise --total-timesteps")
-    torch.set_num_threads(1)  # more only slow down matrices of this size
+        raise UsageError("--total-timesteps ends before learning starts")
+    torch.set_num_threads(1)  # more only slow down such small matrices
     torch.manual_seed(args.seed)
     trained = load_players(args.folder, args.agents) if args.evaluate else None
     seats, opponents = pick_sides(args, trained)

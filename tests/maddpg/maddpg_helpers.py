@@ -34,7 +34,7 @@ def parts(folder):
 
 
 def replay(folder):
-    return m.Batch(*parts(folder)["replay"][2:])
+    return m.Batch(*parts(folder)["replay"][3:])
 
 
 def build(*flags, script=m):

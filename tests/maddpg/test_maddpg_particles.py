@@ -21,7 +21,7 @@ import maddpg_mpe as m
 )
 def test_the_batched_physics_matches_mpe2_and_sets_the_pace(flags):
     args = m.parse_args(flags)
-    assert args.batched and (args.num_envs, args.gamma) == (128, 0.88)
+    assert args.batched and (args.num_envs, args.gamma) == (256, 0.88)
 
 
 EDITS = {

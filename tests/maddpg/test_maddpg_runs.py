@@ -148,7 +148,7 @@ def test_env_kwargs():
         (["--env-kwargs", "N=4"], "unexpected keyword argument 'N'"),
         (["--env-kwargs", "[1]"], "KEY=VALUE"),
         (["--env-kwargs", "continuous_actions=no"], "true or false"),
-        ([*game(), "--team", "wolf"], "player_0, player_1"),
+        ([*game(), "--team", "wolf"], "player_0"),
         ([*game(), "--opponent", "rnadom"], "rnadom"),
         ([*game(), "--total-timesteps", 64], "before learning starts"),
         (flawed("nameless"), "possible_agents"),

@@ -38,7 +38,7 @@ def test_the_actor_loss_is_the_exact_mean_over_legal_options_or_the_value_of_a_s
     picker = sum(chances[:, k] * value(0, torch.eye(3)[k]) for k in range(3))
     slider = value(1, logits[:, 1].tanh() * batch.legal[:, 1])
     penalty = 1e-3 * (logits * batch.legal).square().mean(dim=2)
-    loss = m.actor_loss(batch, online.team, online.critics)
+    loss = m.actor_loss(batch._replace(obs=seen), online.team, online.critics)
     assert_close(loss, penalty - torch.stack([picker, slider], dim=1))
 
 
@@ -80,8 +80,9 @@ def test_an_update_follows_each_loss_and_skips_an_agent_that_has_left():
         weight.data += 0.1 * torch.randn_like(weight)
     old_target, after = copy.deepcopy(target), (batch.next_obs, batch.next_legal)
     y = batch.reward + 0.9 * target.critics(target.team.see(*after), target.team(*after))
-    error = old.critics(old.team.see(batch.obs, batch.legal), batch.action) - y.detach()
-    loss = m.actor_loss(batch, old.team, old.critics)
+    seen = old.team.see(batch.obs, batch.legal)
+    error = old.critics(seen, batch.action) - y.detach()
+    loss = m.actor_loss(batch._replace(obs=seen), old.team, old.critics)
     assert not loss[:9, 0].any()
     slopes = torch.autograd.grad(loss.mean(), [*old.team.parameters()])
     td_loss = (error * batch.legal[..., 0]).square().mean()
@@ -121,7 +122,7 @@ def test_replay_keeps_the_newest_rows_and_gives_rewards_alike_in_any_units():
         torch.manual_seed(0)
         samples.append(restored.sample(200, "cpu").reward)
         assert_close(samples[-1], samples[0], atol=1e-3, rtol=0)
-    assert samples[0].std() == pytest.approx(1, abs=0.2)
+    assert samples[0].std() == pytest.approx(1 / 3, abs=0.07)
 
 
 @pytest.mark.parametrize("share", [False, True])

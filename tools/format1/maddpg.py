@@ -80,7 +80,8 @@ def new_replay(old: dict, team: Any, script: Any) -> list:
 
     centre = torch.zeros(len(team.seats)).double()
     paid = old["reward"].double(), old["discount"].double()
-    return [centre, centre + 1, *view(old["obs"]), old["action"], *paid, *view(old["next_obs"])]
+    units = centre, centre + 1, centre + math.inf
+    return [*units, *view(old["obs"]), old["action"], *paid, *view(old["next_obs"])]
 
 
 def players_of_game(settings: dict, script: Any) -> Any:
