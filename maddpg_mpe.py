@@ -439,6 +439,7 @@ class Players(nn.Module):
 
     def probe(self) -> Tensor:
         """Outputs for fixed inputs, which give away an edited network."""
+        self.eval()
         see, width = self.team.see, widths(self.team.agents)[1]
         noise = torch.arange(8 * see.mean.numel()).sin().view(8, *see.mean.shape)
         obs = see.mean + see.var.sqrt() * noise.to(see.mean)
