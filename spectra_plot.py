@@ -567,7 +567,7 @@ class Sheet:
             ax.tick_params(labelsize=9, colors=GREY, length=3)
             ax.ticklabel_format(useOffset=False)
             ax.spines[:].set_color(FAINT)
-            ax.locator_params(nbins=6, steps=[1, 2, 5])
+            ax.locator_params(nbins=7, steps=[1, 2, 5])
             ax.set_title("", y=1)  # placing labels is slow
             ax.yaxis.set_label_coords(-0.052, 0.5)
         self.observed.xaxis.tick_top()
@@ -1863,7 +1863,7 @@ class Review:
 
         seen = event.xdata * self.sheet.stretch
         seen = to_vacuum(seen) if self.spectrum.medium == "air" else seen
-        menu, prompt = {}, "Which line?"
+        menu, prompt = {}, f"At {event.xdata:.0f} is:"
         for key, (name, air) in zip("acdefghijklmrstuwxyABCDEF", self.args.lines, strict=False):
             cz = (C + self.spectrum.correction) * seen / to_vacuum(air) - C
             if cz > MIN_VELOCITY:

@@ -52,7 +52,8 @@ def test_the_tables_of_both_releases_open_whole(path):
 def test_the_grades_of_both_releases_go_on(path):
     folder = shutil.copytree("night", "survey") if "v1" in path.name else "night"
     old = rows_of(shutil.copy(path, GRADES))
-    assert (window := review(folder)).at == 2
+    window = review(folder)
+    assert window.at == 2
     window.press("b")
     assert window.row["GRADE"] == old[1]["GRADE"]
     assert (window.row["Z"] == pytest.approx(0.25)) == (old[1]["SOURCE"] == "reviewer")
