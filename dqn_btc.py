@@ -471,8 +471,8 @@ def foretells(column: Series, moves: Series) -> bool:
     for x, limit in [(column, 0.5), (column + 0 * change, 0.5), (change, 0.35)]:
         ranks, ahead = pd.concat([moves, x], axis=1).rank(), np.arange(1, bars)
         a, b = np.fft.rfft(((ranks - ranks.mean()) / ranks.std()).fillna(0).T, 2 * bars)
-        each = np.fft.irfft(a * b.conj())[ahead] / (1 + x.count())  # correlations, by lag
-        chance = 3.3 * np.maximum(ahead / bars, 1 / (1 + x.count())) ** 0.5
+        each = np.fft.irfft(a * b.conj())[ahead] / (n := 1 + x.count())  # correlation, by lag
+        chance = 3.3 * np.maximum(2 * ahead / bars - 1 / n, 1 / n) ** 0.5
         summed = abs(each.cumsum()) / ahead**0.5
         if abs(each).max() > 0.3 + chance[0] or any(summed > chance.clip(limit)):
             return True
@@ -711,7 +711,7 @@ def choose_times(cells: DataFrame) -> pd.DatetimeIndex:
 
 def parse_times(text: Series) -> Series:
     numbers = pd.to_numeric(text.str.replace(",", "."), errors="coerce")
-    if numbers.median() > 1e8 and not text[:99].str.match(r"20\d\d[01]").all():
+    if (numbers > 1e8).mean() > 0.5 and not text[:99].str.match(r"20\d\d[01]").all():
         seconds = numbers / 1000.0 ** np.digitize(numbers, [1e11, 1e14, 1e17])  # s, ms, us, ns
         rounded = ((seconds % 1000 == 0) & (seconds % 60 != 0)).mean() > 0.05  # 1.78019E+12
         seconds = seconds.where(seconds.between(1e8, 7e9) & ~rounded)
@@ -733,7 +733,7 @@ def repair(rows: DataFrame, splits: Any = (), dates: slice = slice(None)) -> Dat
     rows = rows[[x for x in rows if x in PRICES or rows[x].count()]].copy()
     factor = rows.get("adjusted", rows.close) / rows.close  # for splits and dividends
     factor = factor.where(factor.between(0, np.inf, "neither")).ffill().bfill().fillna(1)
-    if (abs(factor.pct_change()) > 1e-6 + abs(rows.close.pct_change()) / 2).mean() > 0.5:
+    if (abs(factor.pct_change()) > 1e-6 + abs(rows.close.ffill().pct_change()) / 2).mean() > 0.5:
         raise UsageError("its adjusted close does not move with its close: rename it")
     for day, shares in (split.split("=") for split in splits):
         factor[rows.index < day] /= float(shares)
@@ -1018,10 +1018,8 @@ def round_trips(market: Market, start: Any, held: Any) -> DataFrame:
 def draw_report(table: DataFrame, results: dict, path: Path) -> None:
     figure = Figure(figsize=(11, 7), layout="constrained")
     price, wealth = figure.subplots(2, sharex=True)
-    title = "{source}, on bars that the DQN never saw\n{verdict}".format(**results)
-    figure.suptitle(
-        title, parse_math=False, size=11, color="r" if results["suspect_inputs"] else "k"
-    )
+    title = "{source}, on unseen bars\n{verdict}".format(**results)
+    figure.suptitle(title, parse_math=False, size=11, c="r" if results["suspect_inputs"] else "k")
     shown = table[:: len(table) // 4000 + 1]  # more would not show
     price.semilogy(shown.close, "k", lw=0.8)
     for side, name, color in [(1, "Long", "g."), (-1, "Short", "r.")]:

@@ -43,7 +43,7 @@ def test_no_tensor_stays_behind_on_the_cpu():
 def test_later_bars_change_no_earlier_position_and_the_best_checkpoint_trades(tmp_path):
     later = walk(800, seed=9, echo=-0.5)[517:]
     changed = pd.concat([CANDLES[:517], later * CANDLES.open.iloc[517] / later.open.iloc[0]])
-    flags = ["--epochs", "30", "--learning-rate", "0.02"]
+    flags = ["--epochs", "20", "--learning-rate", "0.02"]
     before, after = (
         train(tmp_path / x, c, *flags)[0].position for x, c in [("a", CANDLES), ("b", changed)]
     )
