@@ -198,7 +198,7 @@ class Template:
     lines: str  # wavelength:strength, with wavelengths as in LINES
     widths: tuple[float, ...]  # sigmas to try, in km/s
     max_redshift: float
-    wings: str = ""  # 450 km/s wide at any resolution
+    wings: str = ""  # 450 km/s wide or more; left out when centring
     bands: str = ""  # heads that fade to the red
     emission: bool = False
     cell: float = 30  # km/s: its step in ln(wavelength), where a redshift is a shift
@@ -244,8 +244,9 @@ TEMPLATES = {
         emission=True,
     ),
     "quasar": Template(
-        """1033:0.15 1218:1.2 1240:0.35 1304:0.05 1398:0.13 1549.06:0.6 1640:0.08 1664:0.05
-        1860:0.04 1906:0.27 2798:0.3 4101.73:0.05 4340.46:0.13 4861.33:0.35 6562.80:1""",
+        """1304:0.05 1398:0.13 1549.06:0.6 1640:0.08 1664:0.05 1860:0.04 1906:0.27 2798:0.3
+        4101.73:0.05 4340.46:0.13 4861.33:0.35 6562.80:1""",
+        wings="1033:0.15 1218:1.2 1240:0.35",  # the forest makes these lopsided
         widths=(1800,),
         max_redshift=7.5,
         emission=True,
@@ -291,13 +292,13 @@ def strengths(text: str) -> dict[float, float]:
 def build_profile(name: str, width: float, cores_only: bool = False) -> tuple[Any, ...]:
     """A template's grid and values, and each feature's first cell and strongest line."""
     template = TEMPLATES[name]
-    lines, bands = strengths(template.lines), strengths(template.bands)
-    wings = strengths("" if cores_only else template.wings)
-    air, cell = np.array(sorted(lines | bands)), template.cell
+    lines, wings, bands = map(strengths, (template.lines, template.wings, template.bands))
+    every = lines | wings | bands
+    air, cell = np.array(sorted(every)), template.cell
     grid = np.arange(C * np.log(air[0]) - 300 * cell, C * np.log(air[-1]) + 300 * cell, cell)
 
     values = np.zeros_like(grid)
-    for group, sigma in ((lines, width), (wings, math.hypot(width, 450))):
+    for group, sigma in ((lines, width), ({} if cores_only else wings, math.hypot(width, 450))):
         for line, strength in group.items():
             offset = grid - C * np.log(to_vacuum(line))
             values += strength * cell / sigma * np.exp(-0.5 * (offset / sigma) ** 2)
@@ -309,7 +310,7 @@ def build_profile(name: str, width: float, cores_only: bool = False) -> tuple[An
 
     cuts = 1 + np.flatnonzero(C * np.diff(np.log(air)) > max(700, 4 * width))  # not in a blend
     starts = np.searchsorted(grid, [0, *C * np.log(air[cuts - 1] * air[cuts]) / 2])
-    keys = [float(max(blend, key=(lines | bands).__getitem__)) for blend in np.split(air, cuts)]
+    keys = [float(max(blend, key=every.__getitem__)) for blend in np.split(air, cuts)]
     return grid, values if template.emission else -values, starts, keys
 
 
@@ -454,7 +455,7 @@ def doubt_of(best: Peak, peaks: list[Peak]) -> str:
     rivals = [peak for peak in peaks if apart(peak, best)]
     rival = max((peak.score for peak in rivals), default=0)
     if best.name == "quasar":  # its weaker lines decide
-        weak, few = best.score < 8 or best.tdr < 4, best.support < 6
+        weak, few = best.score < 7 or best.tdr < 4, best.support < 5
         support = max((peak.support for peak in rivals if peak.name == "quasar"), default=0)
         tied = best.score < 1.3 * rival or best.support < 1.6 * support
     else:  # in a Lyman forest, chance makes higher peaks
