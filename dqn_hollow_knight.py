@@ -28,7 +28,6 @@ import argparse
 import copy
 import csv
 import ctypes
-import hashlib
 import json
 import math
 import os
@@ -38,6 +37,7 @@ import shlex
 import signal
 import sys
 import time
+import zlib
 from argparse import Namespace
 from collections import deque, namedtuple
 from collections.abc import Callable, Iterator
@@ -105,7 +105,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
 
 class QNetwork(nn.Module):
-    """Frames (batch, STACK, 3, *CROP) to (batch, choices) values for each branch."""
+    """(batch, STACK, 3, *CROP) to (batch, choices) for each branch."""
 
     def __init__(self, branches: list[int], channels: int) -> None:
         super().__init__()
@@ -126,7 +126,7 @@ class QNetwork(nn.Module):
         self.value = nn.Linear(hidden, 1)
         self.advantages = nn.ModuleList(nn.Linear(hidden, n) for n in branches)
         for head in (self.value, *self.advantages):
-            nn.init.zeros_(head.weight)  # or the trunk first learns to hush them
+            nn.init.zeros_(head.weight)  # or the trunk learns to hush them
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, frames: Tensor) -> list[Tensor]:
@@ -164,6 +164,13 @@ class Agent(nn.Module):
         explores = np.random.random(len(best)) < epsilon  # each branch on its own
         return tuple(np.where(explores, np.random.randint(self.branches), best).tolist())
 
+    def probe(self) -> Tensor:
+        """Tells an edited copy from the script of a stored run."""
+        ramps = np.arange(STACK * 43200).reshape(STACK, 90, 160, 3) // 7
+        obs = np.stack([*map(observe, ramps.astype(np.uint8))])
+        values = torch.cat(self.network(self.see([obs])), dim=1)[0]
+        return torch.tensor([*values.tolist(), *str(self.controls).encode()])
+
 
 def action_value(values: list[Tensor], action: Tensor) -> Tensor:
     return torch.cat([q.gather(1, action[:, [k]]) for k, q in enumerate(values)], 1).mean(1)
@@ -177,15 +184,15 @@ def td_target(batch: Namespace, online: nn.Module, target: nn.Module) -> Tensor:
 
 
 def update(batch: Namespace, online: Any, target: Any, optimizer: Any, tau: float) -> dict:
-    values = online.train()(batch.obs)  # BatchNorm and Dropout work only here
+    values = online.train()(batch.obs)  # Dropout works only here
     q, goal = action_value(values, batch.action), td_target(batch, online.eval(), target)
     # Targets hold an earlier, worse player's actions: trust good news more.
     errors = goal - q.detach()
     weight = batch.weight * (1 + 0.3 * errors.sign())
     loss = td_loss = (weight * F.smooth_l1_loss(q, goal, reduction="none")).mean()
-    if (recorded := batch.recorded).any():  # imitate the player
-        for branch, choice in zip(values, batch.action[recorded].T, strict=True):
-            loss = loss + 0.05 * F.cross_entropy(branch[recorded] / 0.1, choice)
+    if batch.copied.any():  # imitate the player
+        for branch, choice in zip(values, batch.action[batch.copied].T, strict=True):
+            loss = loss + 0.05 * F.cross_entropy(branch[batch.copied] / 0.1, choice)
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
@@ -196,7 +203,7 @@ def update(batch: Namespace, online: Any, target: Any, optimizer: Any, tau: floa
 
 
 class Muon(torch.optim.AdamW):
-    """Steps a convolution equally far in every direction."""
+    """Steps a convolution equally in every direction."""
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -210,19 +217,19 @@ class Muon(torch.optim.AdamW):
                 x = 3.4445 * x + (2.0315 * square @ square - 4.775 * square) @ x
             change = 0.6 * max(x.shape) ** 0.5 * x.view(weight.shape)
             weight.sub_(change + group["weight_decay"] * weight, alpha=group["lr"])
-            weight.grad = None  # AdamW moves the others
+            weight.grad = None  # AdamW does the rest
         super().step()
 
 
 Fight = namedtuple("Fight", "frames buttons rewards terminated won recorded task")
-Step = namedtuple("Step", "obs next_obs action mirrored reward discount recorded")
+Step = namedtuple("Step", "obs next_obs action mirrored reward discount copied")
 
 
 class ReplayBuffer:
     """The latest steps, and all the recorded ones."""
 
     def __init__(self, args: Namespace, controls: list) -> None:
-        self.args, self.controls, self.worth = args, controls, 0.0  # in updates
+        self.args, self.controls, self.due = args, controls, 0.0  # in updates
         self.steps, self.lessons = list[Step](), list[Step]()
         self.priorities, self.drawn = np.zeros(0), np.zeros(0, int)
 
@@ -245,12 +252,13 @@ class ReplayBuffer:
             reward = rewards[now:then] @ args.gamma ** np.arange(then - now)
             discount = 0 if fight.terminated and then == length else args.gamma ** (then - now)
             actions = self.nearest(buttons), self.nearest(twin)
-            step = Step(*stacks, *actions, np.float32(reward), np.float32(discount), fight.recorded)
+            copied = fight.recorded and rewards[now : now + 8].min() >= 0  # no wound
+            step = Step(*stacks, *actions, np.float32(reward), np.float32(discount), copied)
             (self.lessons if fight.recorded else self.steps).append(step)
         fresh = np.ones(len(self.steps) - len(self.priorities))  # drawn soon
         self.priorities = np.append(self.priorities, fresh)[-args.buffer_size :]
         del self.steps[: -args.buffer_size]
-        self.worth += length / (1 if fight.recorded else args.train_frequency)
+        self.due += length / args.train_frequency
 
     def sample(self, agent: Agent, progress: float) -> Namespace:
         """A third is recorded. Weights undo the priorities' bias."""
@@ -281,35 +289,37 @@ class ReplayBuffer:
 def train(args: Namespace, env: Any) -> dict:
     # The target network plays: it is steadier than the online one.
     player = Agent(env.controls, args.channels).to(args.device.replace("auto", "cpu"))
-    online, best = copy.deepcopy(player.network), Policy(env.controls, args.channels)
+    online, best = copy.deepcopy(player.network), Agent(env.controls, args.channels)
     optimizer = Muon(online.parameters(), args.learning_rate, weight_decay=0.05, fused=True)
     replay, losses = ReplayBuffer(args, env.controls), dict[str, Any]()
     state = Namespace(steps=0, updates=0, progress=0.0, epsilon=1.0, best_return=0.0)
-    state.learnt = args.learning_starts / args.train_frequency  # of `replay.worth`
+    state.paid = args.learning_starts / args.train_frequency  # in updates
     parts = {"online": online, "player": player, "policy": best}
     about = {"shape": (env.controls, args.channels)}
     run = Run(args, state, parts | {type(optimizer).__name__: optimizer}, about)
     for path in gather_fights(args):
         replay.add(load_fight(path, args))
     if state.updates:  # files may have been deleted
-        state.learnt = min(state.learnt, replay.worth)
+        state.paid = min(state.paid, replay.due)
     elif args.fights:  # in place of random play
-        state.learnt, state.epsilon = 0, args.end_e
-        print(f"Making {replay.worth:,.0f} updates before the first fight.")
+        state.paid, state.epsilon = 0, args.end_e
 
     with run.training(args.total_timesteps):
-        while state.learnt < replay.worth or budget_spent(run) < 1 or not run.rows:
+        while state.paid < replay.due or budget_spent(run) < 1 or not run.rows:
             run.tick()
             # Act, and remember. Every fifth fight is greedy.
             explores = len(run.rows) % 5 < 4
             epsilon, noise = explores * state.epsilon, explores * 0.02 * (1 - state.progress)
             policy = partial(player.act, epsilon=epsilon, noise=noise)
             limit = min(MAX_FIGHT_STEPS, args.total_timesteps - state.steps)
-            if state.learnt >= replay.worth and (fight := play(env, policy, limit)):
+            began = time.monotonic()
+            if state.paid >= replay.due and (fight := play(env, policy, limit)):
                 save_fight(args.folder / "fights", fight)
                 replay.add(fight)
                 state.steps += len(fight.rewards)
                 run.log(describe(fight, run) | losses | {"epsilon": epsilon})
+            elif state.paid >= replay.due:  # a pause spends no --hours
+                run.began["train_seconds"] += time.monotonic() - began
 
             # A larger budget does not turn the schedules back.
             state.progress = max(state.progress, min(budget_spent(run), 1))
@@ -317,8 +327,8 @@ def train(args: Namespace, env: Any) -> dict:
             decay = min(max((1 - state.progress) / 0.4, 0.1), 1)
             optimizer.param_groups[0]["lr"] = args.learning_rate * decay
 
-            # Learn, while the knight lies in the hall.
-            while state.learnt < replay.worth:
+            # Learn, while the knight is in the hall.
+            for _ in tqdm(range(math.ceil(replay.due - state.paid)), delay=60):
                 run.tick()
                 if state.updates == 0:  # a median frame has no fighters
                     seen = [x.obs[-1] for x in random.choices(replay.lessons + replay.steps, k=300)]
@@ -326,7 +336,7 @@ def train(args: Namespace, env: Any) -> dict:
                 batch = replay.sample(player, state.progress)
                 losses = update(batch, online, player.network, optimizer, args.tau)
                 replay.prioritise(losses.pop("errors"))
-                state.updates, state.learnt = state.updates + 1, state.learnt + 1
+                state.updates, state.paid = state.updates + 1, state.paid + 1
 
             # Check: keep the best of any 30 fights.
             returns = [row["episodic_return"] for row in run.rows if "won" in row][-30:]
@@ -418,12 +428,12 @@ class BossFight:
 
     def reset(self) -> np.ndarray:
         if self.fights >= 5 and not self.bar_seen:
-            raise UsageError("no boss bar in 5 fights: install the EnemyHPBar mod")
+            raise UsageError("no boss bar in 5 fights: install EnemyHPBar")
         # Up wakes the knight, opens the menu, and goes to its first line.
         self.expect(lambda frame: read_menu(frame) == 0, 180, "a statue's menu", "up")
         self.expect(shows_loading, 20, "the loading screen: see --keys", "jump")
         self.expect(lambda frame: not shows_loading(frame), 60, "loading to end")
-        self.game.wait(2.25)  # until the knight can move
+        self.game.wait(2.25)  # until it can move
         masks = self.args.masks
         self.expect(lambda _: self.look(11).masks == masks, 1, f"--masks {masks}")
         self.referee, self.jump_steps, self.trouble = Referee(masks), 0, ""
@@ -433,34 +443,36 @@ class BossFight:
     def press(self, action: tuple) -> str:
         move, act = MOVES[action[0]], self.controls[1][action[1]]
         kept, tapped = set(move.split()), set(act.split())
-        if self.jump_steps or "long-jump" in tapped:  # it lasts into a third step
+        if self.jump_steps or "long-jump" in tapped:  # for three steps
             self.jump_steps = (self.jump_steps + 1) % 3
             (kept if self.jump_steps else tapped).add("jump")
         self.hold(kept | (tapped - {"long-jump"}), PRESS_SECONDS)
-        self.hold(kept, STEP_SECONDS - PRESS_SECONDS)  # before the next tap
+        self.hold(kept, STEP_SECONDS - PRESS_SECONDS)
         return f"{move} {act}".strip()
 
     def outcome(self) -> tuple:
-        """The next frame, the reward and, at the end, whether it won."""
+        """The next frame, the reward and, at the end, who won."""
         hud, seen = self.look(), observe(self.frame)
         if hud.masks and not shows_loading(self.frame):
             self.bar_seen |= self.referee.boss < 1
             return seen, self.referee.judge(hud), None
-        # A death, a win, a menu or a flash: let go, and see which.
-        blank, white, shown, masks_went_first = False, 0, 0, True
-        for _ in range(6000):
-            has_changed = white >= 3 or self.referee.masks < self.args.masks
+        # A death, a win, a menu or a flash? Let go, and see.
+        blank, masks_went_first, white_looks, hud_looks = False, True, 0, 0
+        for _ in range(40_000):
+            hurt = self.referee.masks < self.args.masks
             if shows_loading(self.frame):
-                white, masks_went_first = white + 1, blank
+                white_looks, masks_went_first = white_looks + 1, blank
             elif not hud.masks:
                 blank = True
-            elif has_changed and hud == (self.args.masks, None):  # healed, in the hall
-                return seen, *self.referee.verdict(masks_went_first)
-            elif (shown := shown + 1) > min(white, 10):  # masks may come late
+            elif (hurt or white_looks > 2) and hud == (self.args.masks, None):
+                # The hall heals. If unhurt, see that all stays calm.
+                if hurt or (hud_looks := hud_looks + 1) > 100:
+                    return seen, *self.referee.verdict(masks_went_first)
+            elif (hud_looks := hud_looks + 1) > min(white_looks, 10):
                 return observe(self.frame), 0.0, None
             self.hold(set(), 0.09)
             hud = self.look()
-        raise BrokenFight("the masks were hidden for too long")
+        raise BrokenFight("the masks were hidden for an hour")
 
     def drop(self, reason: Exception) -> None:
         """A wrong set-up ends the run, but bad luck does not."""
@@ -487,7 +499,8 @@ def play(env: Any, policy: Callable, limit: int = MAX_FIGHT_STEPS) -> Fight | No
             rewards[max(len(buttons) - 1 - delay, 0)] += reward
     except BrokenFight as reason:
         return env.drop(reason)
-    env.hold(set())
+    finally:
+        env.hold(set())
     env.failures = 0
     arrays = np.stack(frames[STACK - 1 :]), np.array(buttons), rewards[: len(buttons)]
     return Fight(*arrays, won is not None, bool(won), False, task_name(env.args))
@@ -533,7 +546,7 @@ def complete(args: Namespace) -> Namespace:
     args.eval_episodes = args.eval_episodes or (100 if args.practice else 10)
     is_fresh = not (args.fights or args.evaluate or args.resume)
     if is_fresh and args.total_timesteps <= args.learning_starts:
-        raise UsageError("--total-timesteps must be above --learning-starts")
+        raise UsageError("--total-timesteps must pass --learning-starts")
     if (args.render or args.capture_video) and not args.practice:
         raise UsageError("--render and --capture-video need --practice")
     for folder in args.fights:
@@ -542,19 +555,10 @@ def complete(args: Namespace) -> Namespace:
     return args
 
 
-class Policy(Agent):
-    def probe(self) -> Tensor:
-        """Changes with the network, the picture or the actions."""
-        pictures = np.arange(STACK * 90 * 160 * 3).reshape(STACK, 90, 160, 3) // 7
-        obs = np.stack([observe(each) for each in pictures.astype(np.uint8)])
-        values = torch.cat(self.network(self.see([obs])), dim=1)[0]
-        return torch.tensor([*values.tolist(), *str(self.controls).encode()])
-
-
 def load_policy(run_dir: str | Path, controls: Any = None) -> Callable:
     """From frames (STACK, 3, HEIGHT, WIDTH) to (move, act)."""
     trained_with, channels = load_file(path := Path(run_dir, "policy.pt"))["shape"]
-    restore({"policy": (agent := Policy(controls or trained_with, channels))}, path)
+    restore({"policy": (agent := Agent(controls or trained_with, channels))}, path)
     return agent.act
 
 
@@ -572,7 +576,7 @@ def load_fight(path: Path, args: Namespace) -> Fight:
         assert fight.frames.view(np.uint8).shape == (steps + 1, 3, HEIGHT, WIDTH)
         assert np.isfinite(fight.rewards).sum() == steps and fight.task == task_name(args)
     except Exception as error:
-        raise UsageError(f"{path} is damaged, or is no {task_name(args)} fight") from error
+        raise UsageError(f"{path} is damaged, or differs in --practice") from error
     return fight
 
 
@@ -581,19 +585,22 @@ def gather_fights(args: Namespace) -> list[Path]:
     (own := args.folder / "fights").mkdir(exist_ok=True)
     for path in [path for folder in args.fights for path in folder.rglob("*.npz")]:
         (draft := own / "copy.partial").write_bytes(content := path.read_bytes())
-        draft.replace(own / f"0-{hashlib.sha256(content).hexdigest()[:16]}.npz")
+        name = path.stem.removeprefix("0-")[:19]  # its time
+        draft.replace(own / f"0-{name}-{zlib.crc32(content)}.npz")
     return sorted(own.glob("*.npz"))
 
 
 class Recorder(BossFight):
-    """Presses nothing, and notes the keys."""
+    """Presses nothing, notes the keys, and never gives up."""
 
     def record(self) -> None:
-        self.down, self.steps = set[str](), [set[str]()]
+        self.down, self.steps, self.failures = set[str](), [set[str]()], -1
         if fight := play(self, lambda obs: ()):
+            if "attack" not in (used := set().union(*self.steps)):
+                return print("Not stored: no attack was seen. Check --keys.")
             buttons = np.array([" ".join(sorted(step)) for step in self.steps[1:]])
             save_fight(self.args.folder, fight._replace(buttons=buttons, recorded=True))
-            print(f"Stored fight {self.fights}: a {'win' if fight.won else 'loss'}.")
+            print(f"Stored a {'win' if fight.won else 'loss'}, with", *sorted(used))
 
     def hold(self, buttons: set[str], seconds: float = 0) -> None:
         self.game.wait(seconds)
@@ -607,8 +614,9 @@ class Recorder(BossFight):
             names |= self.down - before
             if look == 5:
                 sides = self.down & {"left", "right", "up", "down"}
-        if "jump" in self.down - names and "jump" in self.steps[-1]:
-            self.steps[-1] ^= {"jump", "long-jump"}  # it is still held
+        if "jump" in self.down - names:  # held for the whole step
+            self.steps[-1] = self.steps[-1] - {"jump"} | {"long-jump"}
+            names.add("long-jump")
         self.steps.append(sides | (names - {"left", "right"} if sides else names))
         return ""
 
@@ -690,9 +698,9 @@ def calibrate(args: Namespace) -> None:
         raise UsageError("rename calibration.png, which is the output")
     if args.calibrate:
         frame = np.asarray(Image.open(args.calibrate).convert("RGB"))
-        frame = frame[-round(frame.shape[1] * 9 / 16) :]  # without a title bar
+        frame = frame[-round(frame.shape[1] * 9 / 16) :]  # no title bar
     else:
-        print("Click on the game within 5 seconds.")
+        print("Click on the game within 5 s.")
         time.sleep(5)
         frame = open_game(args).grab()
     hud, (dx, dy) = read_hud(frame, 11, args.hud_offset), args.hud_offset
@@ -705,13 +713,13 @@ def calibrate(args: Namespace) -> None:
 
 # ---- The real game ----
 
-# The keys, as pydirectinput spells them, and X11's number for each.
+# pydirectinput's names for the keys, and X11's numbers.
 KEYSYMS = {key: ord(key) for key in "abcdefghijklmnopqrstuvwxyz0123456789,./;'"}
 KEYSYMS |= {"left": 0xFF51, "up": 0xFF52, "right": 0xFF53, "down": 0xFF54, "space": 32}
 KEYSYMS |= {"tab": 0xFF09, "enter": 0xFF0D, "shift": 0xFFE1, "ctrl": 0xFFE3, "alt": 0xFFE9}
 
 
-def bind_keys(changes: list[str]) -> dict[str, str]:
+def bind_keys(changes: list[str]) -> dict:
     keys = KEYS | dict(change.partition("=")[::2] for change in changes)
     if len(keys) > len(KEYS) or len({*keys.values()} & {*KEYSYMS}) < len(keys):
         raise UsageError(f"--keys: each of {[*KEYS]} needs its own of {[*KEYSYMS]}")
@@ -738,13 +746,12 @@ class X11Desktop:
                 window = window.query_tree().parent
         return None
 
-    def pointer(self) -> tuple[int, int]:
+    def pointer(self) -> tuple:
         return (at := self.root.query_pointer()).root_x, at.root_y
 
     def press(self, key: str, down: bool) -> None:
-        self.display.xtest_fake_input(
-            2 if down else 3, self.display.keysym_to_keycode(KEYSYMS[key])
-        )
+        code = self.display.keysym_to_keycode(KEYSYMS[key])
+        self.display.xtest_fake_input(2 if down else 3, code)
         self.display.sync()
 
     def is_down(self, key: str) -> int:
@@ -764,7 +771,7 @@ class WindowsDesktop:
         window, name = self.user32.GetForegroundWindow(), ctypes.create_unicode_buffer(256)
         self.user32.GetWindowTextW(window, name, len(name))
         self.user32.GetClientRect(window, area := (ctypes.c_long * 4)())
-        self.user32.ClientToScreen(window, area)  # which moves the corner, not the size
+        self.user32.ClientToScreen(window, area)  # moves only the corner
         return tuple(area) if name.value == title else None
 
     def press(self, key: str, down: bool) -> None:
@@ -781,7 +788,7 @@ class Window:
 
     def __init__(self, title: str, keys: dict) -> None:
         self.desktop = WindowsDesktop() if sys.platform == "win32" else X11Desktop()
-        self.screen = mss.MSS()  # which also undoes Windows' scaling
+        self.screen = mss.MSS()  # this undoes Windows' scaling
         self.title, self.keys, self.held, self.due = title, keys, set[str](), 0.0
 
     def area(self) -> tuple:
@@ -796,13 +803,15 @@ class Window:
         try:
             return np.asarray(self.screen.grab(self.area()))[..., 2::-1]  # from BGRA
         except mss.ScreenShotError as error:
-            with suppress(mss.ScreenShotError), self.screen:  # it may have failed for good
+            with suppress(mss.ScreenShotError), self.screen:  # it may be dead
                 self.screen = mss.MSS()
             raise Paused("the capture failed; is the window off the screen?") from error
 
     def hold(self, buttons: set[str]) -> None:
         if buttons:
             self.area()
+        elif isinstance(sys.exception(), SystemExit):  # a signal may jam it
+            self.desktop = type(self.desktop)()
         changes, self.held = self.held ^ buttons, self.held | buttons
         for button in sorted(changes, reverse=True):  # "up" goes before "attack"
             self.desktop.press(self.keys[button], button in buttons)
@@ -816,10 +825,6 @@ class Window:
         now = time.perf_counter()  # keep the beat, unless it stalled
         self.due = (self.due if now - self.due < 0.04 else now) + seconds
         time.sleep(max(self.due - now, 0))
-
-    def close(self) -> None:
-        self.desktop = type(self.desktop)()  # a signal may jam the old one
-        self.hold(set())
 
 
 # ---- The practice arena; y is above the floor ----
@@ -925,7 +930,7 @@ def scenery(scene: str, masks: int, total_masks: int) -> np.ndarray:
     for x, y in rng.uniform((0, 140), (1280, 560), (30, 2)):
         paint(frame, Body(x, FLOOR - y - 7, 14, 14), (110, 140, 160))
     frame[round(FLOOR * ZOOM) :] //= 2
-    frame //= 1 if scene == "fight" else 3
+    frame //= 3 if scene == "menu" else 1
     for x, y, width in [(825, 464, 170), (825, 66, 170), (1122, 286, 28)] * (scene == "menu"):
         paint(frame, Body(x, y, width, 12), WHITE)  # two scrolls and an arrow
     for slot, x in enumerate(MASK_X[:total_masks]):
@@ -958,6 +963,7 @@ class Arena:
     def run_scenes(self) -> Iterator:
         while True:
             for self.scene, button in [("hall", "up"), ("menu", "jump")]:
+                yield from ticks(0.3)
                 while button not in self.held - self.polled:
                     yield
             self.scene = "loading"
@@ -995,21 +1001,20 @@ class Arena:
         paint(frame, duel.knight, colour, gaze=duel.facing)
 
 
-def open_viewer(keys: dict) -> Callable:
-    """Shows an arena at its true speed, and gives it these keys."""
+def open_viewer(args: Namespace) -> Callable:
+    """Shows an arena at its true speed, and lets you play it."""
     import pygame
 
     screen, clock = pygame.display.set_mode((1152, 648)), pygame.time.Clock()
-    if pygame.display.get_driver() == "offscreen":
-        raise UsageError("--render and --record need a display")
     names = {"enter": "return"} | {key: f"left {key}" for key in ("shift", "ctrl", "alt")}
-    codes = {x: pygame.key.key_code(names.get(key, key)) for x, key in keys.items()}
+    keys = {x: names.get(key, key) for x, key in bind_keys(args.keys).items()}
 
     def show(arena: Arena) -> None:
-        if any(event.type == pygame.QUIT for event in pygame.event.get()):
+        if any(x.type == pygame.QUIT for x in pygame.event.get()):
             raise SystemExit(130)
-        if codes:
-            arena.hold({x for x, code in codes.items() if pygame.key.get_pressed()[code]})
+        if args.record:
+            down, code = pygame.key.get_pressed(), pygame.key.key_code
+            arena.hold({x for x in keys if down[code(keys[x])]})
         picture = pygame.surfarray.make_surface(arena.grab().swapaxes(0, 1))
         screen.blit(pygame.transform.scale(picture, screen.get_size()))
         pygame.display.flip()
@@ -1019,8 +1024,8 @@ def open_viewer(keys: dict) -> Callable:
 
 
 def film(args: Namespace, policy: Callable) -> None:
-    frames: list[np.ndarray] = []
-    arena = Arena([args.seed, 2], args.masks, lambda arena: frames.append(arena.grab()))
+    frames: list = []
+    arena = Arena([args.seed, 2], args.masks, lambda x: frames.append(x.grab()))
     play(BossFight(arena, args), policy)
     first, *rest = map(Image.fromarray, frames[::2])
     first.save(args.folder / "policy.gif", save_all=True, append_images=rest, duration=60, loop=0)
@@ -1029,8 +1034,7 @@ def film(args: Namespace, policy: Callable) -> None:
 def open_game(args: Namespace, stream: int = 0) -> Window | Arena:
     if not args.practice:
         return Window(args.window_title, bind_keys(args.keys))
-    keys = bind_keys(args.keys) if args.record else {}
-    viewer = open_viewer(keys) if args.render or args.record else None
+    viewer = open_viewer(args) if args.render or args.record else None
     return Arena([args.seed, stream], args.masks, viewer)
 
 
@@ -1274,15 +1278,11 @@ def main(argv: list[str] | None = None) -> None:
     if args.record:
         recorder, args.folder = Recorder(open_game(args, time.time_ns()), args), args.record
         args.folder.mkdir(parents=True, exist_ok=True)
-        print(f"Start each fight with up, then jump. Ctrl-C ends. {bind_keys(args.keys)}")
+        print("Up, then jump, starts a fight.", bind_keys(args.keys))
         while True:
             recorder.record()
     env = BossFight(open_game(args), args)
-    with ExitStack() as stack:
-        if not args.practice:  # a key outlives its process
-            stack.callback(env.game.close)
-        if not args.evaluate:
-            stack.enter_context(FileLock(args.folder / ".lock", timeout=0))
+    with ExitStack() if args.evaluate else FileLock(args.folder / ".lock", timeout=0):
         totals = {} if args.evaluate else train(args, env)
         policy = load_policy(args.folder, env.controls)
         env.game = open_game(args, stream=1) if args.practice else env.game

@@ -23,7 +23,8 @@ def main() -> None:
             commands.put(line.strip())
 
     threading.Thread(target=listen, daemon=True).start()
-    arena, seen = hk.Arena(0, 2, hk.open_viewer(hk.bind_keys(["jump=space"]))), set()
+    viewer = hk.open_viewer(hk.parse_args(["--record", ".", "--keys", "jump=space"]))
+    arena, seen = hk.Arena(0, 2, viewer), set()
     pygame.display.set_caption("Hollow Knight")
     while True:
         duel = arena.duel

@@ -74,6 +74,7 @@ def fight(tmp_path):
 
 
 WORN_DOWN = [(9, 0.6), (7, 0.3), (5, 0.1), (3, 0.05), (2, 0.02)]
+UNHURT = [(9, 0.6), (9, 0.3), (9, 0.02), HALL, WHITE, HALL, HALL]
 ENDINGS = {
     "a kill": ([(2, None), WHITE], True, 26 - 14),
     "a kill, and its flash": ([(1, None), BLANK, (1, None), WHITE], True, 26 - 16),
@@ -81,6 +82,8 @@ ENDINGS = {
     "a second phase": ([(2, None)] * 5 + [(2, 0.8), BLANK, WHITE], False, 29.5 - 19),
     "both phases": ([(2, None), (2, 0.8), (2, 0.4), (2, 0.1), (2, None), WHITE], True, 50.5 - 14),
     "a flash between phases": ([(2, None), WHITE, (2, None), (2, None), BLANK, WHITE], False, 5.5),
+    "unhurt, a flash": ([*UNHURT, (9, 0.8), (7, 0.8), (2, 0.8), BLANK, WHITE], False, 29.5 - 19),
+    "unhurt, a kill": (UNHURT, True, 26),
     "the pause menu": ([BLANK] * 9 + [(2, 0.02), (2, None), WHITE], True, 26 - 14),
     "a death without white": ([BLANK], False, 24.5 - 19),
 }
@@ -89,10 +92,11 @@ ENDINGS = {
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_fight_ends_only_with_its_scene_and_is_won_only_with_masks_left(ending, fight):
     stages, won, reward = ENDINGS[ending]
+    stages = [*WORN_DOWN * ("unhurt" not in ending), *stages, HALL]
     env = fight(arena := Watched())
 
     def policy(obs):
-        arena.huds = arena.huds or [hud for hud in (*WORN_DOWN, *stages, HALL) for _ in range(8)]
+        arena.huds = arena.huds or [hud for hud in stages for _ in range(8)]
         return 0, 1
 
     played = hk.play(env, policy)
@@ -121,6 +125,9 @@ def test_a_recording_has_the_arenas_own_score(seed, fight, tmp_path):
     truth = 25 * (1 - duel.health / 42) - 2 * (9 - duel.masks) + (1 if duel.masks else -1)
     assert (stored.recorded, stored.terminated, stored.won) == (True, True, duel.masks > 0)
     assert stored.rewards.sum() == pytest.approx(truth, abs=0.7)  # a dying blow is seen once
+    arena.pressed = set  # as with a controller
+    recorder.record()
+    assert len([*tmp_path.glob("*.npz")]) == 1
 
 
 def test_every_action_of_the_agent_is_recorded_as_itself(fight):
@@ -193,7 +200,8 @@ def test_the_practice_window_shows_the_arena_and_knows_every_key(monkeypatch):
     import pygame
 
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
-    arena = hk.Arena(0, 9, hk.open_viewer({key: key for key in hk.KEYSYMS}))
+    monkeypatch.setattr(hk, "KEYS", {key: key for key in hk.KEYSYMS})
+    arena = hk.Arena(0, 9, hk.open_viewer(hk.parse_args(["--record", "."])))
     arena.wait(0.06)
     picture = pygame.surfarray.array3d(pygame.display.get_surface()).swapaxes(0, 1)
     pygame.quit()

@@ -3,6 +3,7 @@
 import copy
 import csv
 import shutil
+from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -55,11 +56,13 @@ def test_every_sample_is_a_true_n_step_transition(size):
 
 def test_surprises_are_drawn_more_and_weigh_less_and_a_third_is_recorded():
     own, shown = made_up([0] * 3, ["", ""], [0, 1]), made_up([0, 0], ["dash"], [0], recorded=True)
+    wounded = made_up([0] * 11, [""] * 10, [0] * 9 + [-2], recorded=True)
+    assert [step.copied for step in replay_of("", wounded).lessons] == [1, 1] + [0] * 8
     replay, agent = replay_of("--n-step 1 --batch-size 600", own, shown), hk.Agent(CONTROLS, 2)
     replay.prioritise(1 - 10 * replay.sample(agent, 0).reward)  # errors of 1 and -9
     batch, odds = replay.sample(agent, 1), 9**0.7
     surprise, weight = batch.reward[:400] == 1, batch.weight[:400]
-    assert batch.recorded.tolist() == [False] * 400 + [True] * 200
+    assert batch.copied.tolist() == [False] * 400 + [True] * 200
     assert surprise.float().mean() == pytest.approx(odds / (1 + odds), abs=0.05)
     assert weight[~surprise].mean() / weight[surprise].mean() == pytest.approx(odds, rel=1e-3)
 
@@ -146,12 +149,12 @@ def test_a_run_keeps_its_fights_as_files_and_another_learns_from_them(tmp_path, 
     monkeypatch.setattr(hk, "play", lambda *a: events.append("play") or play(*a))
     other = ["--actions", "full", "--channels", 2, "--gamma", 0.5, "--train-frequency", 10]
     saved = run(second := tmp_path / "second", *other, "--fights", first, mine, first)
-    assert events.index("play") == 130 / 10 + 10 and saved["rows"][0]["epsilon"] == 0.05
+    assert events.index("play") == (130 + 10) / 10 and saved["rows"][0]["epsilon"] == 0.05
     assert str(tmp_path).encode() not in (second / "policy.pt").read_bytes()
 
     shutil.rmtree(first), shutil.rmtree(mine)  # the run has its own copies
     hk.main(["--resume", str(second), "--total-timesteps", "150"])
-    assert read_json(second / "results.json")["updates"] == pytest.approx(23 + 15, abs=1)
+    assert read_json(second / "results.json")["updates"] == pytest.approx(14 + 15, abs=1)
 
 
 @pytest.mark.parametrize("change", [{"task": "other"}, {"rewards": [np.nan]}, {"frames": 0}])
@@ -164,12 +167,15 @@ def test_fights_that_do_not_fit_are_refused_before_a_run_begins(change, tmp_path
 
 def test_hours_end_a_run_and_set_its_schedules_and_the_best_player_is_kept(tmp_path, monkeypatch):
     def play(env, policy, limit=0):
+        if len(waits) < 50:  # a pause, which spends none of the hour
+            return waits.append(1)
         played.append(1)
         return made_up([0, 1], [""], [min(len(played), 100 - len(played))])  # rises, then falls
 
-    played = []
+    played, waits = [], []
     monkeypatch.setattr(hk, "play", play)
-    monkeypatch.setitem(hk.CLOCKS, "train_seconds", lambda: 40 * len(played))
+    monkeypatch.setitem(hk.CLOCKS, "train_seconds", clock := lambda: 40 * len(played + waits))
+    monkeypatch.setattr(hk, "time", Namespace(monotonic=clock, time_ns=hk.time.time_ns))
     saved = run(tmp_path, "--hours", 1, "--learning-starts", 0)
     state, parts = saved["state"], saved["parts"]
     assert (state["steps"], state["best_return"]) == (90, 42.5)

@@ -95,7 +95,7 @@ def tap(key, seconds=0.1):
 
 def test_a_recording_gives_back_the_keys_that_were_pressed_from_outside(game):
     with running(*SCRIPT, "--record", "mine") as script:
-        until(lambda: script.has_said("Start each fight"))
+        until(lambda: script.has_said("starts a fight"))
         until(lambda: tap("Up") or game()["scene"] == "menu")
         time.sleep(1)
         tap("space")
@@ -107,7 +107,7 @@ def test_a_recording_gives_back_the_keys_that_were_pressed_from_outside(game):
         for _ in range(4):
             game("hit")
             time.sleep(0.7)
-        until(lambda: script.has_said("Stored fight 1: a win"))
+        until(lambda: script.has_said("Stored a win"))
         assert game()["seen"] == ["attack", "dash", "jump", "left", "right", "up"]
     (path,) = Path("mine").iterdir()
     fight = hk.load_fight(path, hk.parse_args([]))
@@ -172,6 +172,5 @@ def test_keys_go_only_to_the_game_and_a_dead_capture_is_reopened(xvfb, monkeypat
     assert np.array_equal(window.grab(), np.broadcast_to((255, 128, 0), (360, 640, 3)))
     xdotool("mousemove 0 0")
     with pytest.raises(SystemExit, match="130"):
-        window.grab()
-    window.close()
+        hk.play(hk.BossFight(window, hk.parse_args([])), None)
     assert not any(display.query_keymap())

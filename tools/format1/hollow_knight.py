@@ -52,8 +52,8 @@ def write_fights(all_fights: Iterator[Any], folder: Path) -> None:
 
 
 def upgrade(old: dict[str, Any], script: Any, folder: Path, allowed: bool) -> dict[str, Any]:
-    def agent(kind: type, weights: dict, holder: dict) -> Any:
-        built = kind(*shape)
+    def agent(weights: dict, holder: dict) -> Any:
+        built = script.Agent(*shape)
         built.network.load_state_dict(weights)
         built.scenery[:] = holder.get("scenery", torch.zeros(()))
         return built
@@ -65,17 +65,17 @@ def upgrade(old: dict[str, Any], script: Any, folder: Path, allowed: bool) -> di
         settings = {"hours": None, "mirror": 0.0} | settings
         shape = [script.MOVES, script.ACTS[was["actions"]]], was["channels"]
         if name == "policy.pt":
-            parts = {"policy": agent(script.Policy, content["q"], content)}
+            parts = {"policy": agent(content["q"], content)}
             new[name] = {"settings": settings, "shape": shape, **script.snapshot(parts)}
             continue
         saved, state = content["parts"], {"progress": 0.0} | content["state"]
         parts = {
-            "online": agent(script.Agent, saved["online"], {}).network,
-            "player": agent(script.Agent, saved["target"], saved["replay"]),
-            "policy": agent(script.Policy, saved["best"], saved["replay"]),
+            "online": agent(saved["online"], {}).network,
+            "player": agent(saved["target"], saved["replay"]),
+            "policy": agent(saved["best"], saved["replay"]),
         }
         state["best_return"] = state["best_return"] or 0.0
-        state["learnt"] = max(state["steps"], was["learning_starts"]) / was["train_frequency"]
+        state["paid"] = max(state["steps"], was["learning_starts"]) / was["train_frequency"]
         new[name] = {"settings": settings, "state": state, **script.snapshot(parts)}
         new[name]["parts"]["Adam" if recipes(was) else "Muon"] = saved["adam"]
         write_fights(fights(saved["replay"], was, script), folder / "fights")
