@@ -111,9 +111,8 @@ class QNetwork(nn.Module):
     def forward(self, features: Tensor, position: Tensor) -> Tensor:
         """To (ensemble, batch, action). Yours needs no ensemble."""
         x = torch.cat([features, 2 * position[:, None] - 1], dim=1)
-        x = x.expand(len(self.weights[0]), -1, -1)
-        for layer, weight in enumerate(self.weights):
-            x = torch.baddbmm(self.biases[layer], x.relu_() if layer else x, weight)
+        for i, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            x = torch.baddbmm(bias, x.relu_() if i else x.expand(len(weight), -1, -1), weight)
         return x
 
 
@@ -131,7 +130,7 @@ class Model(nn.Module):
 
     def forward(self, features: Tensor, position: Tensor) -> Tensor:
         scaled = (features - self.mean) / self.std
-        return self.network(scaled.nan_to_num().clamp(-5, 5), position)
+        return self.network(scaled.nan_to_num_().clamp_(-5, 5), position)
 
     def probe(self) -> Array:
         """Outputs by which a run tells an edited script from its own."""
@@ -146,7 +145,7 @@ class Model(nn.Module):
 def greedy(model: Model, features: Tensor) -> Array:
     """The best action for each (bar, position): prices ignore the agent."""
     actions = []
-    for chunk in features.split(800):  # small enough to stay in the cache
+    for chunk in features.split(800):  # to stay in the cache
         flat = chunk.new_zeros(len(chunk), dtype=torch.long)
         q = torch.stack([model(chunk, flat + side) for side in model.sides], dim=-2)
         q = q.reshape(-1, *q.shape[-3:])  # (ensemble, bar, position, action)
@@ -177,7 +176,7 @@ def update(batch: Batch, agent: "Agent", gamma: float, tau: float) -> dict:
     online, target = agent.online, agent.target
     online.train()  # only here, for BatchNorm and Dropout
     q = online(batch.features, batch.position)
-    q = q[..., torch.arange(len(batch.action)), batch.action]
+    q = q.gather(-1, batch.action.expand(q.shape[:-1])[..., None]).squeeze(-1)
     online.eval()
     loss = nn.functional.smooth_l1_loss(q, td_target(batch, online, target, gamma))
     agent.optimizer.zero_grad()
@@ -249,6 +248,7 @@ def train(args: Namespace, market: "Market", parts: dict) -> tuple[dict, DataFra
         parts[f"{type(agent.optimizer).__name__}{fold}"] = agent.optimizer
     state, epoch_steps = Namespace(steps=0, updates=0), args.num_envs * EPISODE_BARS
     run = Run(args, state, parts | {"policy": agents[-1].best}, about={})
+    run.about = describe(market) if agents[-1].best_score > -math.inf else {}
 
     with run.training(len(agents) * args.epochs * epoch_steps):
         for fold, agent in enumerate(agents):
@@ -375,7 +375,7 @@ class Market:
         return np.log(np.maximum(after, 0) / before)
 
     def equity(self, start: int, held: Array) -> Array:
-        """At each close, where held[i] is the position from the open of bar start + i."""
+        """At each close. held[i] is held from the open of bar start + i."""
         t = start - 1 + np.arange(len(held))
         return CASH * np.exp(self.growth(t, np.append(0, held[:-1]), held).cumsum())
 
@@ -388,7 +388,7 @@ class Market:
 
 def follow(actions: Array, position: int) -> Array:
     """The position after each bar, given the action for each (bar, position)."""
-    positions, moves = [], NEXT_POSITION.tolist()  # lists are quicker to index
+    positions, moves = [], NEXT_POSITION.tolist()  # lists are quicker
     for action in actions.tolist():
         position = moves[position][action[position]]
         positions.append(position)
@@ -411,7 +411,7 @@ def measure(equity: Array, held: Array, bars_per_year: float, years: float = 0) 
     rate = math.log(growth + 1e-300) / (years or len(equity) / bars_per_year)
     return {
         "total_return": growth - 1,
-        "cagr": math.expm1(min(rate, 700)),  # a few lucky minutes would overflow
+        "cagr": math.expm1(min(rate, 700)),  # minutes could overflow
         "sharpe": sharpe(returns.mean(), returns.var(ddof=1), bars_per_year),
         "max_drawdown": (equity / np.maximum.accumulate(equity.clip(CASH))).min() - 1,
         "trades": int(abs(np.diff(held, prepend=0)).sum()),
@@ -420,7 +420,7 @@ def measure(equity: Array, held: Array, bars_per_year: float, years: float = 0) 
 
 
 def sharpe_interval(equity: Array, rival: Array, yearly: float, rng: Generator) -> list:
-    """95%, for the lead over a rival, by circular block bootstrap on the same bars."""
+    """95%, for the lead over a rival, by paired block bootstrap."""
     returns = np.stack([bar_returns(equity), bar_returns(rival)], axis=1)
     length = round(2 * len(returns) ** (1 / 3))
     moments = np.stack([returns, returns**2], axis=1)  # (bar, moment, account)
@@ -433,7 +433,7 @@ def sharpe_interval(equity: Array, rival: Array, yearly: float, rng: Generator) 
 
 
 def timing_p(market: Market, start: int, held: Array, rng: Generator) -> float:
-    """The share of circular shifts of these positions with as high a Sharpe ratio."""
+    """The share of circular shifts that have as high a Sharpe ratio."""
     shifts = 1 + rng.permutation(len(held) - 1)[: max(10**7 // len(held), 99)]
     tries = (bar_returns(market.equity(start, np.roll(held, x))) for x in [0, *shifts])
     scores = np.array([sharpe(returns.mean(), returns.var(), 1) for returns in tries])
@@ -467,8 +467,8 @@ def find_suspects(candles: DataFrame, features: DataFrame) -> list[str]:
 def foretells(column: Series, moves: Series) -> bool:
     """Whether it follows coming moves too closely to be honest."""
     change, bars = column.ffill().diff().replace(0, np.nan), len(moves)
-    # A day's figure, merged onto its hours, tells most on the rows where it changes.
-    for x, limit in [(column, 0.5), (column + 0 * change, 0.5), (change, 0.35)]:
+    # Its values; those where it changes, as a day's figure does on hours; its changes.
+    for x, limit in [(column, 0.5), (column.where(change.notna()), 0.5), (change, 0.35)]:
         ranks, ahead = pd.concat([moves, x], axis=1).rank(), np.arange(1, bars)
         a, b = np.fft.rfft(((ranks - ranks.mean()) / ranks.std()).fillna(0).T, 2 * bars)
         each = np.fft.irfft(a * b.conj())[ahead] / (n := 1 + x.count())  # correlation, by lag
@@ -499,15 +499,16 @@ def judge(market: Market, edges: list[int], held: Array, seed: int) -> tuple[dic
     low, high = sharpe_interval(table.dqn.values, table.buy_and_hold.values, yearly, rng)
     p, ruined = timing_p(market, start, held, rng), table.dqn.min() == 0
     wins = low > 0 and p <= 0.05 and not market.suspects and not ruined
+    none = "No evidence of an edge"
     findings = {  # the first that is true
         "The agent beat holding on these bars": wins,
         f"No win, since {', '.join(market.suspects)} may know the future": market.suspects,
         "The agent lost everything": ruined,
-        "No evidence of an edge, since it stayed in cash": not held.any(),
-        "No evidence of an edge, since it simply held": (held == 1).all(),
+        f"{none}, since it stayed in cash": not held.any(),
+        f"{none}, since it simply held": (held == 1).all(),
         "The agent did worse than holding on these bars": high < 0,
-        "No evidence of an edge, since its timing may be luck": low > 0,
-        "No evidence of an edge over holding": True,
+        f"{none}, since its timing may be luck": low > 0,
+        f"{none} over holding": True,
     }
     finding = next(filter(findings.get, findings))
     figures = f"Sharpe difference {lead:+.2f}, 95% interval {low:+.2f} to {high:+.2f}"
@@ -561,7 +562,7 @@ SIGNS |= {"^true$": "1", "^false$": "0", r"[\s'$%]|[^\d -~]|USDT?|EUR": ""}
 
 
 def load_candles(path: Any, features: Any = (), **choices: Any) -> DataFrame:
-    """From a file or a DataFrame: Binance's columns and `features`, by UTC time."""
+    """From a file or a DataFrame, by UTC time."""
     try:
         return repair(pick_columns(*read_cells(read_text(path)), features), **choices)
     except Exception as error:  # each library has its own
@@ -574,7 +575,6 @@ def within(limit: int, size: int, unit: str) -> None:
 
 
 def read_text(source: Any) -> str:
-    """Any source as text, so that one reader serves all."""
     if isinstance(source, DataFrame):
         within(MAX_BARS, len(source), "bars")
         return source.to_csv(index=not isinstance(source.index, pd.RangeIndex))
@@ -586,7 +586,7 @@ def read_text(source: Any) -> str:
         within(MAX_BYTES, len(data := file.handle.read(MAX_BYTES + 1)), "bytes")
     encodings = ["utf_8", "utf_16", "utf_16_le", "gb18030", "cp1252", "latin_1"]
     text = str(charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=1).best())
-    return read_text(DataFrame(json.loads(text))) if re.match(r"\s*\[\s*[\[{]", text) else text
+    return read_text(DataFrame(json.loads(text))) if re.match(r'\s*[\[{]\s*[\[{"]', text) else text
 
 
 def match_headings(row: list[str]) -> dict[str, list[int]]:
@@ -678,7 +678,7 @@ def parse_numbers(cells: DataFrame) -> DataFrame:
     signs = SIGNS | {thousands: "", rf"\{group}": "?", rf"\{point}": "."}
 
     def parse(text: Series) -> Series:
-        with suppress(ValueError):  # plain numbers need not take the slow way
+        with suppress(ValueError):  # plain numbers are quick
             if point == ".":
                 return text.astype(float)
         words = text[~text.str.fullmatch(r"(?i)\W*(n/?a|nan|null|none)?\W*")]
@@ -703,8 +703,9 @@ def choose_times(cells: DataFrame) -> pd.DatetimeIndex:
         examples = columns[0][times.isna()][:1].tolist()
         raise UsageError(f"cannot read times {examples}: write them as 2024-03-17 08:00")
     # East of Greenwich, Monday's bar opens on Sunday in UTC. Give it its own date.
-    days, dates = times.dt.day_of_week[late := times.dt.hour > 10], times.dt.ceil("D")
-    if dates.nunique() > 0.9 * len(times) and 2 * sum(days == 6) > sum(days == 4):
+    late, dates = (times.dt.hour > 10) & (times.dt.minute % 15 == 0), times.dt.ceil("D")
+    fridays, sundays = (sum(times.dt.day_of_week[late] == day) for day in (4, 6))
+    if dates.nunique() > 0.9 * len(times) and sundays > fridays / 2:
         times = times.mask(late, dates)
     return pd.DatetimeIndex(times, name="time").as_unit("us")
 
@@ -739,7 +740,8 @@ def repair(rows: DataFrame, splits: Any = (), dates: slice = slice(None)) -> Dat
         factor[rows.index < day] /= float(shares)
     for name in rows.filter(regex="^(open|high|low|close|[a-z_]*quote_volume)$"):
         rows[name] *= factor.to_numpy()
-    rows["above"] = rows.close.where(rows.close > 0).shift()  # it may explain a jump
+    above = rows.close.where(rows.close > 0).shift()  # a dropped row may explain a jump
+    rows = rows.assign(above=above, adjusted=factor != 1)
 
     top, bottom = np.maximum(rows.open, rows.close), np.minimum(rows.open, rows.close)
     outside = np.maximum(top / rows.high, rows.low / bottom) - 1  # a little may be rounding
@@ -749,10 +751,10 @@ def repair(rows: DataFrame, splits: Any = (), dates: slice = slice(None)) -> Dat
     bars = rows.assign(high=np.fmax(rows.high, top), low=np.fmin(rows.low, bottom))[good]
     repeat = bars.index.duplicated(keep="last")
     if repeat.sum() - bars[PRICES].reset_index().duplicated().sum() > 2 + 0.1 * len(bars):
-        raise UsageError("different bars share a time: are symbols mixed, or times rounded?")
+        raise UsageError("different bars share a time: are symbols mixed?")
     bars, ticks = tradable(bars[~repeat].loc[dates], splits)
     repairs = {
-        "bars adjusted": (factor[good] != 1).sum(),
+        "bars adjusted": bars.adjusted.sum(),
         "bad rows dropped": (~good).sum() + ticks,
         "repeated times dropped": repeat.sum(),
         "highs or lows widened": (outside[good] > 0).sum(),
@@ -764,23 +766,28 @@ def repair(rows: DataFrame, splits: Any = (), dates: slice = slice(None)) -> Dat
 
 
 def tradable(bars: DataFrame, splits: Any) -> tuple[DataFrame, int]:
-    """Drop bad ticks. Refuse averaged prices and unexplained jumps."""
-    last, log = bars.shift(), np.log(bars[PRICES])
+    """Drop bad ticks. Refuse made-up prices and unexplained jumps."""
+    last, log, body = bars.shift(), np.log(bars[PRICES]), abs(bars.close - bars.open)
     averaged = abs(bars.open - (last.open + last.close) / 2) < abs(bars.open - last.close) / 4
-    if averaged.sum() > 5 + (last.open != last.close).sum() / 2:
-        raise UsageError("Heikin-Ashi prices cannot be traded: export plain candles")
-    usual = (log.high - log.low).rolling(41, center=True, min_periods=1).mean()
-    before, after = log.close.shift(), log.open.shift(-1)
-    away = np.fmax(*(abs(x - (before + after) / 2) for x in (log.open, log.close)))
-    tick = (away > 0.15) & (away > 6 * usual) & (away > 4 * abs(after - before))
-    bars, steps = bars[~tick], bars.index[~tick].to_series().diff()
-    missing = abs(steps / steps.median() - 1).where(steps.dt.days > 5, 0)
-    jump, raw = (abs(np.log(x / bars.open)) for x in (bars.close.shift(), bars.above))
-    limit = math.log(1.4) + 2 * usual[~tick] * missing**0.5
-    days = bars.index[jump.clip(upper=raw) > limit].strftime("%F")
-    if "adjusted" not in bars and (asks := [f"{x}=N" for x in days if f"{x}=1" not in splits]):
+    bricks = (abs(body / body.max() - 1) < 0.01) & (bars.close != last.close)
+    if len(bars) > 9 and max(averaged[body > 0].mean(), bricks.mean()) > 0.6:
+        raise UsageError("Heikin-Ashi or Renko prices cannot be traded: export plain candles")
+
+    usual, tick = (log.high - log.low).rolling(41, 1, center=True).quantile(0.85), body < 0
+    for back, on in (1, 1), (1, 2), (2, 1):  # it may spoil two bars
+        before, after = log.close.shift(back), log.open.shift(-on)
+        away = np.fmax(abs(log.open - before), abs(log.close - before))
+        tick |= (away > 0.05) & (away > 4.5 * usual) & (away > 4 * abs(after - before))
+
+    bars, days = bars[~tick], Series(bars.index[~tick]).diff() / pd.Timedelta(days=1)
+    missing = abs(days / days.median() - 1).where(days > 5, 0).values
+    fall, raw = bars.close.shift() / bars.open, abs(np.log(bars.above / bars.open))
+    jumps = abs(np.log(fall)).clip(upper=raw) > math.log(1.4) + usual[~tick] * missing**0.5
+    asks = {f"{t:%F}=N": f"{x:.3g}" for t, x in fall[jumps].items() if f"{t:%F}=1" not in splits}
+    if asks and (splits or not bars.adjusted.any()):
         flag = " ".join(["--split", *splits, *asks])
-        raise UsageError(f"the price jumps: use {flag} if a share became N, or 1 for a true move")
+        cause = f"the price falls {', '.join(asks.values())}-fold at an open"
+        raise UsageError(f"{cause}: use {flag} if a share became N; 1 is a true move")
     return bars, tick.sum()
 
 
@@ -813,15 +820,14 @@ def fetch_page(query: str) -> DataFrame:
     raise ConnectionError(cause)
 
 
-def download(symbol: str, interval: str, dates: slice) -> DataFrame:
-    """The pages that are not cached, newest first."""
+def download(symbol: str, interval: str, length: Any, dates: slice) -> DataFrame:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "onefile-rl")
     paths = home.glob(f"{symbol}-{interval}.*csv")
     pages = [pick_columns(*read_cells(read_text(path)), features=[]) for path in paths]
     known = np.unique([ms for page in pages for ms in page.index.as_unit("ms").asi8])
     first = pd.Period(dates.start or "1970").start_time.value // 10**6
     last = min(pd.Period(dates.stop or "2200").end_time.value, time.time_ns()) // 10**6
-    ends = range(last, first - 1, -(step := bar_length(interval).value // 1000))
+    ends = range(last, first - 1, -(step := length.value // 1000))
     within(MAX_BARS, 1000 * len(ends) if dates.start else 0, "bars")
     try:
         for end in tqdm(ends[: MAX_BARS // 1000], symbol, delay=2, leave=False):
@@ -838,10 +844,6 @@ def download(symbol: str, interval: str, dates: slice) -> DataFrame:
             whole.to_csv(draft := home / f"{os.getpid()}.partial")
             draft.replace(home / f"{symbol}-{interval}.csv")
     return whole.loc[dates][-MAX_BARS:]
-
-
-def bar_length(interval: str) -> pd.Timedelta:
-    return pd.Timedelta(interval.replace("d", "D").replace("w", "W"))
 
 
 def simulate_candles(bars: int) -> DataFrame:
@@ -868,7 +870,7 @@ def spelt(pattern: str, parse: Callable = str) -> Callable:
 
 def read_flags(parser: Any, argv: list[str] | None) -> Namespace:
     args = parse_run(parser, argv, lambda x: Path(x.data or x.symbol or "BTC").stem[:40])
-    typed = parser.parse_args(argv, Namespace(symbol=None, data=None, start=None, end=None))
+    typed = parser.parse_args(argv, Namespace(symbol=None, data=None, end=None, start=None))
     args.predict = any(word.startswith("--predict") for word in argv or sys.argv)
     args.device = "cpu" if args.device == "auto" or args.evaluate else args.device
     args.data = None if typed.symbol else args.data
@@ -883,13 +885,14 @@ def read_flags(parser: Any, argv: list[str] | None) -> Namespace:
 
 def get_candles(args: Namespace) -> tuple[DataFrame, str]:
     dates, interval = slice(args.start, args.end), args.interval or "1d"
+    length = pd.Timedelta(interval.replace("d", "D").replace("w", "W"))
     if args.data:
         candles = load_candles(args.data, args.features, splits=args.split, dates=dates)
         if args.interval and len(candles) > 1:
-            candles = resample(candles, bar_length(interval))
+            candles = resample(candles, length)
         return candles, Path(args.data).name
     symbol, named = args.symbol or "BTCUSDT", args.symbol or args.start or args.end or args.evaluate
-    if (named or not args.smoke) and len(candles := download(symbol, interval, dates)):
+    if (named or not args.smoke) and len(candles := download(symbol, interval, length, dates)):
         return repair(candles, args.split), f"{symbol} {interval}, from Binance"
     if named:
         raise UsageError(f"no such candles of {symbol}: try later, or use --data")
@@ -908,7 +911,6 @@ def make_market(args: Namespace, candles: DataFrame, source: str, needed: int) -
 
 
 def open_market(args: Namespace) -> tuple[Market, dict]:
-    """The market, and its candles as a part of the checkpoint."""
     if args.resume:
         saved = load_file(args.folder / "checkpoint.pt")["parts"]["candles"]
     else:
@@ -952,7 +954,6 @@ def load_policy(run_dir: str | Path) -> Callable[[Any], int]:
 
 
 def market_for(saved: dict, args: Namespace) -> Market:
-    """Today's candles, with the inputs that a saved model knows."""
     args.short, bar = saved["settings"]["short"], pd.Timedelta(saved["bar"])
     made_up = saved["simulated"] and not (args.data or args.symbol)
     candles, source = (simulate_candles(3000), "Later bars") if made_up else get_candles(args)
@@ -987,7 +988,7 @@ def predict(model: Model, market: Market) -> None:
     if SIMULATED in market.source:
         raise UsageError(f"the model learnt on a {SIMULATED}: train on real candles")
     passed = (last := market.candles.index[-1]) + 2 * market.bar < pd.Timestamp.now("UTC")
-    when = "which has PASSED, unless the market was shut" if passed else "now under way"
+    when = "which has PASSED, unless the market was shut" if passed else "which has begun"
     print(f"For the bar after that of {last:%F %H:%M} UTC, {when}:")
     names = {0: "in cash", 1: "long", -1: "short"}
     for side in model.sides:
@@ -1000,7 +1001,6 @@ def predict(model: Model, market: Market) -> None:
 
 
 def round_trips(market: Market, start: Any, held: Any) -> DataFrame:
-    """An open trip is valued at the last close."""
     times = [*market.candles.index[start:].astype(str), None]
     prices, rows = np.append(market.open[start:], market.close[-1]), []
     for first, end in itertools.pairwise(np.flatnonzero(np.diff(held, prepend=0, append=0))):
@@ -1026,7 +1026,7 @@ def draw_report(table: DataFrame, results: dict, path: Path) -> None:
         price.plot(shown.close[shown.position == side], color, ms=4, label=name)
     for name, scores in results["strategies"].items():
         label = f"{LABELS[name]}: {scores['total_return']:+,.0%}"
-        wealth.semilogy(shown[name], label=label, lw=2 if name == "dqn" else 0.8)
+        wealth.semilogy(shown[name], label=label, lw=2 if name == "dqn" else 0.6)
     wealth.set_ylim(bottom=max(wealth.get_ylim()[0], min(shown.dqn.min(), CASH / 10)))
     for axes, name in [(price, "Price"), (wealth, "Equity after costs")]:
         axes.set_ylabel(name)
@@ -1296,5 +1296,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # spares the collector torch's objects
     main()
-    gc.freeze()  # for a quick exit

@@ -125,7 +125,7 @@ def test_a_jump_is_a_split_or_a_true_move_as_the_user_says(shares):
     raw.loc[:"2015-01-20", PRICES] *= shares
     for wrong in ([], ["2015-01-21=3"]):
         with pytest.raises(UsageError, match=r"--split .*2015-01-21=N"):
-            load_candles(raw, splits=wrong)
+            load_candles(raw.assign(adj_close=raw.close), splits=wrong)  # which adjusts nothing
     assert_same(load_candles(raw, splits=[f"2015-01-21={shares}"]))
     np.testing.assert_allclose(load_candles(raw, splits=["2015-01-21=1"]), raw)
     assert len(load_candles(raw, dates=slice("2015-01-21", None))) == 20
@@ -139,6 +139,13 @@ def test_a_bad_tick_is_dropped_and_counted(capsys, prices, by):
     raw.loc["2015-01-20", prices] *= by
     np.testing.assert_allclose(load_candles(raw), CANDLES.drop("2015-01-20"))
     assert capsys.readouterr().err == "Repairs: 1 bad rows dropped\n"
+
+
+def test_a_bad_close_at_which_the_next_bar_opens_takes_both():
+    raw = CANDLES.copy()
+    raw.loc["2015-01-20", ["close", "high"]] *= 1.6
+    raw.loc["2015-01-21", ["open", "high"]] *= 1.6
+    np.testing.assert_allclose(load_candles(raw), CANDLES.drop(["2015-01-20", "2015-01-21"]))
 
 
 def test_repairs_are_counted_in_one_line(tmp_path, capsys):
@@ -162,6 +169,7 @@ def test_features_as_sites_write_them():
             load_candles(CANDLES.assign(mood=words), ["mood"])
 
 
+STAIRS = np.arange(100, 140)
 REFUSED = {
     "is the day first in 01/01": "\n".join(export("{t:%d/%m/%Y}").splitlines()[:13]),
     "is the day first in 15/01": export("{t:%y/%m/%d}"),
@@ -177,6 +185,7 @@ REFUSED = {
     "outside low and high": PLAIN.replace("High,Low", "Low,High"),
     "decimal mark": "time;open;high;low;close\n2020-01-01;1,234;1,236;1,231;1,235\n",
     "does not move with its close": CANDLES.assign(**{"Adj Close (SPY)": 400}).to_csv(),
+    "Renko": CANDLES.assign(open=STAIRS, high=STAIRS + 1, low=STAIRS, close=STAIRS + 1).to_csv(),
     "Heikin-Ashi": heikin_ashi(CANDLES).round(2).to_csv(),
 }
 

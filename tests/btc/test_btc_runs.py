@@ -65,6 +65,10 @@ def test_a_stopped_run_has_no_model_and_ends_as_an_unbroken_one(tmp_path, monkey
     assert "not finished" in refusal(capsys, "--predict", tmp_path / "broken")
     run("--resume", tmp_path / "broken")
     assert outputs(tmp_path / "broken")[0].equals(whole)
+    calls = iter([1, 0])
+    with pytest.raises(SystemExit):
+        run("--resume", tmp_path / "broken", "--epochs", "20")
+    assert dqn_btc.load_model(tmp_path / "broken")[1]["until"].startswith("2017-03-10")
 
 
 def test_evaluate_predict_and_load_policy_agree_past_the_runs_end(tmp_path, capsys):
