@@ -235,15 +235,15 @@ class ReplayBuffer:
         self.added += len(fields[0]) if fields else 0
 
     def fit(self, seats: list[int]) -> None:
-        """Set the units once rewards vary, and again if far more."""
+        """Sets the units once rewards vary, and anew if they grow 30-fold."""
         data = Batch(*(column[: self.added] for column in self.columns))
         for i, seat in enumerate(seats):
             rows = data.legal[:, seat].any(dim=1)
             reward, ending = data.reward[rows, i], 1 - data.discount[rows, i]
-            centre = reward.mean() / ending.mean().clamp(1e-3)  # the best constant
+            centre = reward.mean() / ending.mean().clamp(1e-3)  # best constant Q
             unit = 3 * (reward - centre * ending).std()
             if unit > self.outgrown[i] + 1e-10 * abs(reward.mean()):
-                # A new critic learns faster from above the truth.
+                # A critic learns faster from above: add a unit a step, for up to 8.
                 self.centre[i] = centre + unit / ending.mean().clamp(0.12)
                 self.unit[i], self.outgrown[i] = unit, 30 * unit
 
@@ -319,9 +319,9 @@ def train(args: Namespace, seats: list[int], opponents: Team) -> dict:
                 latest["q_values"] = replay.centre + replay.unit * latest["q_values"].cpu()
                 state.updates += 1
 
-            # Check, and keep the best: or the latest, among rivals.
+            # Check. Keep the best; but among rivals, the latest.
             if state.steps % args.check_every < len(obs) or state.steps >= total:
-                mean, each = play(check_envs, online, args.seed, total, args.check_every / 5)
+                mean, each = play(check_envs, online, args.seed, steps=args.check_every / 5)
                 allies = args.env_id in MPE or opponents.plan["seats"] or envs.one_reward
                 if mean >= state.best_return or args.opponent == "learning" or not allies:
                     best.team.load_state_dict(team.state_dict())
@@ -495,19 +495,19 @@ def measure(task: str, env: ParallelEnv) -> dict[str, float]:
     return {}
 
 
-def play(envs: Copies, players: Players, seed: int, episodes: int, steps: Any = math.inf) -> tuple:
+def play(envs: Any, players: Players, seed: int, episodes: int = 10**9, steps: int = 0) -> tuple:
     """The team's return and each agent's, up to either limit."""
-    total, played = np.zeros(len(envs.agents)), 0
-    bar = tqdm(total=episodes, leave=False, disable=steps < math.inf)
+    total, played, taken = np.zeros(len(envs.agents)), 0, 0
+    bar = tqdm(total=episodes, leave=False, disable=steps > 0)
     with bar, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)  # for random opponents
-        while played < episodes and steps > 0:
+        while played < episodes and taken < (steps or math.inf):
             count = min(envs.count, episodes - played)
             envs.reset(seed + played, count)
             while len(envs.obs):
                 reward, *_ = envs.step(players(envs.obs, envs.legal).cpu().numpy())
                 total += reward.sum(axis=0)
-                steps -= len(reward)
+                taken += len(reward)
             played += count
             bar.update(count)
     each = {a.name: total[i] / played for i, a in enumerate(envs.agents)}
@@ -568,8 +568,6 @@ def parse_task(parser: Any, argv: list[str] | None) -> Namespace:
     args.same_opponent = args.opponent == parser.get_default("opponent")
     if args.env_id not in MPE and ":" not in args.env_id:
         parser.error(f"--env-id is not module:name, nor in {', '.join(MPE)}")
-    if args.env_id in MPE and type(args.env_kwargs.get("continuous_actions")) is str:
-        parser.error("continuous_actions must be true or false")
     sys.path.append("")  # for a module in the current folder
     shown = args.render or args.capture_video
     try:
@@ -669,8 +667,9 @@ def flatten(layout: Any, obs: Any) -> Any:
 def describe(args: Namespace, env: Any, name: Any, info: dict) -> Agent:
     sees, does = env.observation_space(name), env.action_space(name)
     layout, size = layout_of(sees), spaces.flatdim(sees)
-    if size > 10_000 and sees.shape != (size,):  # replay would fill the memory
-        raise UsageError(f"{name} sees {size:,} numbers: shrink them to 10,000")
+    gigabytes = 8e-9 * size * len(env.possible_agents) * args.buffer_size
+    if gigabytes > 8 and not (args.resume or args.evaluate):
+        raise UsageError(f"replay would take {gigabytes:.0f} GB: lower --buffer-size")
     bodies = env.unwrapped.world.agents if args.env_id in MPE else []
     if (counts := options_of(does)) is not None:
         action = int(counts.sum()), "discrete", does.start.tolist(), counts.tolist()
@@ -729,7 +728,7 @@ class Copies(ExitStack):
         for env in self.envs:
             self.callback(env.close)
         self.simulator = "mpe2" if args.env_id in MPE else "pettingzoo"
-        self.obs, self.longest = np.empty(0), 1000 if extra else 10_000  # steps
+        self.obs, self.longest = np.empty(0), 10_000  # steps at most
         self.one_reward = True  # until two agents are paid differently
         self.after_step: Callable = lambda env: None
 
@@ -903,7 +902,7 @@ def pick_sides(args: Namespace, trained: Any = None) -> tuple[list, Team]:
     elif not args.team and frozen:
         seats = [i for i in everyone if i not in frozen.playing] or seats
     rest = [i for i in everyone if i not in seats]
-    if not seats or (frozen and not rest):
+    if not seats or (not rest and (frozen or (trained and not args.same_opponent))):
         raise UsageError("all are on one side: split them with --team")
     for team, wanted in (trained and trained.team, seats), (frozen, rest):
         if team and (missing := [names[i] for i in wanted if i not in team.playing]):
@@ -933,7 +932,8 @@ def watch(args: Namespace, players: Players, mode: str) -> None:
     with Copies(args, 1, render_mode=mode) as envs:
         if args.env_id in MPE:  # it waits a frame after each agent's move
             envs.envs[0].unwrapped.metadata = {"render_fps": 10 * (len(args.agents) + 1)}
-        envs.after_step = lambda env: frames.append(env.render())
+        envs.longest = 1000
+        envs.after_step = lambda env: frames.append(np.array(env.render()))
         play(envs, players, args.seed, episodes=4, steps=200)
     if mode == "rgb_array":
         first, *rest = map(Image.fromarray, frames)

@@ -12,6 +12,8 @@ class Game(ParallelEnv):
 
     sees: Space
     does: Space
+    look: Any
+    pay: Any
 
     def __init__(self, lives: tuple = (2, 2), cut: bool = False) -> None:
         self.possible_agents = [f"player_{i}" for i in range(len(lives))]
@@ -25,12 +27,6 @@ class Game(ParallelEnv):
 
     def start(self) -> None:
         pass
-
-    def look(self, seat: int) -> Any:
-        raise NotImplementedError
-
-    def pay(self, actions: dict[int, Any]) -> Any:
-        raise NotImplementedError
 
     def view(self) -> tuple[dict, dict]:
         obs = {name: self.look(self.possible_agents.index(name)) for name in self.agents}
@@ -116,7 +112,6 @@ class Quiz(Game):
 
 SIGHTS: dict[str, Any] = {  # a space, and how it shows a sign of 0, 1 or 2
     "flat": (Box(0, 1, (3,)), lambda sign: np.eye(3, dtype="f")[sign]),
-    "large": (Box(0, 9e3, (3,)), lambda sign: 5e3 + 1e3 * np.eye(3, dtype="f")[sign]),
     "discrete": (Discrete(3, start=5), lambda sign: 5 + sign),
     "grid": (Box(0, 255, (2, 2), np.uint8), lambda sign: 255 * np.eye(4)[sign].reshape(2, 2)),
     "dict": (

@@ -2,6 +2,7 @@
 
 import json
 import random
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -19,13 +20,14 @@ def mpe(task, **kwargs):
     return ["--env-id", task, "--env-kwargs", json.dumps({"max_cycles": 4} | kwargs)]
 
 
+def call(*flags, script=m):
+    with patch.object(script.Run, "draw_curves"):  # which takes longer than the run
+        script.main([str(word) for word in flags])
+
+
 def smoke(folder, *flags, script=m):
-    script.Run.draw_curves, draw = lambda *_: None, script.Run.draw_curves  # slower than the run
-    try:
-        brief = ["--smoke", "--total-timesteps", 100, "--batch-size", 32, "--run-dir", folder]
-        script.main([str(word) for word in (*brief, *flags)])
-    finally:
-        script.Run.draw_curves = draw
+    brief = ["--smoke", "--total-timesteps", 100, "--batch-size", 32, "--run-dir", folder]
+    call(*brief, *flags, script=script)
     return json.loads((folder / "results.json").read_text())
 
 

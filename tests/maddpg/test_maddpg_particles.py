@@ -51,9 +51,8 @@ def test_every_task_of_mpe2(tmp_path, task):
     env = m.MPE[task].parallel_env(**kwargs)
     actions = m.load_policy(tmp_path)(env.reset(seed=0)[0])
     assert all(env.action_space(name).contains(x) for name, x in actions.items())
-    assert results["eval_return"] == pytest.approx(
-        np.mean([*map(results["agent_returns"].get, actions)])
-    )
+    team = [results["agent_returns"][name] for name in actions]
+    assert results["eval_return"] == pytest.approx(np.mean(team))
 
 
 def test_the_score_is_load_policys_on_plain_mpe2_under_a_name_without_a_version(tmp_path):
@@ -70,20 +69,11 @@ def test_the_score_is_load_policys_on_plain_mpe2_under_a_name_without_a_version(
     assert results["eval_return"] == pytest.approx(total / 4, abs=1e-3)
 
 
-EXPECTED = {  # from mpe2's own benchmark_data, for each agent
-    "simple_tag": lambda data: {"touches": sum(data)},
-    "simple_spread": lambda data: {
-        "distance": data[0][2] / 3,
-        "collisions": sum(x[1] for x in data) / 2,
-    },
-    "simple_speaker_listener": lambda data: {
-        "distance": (-data[1]) ** 0.5,
-        "success": -data[1] < 0.16,
-    },
-    "simple_adversary": lambda data: {
-        "success": min(x[-1] for x in data[1:]) < 0.16,
-        "adversary_success": data[0] < 0.16,
-    },
+EXPECTED = {  # from mpe2's own benchmark_data, in which some distances are squared
+    "simple_tag": lambda x: [sum(x)],
+    "simple_spread": lambda x: [x[0][2] / 3, sum(each[1] for each in x) / 2],
+    "simple_speaker_listener": lambda x: [(-x[1]) ** 0.5, -x[1] < 0.16],
+    "simple_adversary": lambda x: [min(x[1][-1], x[2][-1]) < 0.16, x[0] < 0.16],
 }
 
 
@@ -96,7 +86,7 @@ def test_measures_agree_with_mpe2s(task):
             body.state.p_pos *= 0.4
         infos = env.step({name: env.action_space(name).low for name in env.agents})[-1]
         expected = EXPECTED[task]([x["benchmark_data"] for x in infos.values()])
-        assert m.measure(task, env) == pytest.approx({k: float(x) for k, x in expected.items()})
+        assert [*m.measure(task, env).values()] == pytest.approx(np.array(expected, float))
 
 
 def test_a_random_prey_pushes_uniformly_and_a_force_may_carry_a_message():

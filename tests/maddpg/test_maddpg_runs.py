@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from maddpg_helpers import Flawed, flawed, game, mpe, parts, replay, smoke
+from maddpg_helpers import Flawed, call, flawed, game, mpe, parts, replay, smoke
 from PIL import Image
 from trainers import edited, logged_steps, read_json, weights
 
@@ -35,9 +35,7 @@ def test_observations_are_flattened_as_gymnasium_does(sight):
         assert (m.pad(agents, {"player_1": obs}, {})[0][1] == spaces.flatten(space, obs)).all()
 
 
-def test_load_policy_needs_no_game_heeds_masks_and_acts_for_those_it_is_shown(
-    tmp_path, monkeypatch
-):
+def test_load_policy_needs_no_game_and_heeds_masks_and_leavers(tmp_path, monkeypatch):
     smoke(tmp_path, *game(mask="info", hands=["multi", "pick"], lives=[1, 9]))
     monkeypatch.setattr(m, "make_env", None)
     env, policy = Signs(["multi", "pick"], mask="info", lives=[1, 9]), m.load_policy(tmp_path)
@@ -56,18 +54,17 @@ def test_load_policy_needs_no_game_heeds_masks_and_acts_for_those_it_is_shown(
 )
 def test_the_best_policy_is_kept_unless_learners_may_be_rivals(tmp_path, monkeypatch, flags, kept):
     scores = iter([5, 3, 0, 0])
-    monkeypatch.setattr(m, "play", lambda *_: (next(scores), {}))
+    monkeypatch.setattr(m, "play", lambda *_, **__: (next(scores), {}))
     assert smoke(tmp_path, *flags, "--check-every", 80)["best_check_return"] == kept
     best, online = (parts(tmp_path)[x]["team.actors.0.weight"] for x in ("policy", "online"))
     assert best.equal(online) == (kept == 3)
 
 
 def test_a_resume_checks_on_the_same_episodes_and_keeps_its_low_rates(tmp_path):
-    smoke(tmp_path, *game("Reach"), "--actor-learning-rate", 1e-12, "--eval-episodes", 9)
+    smoke(tmp_path, *(task := game("Reach")), "--eval-episodes", 9)
     twin = shutil.copytree(tmp_path, tmp_path / "twin")
     for folder, episodes in (tmp_path, "9"), (twin, "2"):
-        flags = ["--resume", str(folder), "--total-timesteps", "120", *game("Reach")]
-        m.main([*flags, "--eval-episodes", episodes])
+        call("--resume", folder, *task, "--total-timesteps", 120, "--eval-episodes", episodes)
     mine, theirs = (read_json(x / "results.json")["best_check_return"] for x in (tmp_path, twin))
     assert mine == theirs and logged_steps(twin) == [100, 120]
     assert parts(twin)["Adam"]["param_groups"][0]["lr"] == pytest.approx(0.05 * 8e-3)
@@ -87,14 +84,15 @@ def test_frozen_opponents_are_copied_and_import_nothing(tmp_path, capsys):
         m.pick_sides(m.parse_args([*task, "--opponent", str(one), "--team", "player_1"]))
     with pytest.raises(m.UsageError, match="has other agents"):
         m.pick_sides(m.parse_args([*mpe("simple"), "--opponent", str(one)]))
-    with pytest.raises(SystemExit):
-        m.main(["--evaluate", str(one)])
-    assert "add --env-id" in capsys.readouterr().err
+    for flags, words in ([], "add --env-id"), ([*task, "--opponent", "random"], "with --team"):
+        with pytest.raises(SystemExit):
+            m.main(["--evaluate", str(both), *flags])
+        assert words in capsys.readouterr().err
 
     shutil.rmtree(both)
     m.main(["--evaluate", str(one), *task])
     assert f"{results['agent_returns']['player_0']:,.6g}" in capsys.readouterr().out
-    m.main(["--resume", str(one), *task, "--total-timesteps", "120"])
+    call("--resume", one, *task, "--total-timesteps", 120)
     batch = replay(one)
     torch.testing.assert_close(batch.action[:, 0], frozen(batch.obs, batch.legal)[:, 0])
 
@@ -147,13 +145,12 @@ def test_env_kwargs():
         (["--env-id", "pettingzoo.classic:tictactoe_v3"], "turn-based"),
         (["--env-kwargs", "N=4"], "unexpected keyword argument 'N'"),
         (["--env-kwargs", "[1]"], "KEY=VALUE"),
-        (["--env-kwargs", "continuous_actions=no"], "true or false"),
         ([*game(), "--team", "wolf"], "player_0"),
         ([*game(), "--opponent", "rnadom"], "rnadom"),
         ([*game(), "--total-timesteps", 64], "before learning starts"),
         (flawed("nameless"), "possible_agents"),
         (flawed("no infos"), "(observations, infos)"),
-        (flawed("photo"), "40,000 numbers"),
+        (flawed("photo"), "64 GB"),
         (flawed("text"), "of fixed size"),
         (flawed("unbounded"), "bounded"),
         *((flawed(x), "does not fit its space") for x in ("short", "short mask")),

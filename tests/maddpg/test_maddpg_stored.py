@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from maddpg_helpers import build, game, mpe, parts, replay
+from maddpg_helpers import build, call, game, mpe, parts, replay
 from torch.testing import assert_close
 from trainers import ROOT, load, logged_steps, read_json, stored_run, with_recipe
 
@@ -17,7 +17,7 @@ RUNS = ["v1/maddpg_mpe", *(f"v1_ad84416/maddpg_{x}" for x in ("nearby", "opponen
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_an_upgraded_run_acts_as_before_and_resumes(tmp_path, monkeypatch, name):
+def test_an_upgraded_run_acts_as_before_and_resumes(tmp_path, name):
     run, old = stored_run(name, tmp_path), torch.load(STORED / name / "checkpoint.pt")
     script = load((run / "script.py").read_text("utf-8"), tmp_path) if "nearby" in name else m
     actions = "v1_ad84416/maddpg_v1_actions.json" if name == RUNS[0] else f"{name}/actions.json"
@@ -29,10 +29,9 @@ def test_an_upgraded_run_acts_as_before_and_resumes(tmp_path, monkeypatch, name)
     for x in "online", "target":
         assert parts(run)[x]["critics.net.0.weight"].equal(old["parts"][x]["critics.net.0.weight"])
 
-    monkeypatch.setattr(script.Run, "draw_curves", lambda *_: None)
     steps, env_id = old["state"]["steps"], read_json(run / "config.json")["settings"]["env_id"]
     flags = ["--total-timesteps", str(steps + 8), "--env-id", env_id, "--eval-episodes", "1"]
-    script.main(["--resume", str(run), *flags])
+    call("--resume", run, *flags, script=script)
     batch = replay(run)
     assert logged_steps(run) == [*(row["step"] for row in old["rows"]), steps + 8]
     assert parts(run)["Adam"]["state"][0]["step"] == old["state"]["updates"] + 2
@@ -53,9 +52,8 @@ def test_nearby_heeds_neither_the_order_of_the_landmarks_nor_the_compass(tmp_pat
     script = with_recipe("nearby", tmp_path)
     online, batch = build(*mpe("simple_spread"), "--share-weights", script=script)
     points, by = batch.obs.unflatten(2, (-1, 2)), torch.tensor(0.6 + 0.8j)
-    moved = torch.view_as_real(torch.view_as_complex(points) * by)[
-        :, :, [0, 1, 4, 2, 3, 6, 5, 7, 8]
-    ]
+    moved = torch.view_as_complex(points)[..., [0, 1, 4, 2, 3, 6, 5, 7, 8]] * by
+    moved = torch.view_as_real(moved)
     seen, turned = (online.team.see(x.flatten(2), batch.legal) for x in (points, moved))
     assert_close(online.team.logits(turned), script.turn(online.team.logits(seen), by))
     values = online.critics(turned, script.turn(batch.action, by))
