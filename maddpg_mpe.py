@@ -78,7 +78,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     # Only the discount and the pace depend on the task.
     flag("--gamma", type=share, help="short in mpe2, long in any other game")
     pace = {  # where steps are dear; where batched physics makes them cheap
-        "total_timesteps": (100_000, 1_856_000),
+        "total_timesteps": (100_000, 1_536_000),
         "num_envs": (16, 256),
         "train_frequency": (8, 128),  # steps per update
         "check_every": (10_000, 64_000),
