@@ -65,7 +65,7 @@ __all__ = ["main", "measure_velocity", "plot_spectrum", "read_spectrum", "read_t
 
 Array = np.ndarray
 Row = dict[str, Any]  # one object of a results table
-Cards = Mapping[str, Any]  # header cards that the user sets
+Cards = Mapping[str, Any]  # what --set sets
 Header = ChainMap[str, Any]  # those, and under them the file's own
 Args = argparse.Namespace
 
@@ -84,13 +84,13 @@ LINES = (
 )
 ZOOMS = ((5800, 6700), (8400, 8750), (4800, 5300), (3680, 4400), (1170, 1320), (1470, 1700))
 GRADES = {"1": "bad", "2": "doubtful", "3": "good", "4": "certain"}  # any keys not in KEYS
-TRUSTED = ("3", "4")  # the grades that make a reviewer's own velocity RELIABLE
+TRUSTED = ("3", "4")  # the grades with which a velocity can be RELIABLE
 
 # What a column, HDU or image row holds, by its name. The first match wins.
 ROLES = {
     "other": r"(sky|back|bkg)(?!\w* ?sub)\w*|model|cont|continuum|resolution|waven\w*"
     r"|(wav|lam)\w* ?(err|sig|unc)\w*|(and|or|line) ?mask|delta \w+",
-    "mask": r"\w*mask|bad\w*|bpm|dq|qual\w*|flags?",
+    "mask": r"\w*mask|bad\w*|bpm|dq|qual\w*|flags?|good|gpm",
     "relative": r"^relative$|(rel|frac)\w* ?(err|sig|unc)\w*",  # an error, as a share of the flux
     "ivar": r"ivar\w*|inv\w* ?var\w*|weight",
     "variance": r"\w*var|variance\w*|stat",
@@ -151,7 +151,7 @@ class Spectrum:
     frame: str = "unknown"  # of its velocities
     correction: float = 0.0  # km/s that bring a velocity from `wavelength` to `frame`
     masked: Array | None = None
-    seams: Any = ()  # the wavelengths at which arms or orders were joined
+    seams: Any = ()  # where arms or orders meet
     notes: list[str] = field(default_factory=list)  # what the reader assumed
     doubt: str = ""  # of any measurement of it
     header: Header = field(default_factory=ChainMap)
@@ -202,7 +202,7 @@ class Template:
     bands: str = ""  # heads that fade to the red
     emission: bool = False
     cell: float = 30  # km/s: its step in ln(wavelength), where a redshift is a shift
-    floor: float = 15  # km/s by which blends and winds move any one real line
+    floor: float = 15  # km/s by which any one real line is off
 
 
 TEMPLATES = {
@@ -219,7 +219,7 @@ TEMPLATES = {
         max_redshift=1.1,
         wings="3933.66:7 3968.47:6 4304:2.5 5175:1.5",
     ),
-    "hot": Template(  # B and A stars, metal-poor stars and young galaxies
+    "hot": Template(  # B and A stars, and young galaxies
         """3797.90:0.6 3835.38:0.8 3889.05:1 3933.66:0.8 3968.47:0.6 3970.07:1 4101.73:1
         4340.46:1 4861.33:1 6562.80:1 8498.02:0.15 8542.09:0.3 8662.14:0.3""",
         widths=(100,),
@@ -256,7 +256,7 @@ TEMPLATES = {
 }
 AIRGLOW = ((5567, 5590), (6296, 6306))  # Angstrom; never used
 OXYGEN = ((6862, 6925), (7590, 7690))  # in our air's bands, only narrow emission counts
-WATER = ((9300, 9650), (11100, 11600), (13400, 15000), (17800, 19700))
+WATER = ((11100, 11600), (13400, 15000), (17800, 19700))
 MIN_VELOCITY = -3000  # km/s
 CORE_WIDTHS = (2, 3.3, 5.3, 8.7, 14, 23)  # cells: the sigmas that centre a peak
 
@@ -276,7 +276,7 @@ class Velocity(NamedTuple):
 
 class Peak(NamedTuple):
     score: float  # in sigmas
-    support: float  # the significance without the strongest features
+    support: float  # without the strongest features
     tdr: float
     velocity: float  # c ln(1 + z)
     name: str
@@ -333,9 +333,9 @@ def flatten(x: Array, flux: Array, noise: Array, window: float) -> Array:
     weight = np.minimum(level / noise, 2 * np.median(level / noise))
     weight[flux < np.minimum(continuum, 0) - 4 * noise] = 0  # no line is darker than black
     residual /= noise
-    weight[residual > 8] = np.median(weight)  # or bright lines would be hollow
+    weight[residual > 8] = np.median(weight)  # or lines would be hollow
     beside = ndimage.maximum_filter(abs(residual), footprint=[1, 0, 1])
-    weight[abs(residual) > 3 + 4 * beside] = 0  # a cosmic ray is sharper than any line
+    weight[abs(residual) > 3 + 4 * beside] = 0  # cosmic rays
     return np.array([x, residual, weight])
 
 
@@ -357,7 +357,7 @@ def prepare(spectrum: Spectrum) -> dict[str, Array]:
     cells = np.unique(x // TEMPLATES["quasar"].cell, return_inverse=True)[1]
     weight, x, flux = (np.bincount(cells, values / noise**2) for values in (1, x, flux))
     coarse = flatten(x / weight, flux / weight, weight**-0.5, window=50_000)
-    smooth = ndimage.median_filter(coarse[1], 9)  # narrow lines must not add up to a broad one
+    smooth = ndimage.median_filter(coarse[1], 9)  # without narrow lines
     coarse[1] = np.where(abs(coarse[1] - smooth) > 3, smooth, coarse[1])
     return {name: coarse if name == "quasar" else fine for name in TEMPLATES}
 
@@ -459,7 +459,8 @@ def doubt_of(best: Peak, peaks: list[Peak]) -> str:
         support = max((peak.support for peak in rivals if peak.name == "quasar"), default=0)
         tied = best.score < 1.3 * rival or best.support < 1.6 * support
     else:  # in a Lyman forest, chance makes higher peaks
-        crowded = rival > 4 and abs(best.velocity) > 600 and not TEMPLATES[best.name].emission
+        crowded = rival > max(4, best.score / 2.1) and abs(best.velocity) > 600
+        crowded = crowded and not TEMPLATES[best.name].emission
         weak, few = best.score < 6 or best.tdr < (8.5 if crowded else 6), best.support < 3
         tied = best.score < 1.6 * rival
     doubts = {"the peak is weak": weak, "too few lines agree": few, "another z fits too": tied}
@@ -561,9 +562,9 @@ class Sheet:
 
     def __init__(self, figure: Figure | None = None) -> None:
         self.figure = figure or Figure(SIZE, DPI)
-        names = ("main", "blue zoom", "red zoom", "observed", "strip", "thumbnail")
+        names = ("main", "blue zoom", "red zoom", "strip", "thumbnail")
         axes = [self.figure.add_axes((0, 0, 1, 1), label=name) for name in names]
-        self.main, *self.zooms, self.observed, self.strip, self.thumbnail = axes
+        self.main, *self.zooms, self.strip, self.thumbnail = axes
         for ax in axes:
             ax.tick_params(labelsize=9, colors=GREY, length=3)
             ax.ticklabel_format(useOffset=False)
@@ -571,8 +572,7 @@ class Sheet:
             ax.locator_params(nbins=7, steps=[1, 2, 5])
             ax.set_title("", y=1)  # placing labels is slow
             ax.yaxis.set_label_coords(-0.052, 0.5)
-        self.observed.xaxis.tick_top()
-        self.observed.yaxis.set_visible(False)
+            ax.yaxis.offsetText.set_x(-0.06)
 
     def write(self, x: float, y: float, text: str, size: float = 10, **style: Any) -> None:
         style = {"color": GREY, "va": "center"} | style
@@ -607,9 +607,7 @@ class Sheet:
         zooms = [zoom for zoom in args.zooms or () if inside(curve[0], [zoom]).any()]
         zooms = zooms or choose_zooms(curve[0], np.array(ZOOMS) * shift / stretch, marks, key)
 
-        self.place(self.observed, LEFT, 0.84, RIGHT, 0.8401).set_xlim(*limits * stretch)
-        self.write(RIGHT, 0.885, "Å in the file", 9, ha="right")
-        top = 0.785 if spectrum.strip is None else 0.695
+        top = 0.825 if spectrum.strip is None else 0.735
         self.place(self.main, LEFT, 0.44 if zooms else 0.11, RIGHT, top)
         self.draw_curve(self.main, curve, limits, lines)
 
@@ -661,7 +659,7 @@ class Sheet:
         if (strip := spectrum.strip) is not None:
             even = np.linspace(limits[0], limits[1], strip.shape[1])
             columns = np.searchsorted(spectrum.wavelength[:-1], even)
-            show(self.place(self.strip, LEFT, 0.75, RIGHT, 0.835), strip[:, columns], "auto")
+            show(self.place(self.strip, LEFT, 0.79, RIGHT, 0.88), strip[:, columns], "auto")
             for y in (4.5, len(strip) - 5.5):  # the object's window
                 self.strip.axhline(y, color="#5fd4f0", lw=0.9, ls="--")
 
@@ -695,9 +693,9 @@ class Sheet:
 def plot_spectrum(
     result: Any, correct: bool = True, interactive: bool = False, **flags: Any
 ) -> Figure:
-    """The sheet for a path, or a row of results: a dict, or from pandas or astropy.
+    """The sheet for a path, or any kind of row of results.
 
-    `flags` are named as in parse_args: smooth=3, measure=True, cards={"CUNIT1": "nm"}.
+    `flags` are as in parse_args: smooth=3, cards={"CUNIT1": "nm"}.
     """
     from matplotlib import pyplot
 
@@ -717,7 +715,7 @@ def plot_spectrum(
 
 # ---- Read: headers and wavelength axes ----
 
-NOT_WAVELENGTH = re.compile(  # in a CTYPE, a unit or a column's name
+NOT_WAVELENGTH = re.compile(
     r"(?i)\b(vrad|vopt|[vf]elo?|freq|ener|wavn|waven|zopt|beta|time|[mbh]?jd|phase|chan|deg)"
     r"|(hz|ev|/s|m-1)\b|^(ra\b|dec\b|gl[oa]|(wave|awav)-(tab|gr|.2))"
 )
@@ -734,7 +732,8 @@ CORRECTIONS = {  # cards with the km/s from the telescope's frame to another
 }
 NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
 SETTABLE = {  # the cards that --set takes, and their values
-    r"(CRVAL|CDELT|CRPIX|LTV|COEFF)\d|(CD|PC|LTM)\d_\d|DC-FLAG|DISPAXIS|BERV": NUMBER,
+    r"(CRVAL|CDELT|CRPIX|LTV|COEFF)\d|(CD|PC|LTM)\d_\d|DC-FLAG|DISPAXIS": NUMBER,
+    "BERV": r"[-+]?([12]?\d|3[01])(\.\d*)?",
     r"Z|REDSHIFT|VREL|VERR|Z_?ERR|TDR|SN[12]|SG|NQ|QOP|Z?QUALITY|ZWARN(ING)?": NUMBER,
     r"(CTYPE|CUNIT|TTYPE|TUNIT|BANDID)\d+|EXTNAME|BUNIT": ".*",
     "VACUUM|AIRORVAC": "|".join(["air", "vac", "vacuum", *YES, *NO]),
@@ -769,7 +768,7 @@ def check_cards(cards: Cards) -> None:
         if not takes:
             raise UsageError(f"--set {key}: no card of that name is read")
         if not re.fullmatch(f"(?i)|{takes[0]}", str(value)):
-            raise UsageError(f"--set {key} takes {takes[0].replace(NUMBER, 'a number')}")
+            raise UsageError(f"--set {key} takes {'a number' if '.' in takes[0] else takes[0]}")
 
 
 def make_header(own: Any, cards: Cards, hdu: int = 0) -> Header:
@@ -797,7 +796,7 @@ def card(header: Header, *keys: str, default: float = np.nan) -> float:
 
 
 def units_in(text: str) -> list[str]:
-    """The units of length that a text names, bar those such as erg/A."""
+    """Units of length, but not those in erg/A."""
     words = re.findall(r"(?<![/\w])(?<!\d )[^\W\d]+", text.lower().replace("_", " "))
     return [unit for word in words for unit in UNITS if re.fullmatch(UNITS[unit], word)]
 
@@ -807,9 +806,9 @@ def medium_in(text: str) -> str:
     found = set()
     for line in text.lower().replace("_", " ").splitlines():
         relevant = re.search(r"wav|lam|angstr|medium|^\W*(in )?(air|vacuum)\W*$", line)
-        if relevant and not re.search(r"\b(no|not|none|false|without)\b", line):
-            line = re.sub(r"(air|vac\w*)\Wto\W|air mass", "", line.replace("obs.atmos", " air"))
-            found |= {*re.findall(r"\b(air|vac)(?:uum|wave?)?\b", line)}
+        if relevant and not re.search("not applied|list", line):
+            line = re.sub(r"[^,;]*\b(no|not|none|false)\b[^,;]*|(air|vac\w*)\Wto\W|air m", "", line)
+            found |= {*re.findall(r"\b(air|vac)(?:uum|wave?)?\b", line.replace("obs.atmos", "air"))}
     return {"air": "air", "vac": "vacuum"}.get("".join(found), "")
 
 
@@ -833,7 +832,7 @@ def make_axis(values: Any, unit: str, label: str, header: Header, k: int = 1) ->
     if not (told or NOT_WAVELENGTH.search(unit) or re.search("pix|m$", unit)):  # none we know
         fit = [name for name, (least, most) in RANGES.items() if least <= middle < most]
         fit += ["log10"] * bool(low > 3 and high < 4.5) + ["ln"] * bool(low > 7 and high < 10)
-        said = units_in(re.sub(r"(?i)(?<![(\[])\b(a|mu)\b", "", header.get("REMARKS", "")))
+        said = units_in(re.sub(r"(?i)(?<![(\[])\b(a|mu)\b", "", text_card(header, "COMMENT")))
         fit = [name for name in fit if name in said] or fit + said
         if len(fit) != 1 or high > 100 * low:
             raise UsageError(f"is {low:.5g} to {high:.5g} in {' or '.join(fit) or 'what'}? {mend}")
@@ -924,7 +923,7 @@ class Piece(NamedTuple):
     wave: Part  # its name is the medium, if that is stated
     flux: Part
     noise: Part | None
-    mask: Part | None
+    masks: list[Part]
     row: int
 
 
@@ -972,7 +971,7 @@ def guess_noise(flux: Array, second: Array) -> str | None:
 
 
 def companions(flux: Part, parts: list[Part], *roles: str | None) -> list[Part]:
-    """Nearest first; but R_IVAR is R_FLUX's, and ERR,2 is SCI,2's."""
+    """Nearest first, but R_IVAR is R_FLUX's."""
     at, shapes = parts.index(flux), (flux.values.shape, flux.values.shape[-1:])
     nearest = parts[at + 1 :] + parts[:at][::-1]
     matches = [part for part in nearest if part.kind in roles and part.values.shape in shapes]
@@ -1004,8 +1003,9 @@ def find_noise(flux: Part, parts: list[Part]) -> Part | None:
 
 
 def pieces_of(axis: Part, flux: Part, parts: list[Part]) -> list[Piece]:
-    noise, mask = find_noise(flux, parts), next(iter(companions(flux, parts, "mask")), None)
-    return [Piece(axis, flux, noise, mask, i) for i in range(len(flux.rows))]
+    noise, masks = find_noise(flux, parts), companions(flux, parts, "mask")
+    masks[1:] = [mask for mask in masks[1:] if mask.header is flux.header]
+    return [Piece(axis, flux, noise, masks, i) for i in range(len(flux.rows))]
 
 
 def table_pieces(data: Any, columns: dict[str, str], header: Header) -> list[Piece]:
@@ -1106,7 +1106,7 @@ def fits_pieces(hdus: fits.HDUList, cards: Cards) -> list[Piece]:
                 columns = {column.name: column.unit or "" for column in hdu.columns}
                 found += table_pieces(hdu.data, columns, headers[i])
             elif i in images and images[i].name not in ("2D", "THUMBNAIL"):
-                picture = found and len(hdu.shape) > 1  # unless its name tells
+                picture = found and len(hdu.shape) > 1
                 if images[i].kind == "flux" or not (images[i].kind or picture):
                     found += image_pieces(images[i], list(images.values()), hdus)
         except UsageError as error:
@@ -1121,8 +1121,7 @@ def text_pieces(text: str, cards: Cards) -> list[Piece]:
     lines = [line.strip() for line in text.replace("\u2212", "-").splitlines() if line.strip()]
     remarks = "\n".join(line for line in lines[:500] if re.search("[A-Za-z]{2}|=", line))
     found = re.findall(r"(?m)^\W*([\w-]+) *[=:] *'?([^\s'/}]*)", remarks.upper())
-    own = {"AIRORVAC": medium_in(remarks), "REMARKS": remarks, **dict(found)}
-    header = make_header(own, cards)
+    header = make_header(dict(found) | {"COMMENT": remarks}, cards)
 
     for form, mark in TEXT_FORMATS.items():
         if mark in remarks and not re.search("STREAM[^>]*href", text):  # astropy would fetch it
@@ -1182,18 +1181,18 @@ def read_bytes(path: Any) -> bytes:
 def decode(raw: bytes) -> str:
     encodings = ["utf_8", "utf_16", "cp1252", "latin_1"]
     readings = charset_normalizer.from_bytes(raw, cp_isolation=encodings, threshold=math.inf)
-    return min(map(str, readings), key=len, default="")  # cp1252 makes two of a Greek letter
+    return min(map(str, readings), key=len, default="")  # cp1252 doubles a Greek letter
 
 
 @contextmanager
 def reading(path: Any) -> Iterator[None]:
-    """Turn whatever goes wrong into a UsageError that names the file."""
+    """Name the file in whatever goes wrong."""
     try:
         with warnings.catch_warnings(action="ignore"):  # as of untidy cards
             yield
     except OverflowError:
         raise UsageError(f"{path}: unpacked, it is over {MAX_BYTES / 1e6:g} MB") from None
-    except Exception as error:  # a damaged file fails in many ways
+    except Exception as error:
         plain = isinstance(error, UsageError | FileNotFoundError | PermissionError)
         cause = error if plain else f"it is truncated or damaged ({error!r})"
         raise UsageError(f"{path}: {cause}") from error
@@ -1208,7 +1207,7 @@ def read_contents(path: Any, cards: Cards) -> Contents:
         end = hdus[-1].fileinfo()["datLoc"] + hdus[-1].fileinfo()["datSpan"]
         if raw[end : end + 1] == b"X":  # astropy drops an HDU whose header is cut
             raise EOFError
-        if sum(hdu.size for hdu in hdus) > MAX_BYTES:  # as tile-compressed images may be
+        if sum(hdu.size for hdu in hdus) > MAX_BYTES:  # in tiles
             raise OverflowError
 
     pieces = fits_pieces(hdus, cards) if hdus else text_pieces(decode(raw), cards)
@@ -1221,7 +1220,8 @@ def read_contents(path: Any, cards: Cards) -> Contents:
             return False
         (low, high), widths = spans.T, np.ptp(spans, axis=1)
         overlaps = (high[:-1] - low[1:]) / np.minimum(widths[:-1], widths[1:])
-        return overlaps.max() < 0.85 and high.min() - low.max() < 0.35 * widths.min()
+        common = high.min() - low.max()
+        return overlaps.max() < 0.85 and common < 0.35 * widths.min()
 
     runs = groupby(range(len(pieces)), lambda i: pieces[i].flux)
     groups = [[*rows] for _, rows in runs]
@@ -1246,11 +1246,11 @@ def name_of(flux: Part, row: int, hdus: Any) -> str:
 
 def survey_flags(header: Header) -> list[bool]:
     """Whether each quality flag vouches for the redshift."""
-    grade = card(header, "NQ", "QOP", "ZQUALITY", default=card(header, "QUALITY") or np.nan)
-    warning, status = card(header, "ZWARNING", "ZWARN"), card(header, "Z_STATUS")
-    early, confidence = card(header, "Z_WARNIN"), card(header, "Z_CONF")  # SDSS to DR7
-    flags = [(grade, grade >= 3), (warning, warning in (0, 16)), (confidence, confidence >= 0.35)]
-    flags += [(early, early < 256 and early % 16 == 0), (status, status not in (0, 1, 2, 5, 8, 10))]
+    quality = "QUALITY" if "Z_HELIO" in header else "ZQUALITY"  # as 2dF and 6dF mean it
+    grade, warning = card(header, "NQ", "QOP", quality), card(header, "ZWARNING", "ZWARN")
+    status = card(header, "Z_STATUS")
+    flags = [(grade, grade >= 3), (warning, warning in (0, 16))]
+    flags += [(status, status not in (0, 1, 2, 5, 8, 10))]
     return [passes for value, passes in flags if math.isfinite(value)]
 
 
@@ -1266,16 +1266,17 @@ def frame_of(header: Header, remarks: str) -> tuple[str, float]:
 
     if not frame and (applied in NO or re.search("(?i)not (yet )?applied", remarks)):
         frame = "topocentric"
+    frame = "topocentric" if "BERV" in header.maps[0] else frame
     for name, keys in CORRECTIONS.items():
         if frame == "topocentric" and 0 < abs(correction := card(header, *keys)) < 32:
-            return name, correction
+            return name, 0 if "already" in remarks else correction
 
-    made = applied in (*YES, "complete") or "HELIO_RV" in header  # as LAMOST, HST and SDSS say
+    made = applied in (*YES, "complete") or "HELIO_RV" in header  # as SDSS says
     return frame or ("heliocentric" if made else "unknown"), 0
 
 
 def read_piece(piece: Piece, makers: str) -> Spectrum:
-    wave, flux, noise, mask, i = piece
+    wave, flux, noise, masks, i = piece
     order = np.argsort(wave.row(i), kind="stable")[: np.isfinite(wave.row(i)).sum()]
     spectrum = Spectrum(wave.row(i)[order], flux.row(i)[order])
     spectrum.notes = [part.note for part in (wave, flux, noise) if part and part.note]
@@ -1285,15 +1286,20 @@ def read_piece(piece: Piece, makers: str) -> Spectrum:
         spectrum.noise = sigma if np.any(np.isfinite(sigma) & (sigma > 0)) else None
 
     told = str(flux.header.maps[0].get("MASK", "")).lower()
-    if mask and told != "none":
-        flags = np.nan_to_num(mask.row(i)[order]) % 2**31  # less an offset of unsigned integers
+    good = usable = spectrum.good
+    for mask in masks if told != "none" else ():
+        flags = np.nan_to_num(mask.row(i)[order]) % 2**31  # less an unsigned offset
         # Most of a survey's bits do no harm, and its bad pixels have no weight.
         weighted = noise and noise.kind == "ivar" and flags.max() >= 2**16
-        if told or not (weighted or (flags.max() > 2 and re.search("(?i)sdss|apogee", makers))):
-            masked = (flags > 0) != (told == "good" if told else "PYP" in makers)
-            if not told and masked[spectrum.good].mean() > 0.5:
-                spectrum.doubt = "mostly masked: --set MASK=bad|good"
-            spectrum.masked = masked
+        if not told and (weighted or (flags.max() > 2 and re.search("(?i)sdss|apogee", makers))):
+            spectrum.notes.append(f"{mask.name} not used")
+        else:
+            says_good = "PYP" in makers or re.search("(?i)good|gpm|wgt", mask.name)
+            good = good & ((flags > 0) == (told == "good" if told else bool(says_good)))
+
+    if not told and good.sum() < usable.sum() / 2:
+        spectrum.doubt = "mostly masked: --set MASK=bad|good"
+    spectrum.masked = ~good
     return spectrum
 
 
@@ -1333,7 +1339,7 @@ def choose_pieces(pieces: list[Piece], objects: list[list[int]], index: Any) -> 
 def assemble(contents: Contents, index: Any, medium: str | None) -> Spectrum:
     pieces, objects, hdus = contents
     chosen = choose_pieces(pieces, objects, index)
-    wave, flux, _, mask, _ = pieces[chosen[0]]
+    wave, flux, _, masks, _ = pieces[chosen[0]]
 
     primary = hdus[0].header if hdus else fits.Header()
     header = ChainMap(*flux.header.maps, primary)
@@ -1345,16 +1351,16 @@ def assemble(contents: Contents, index: Any, medium: str | None) -> Spectrum:
 
     arms = [read_piece(pieces[i], makers) for i in chosen]
     if not (arms := [arm for arm in arms if arm.good.sum() >= MIN_PIXELS]):
-        mend = "MASK=good or MASK=none" if mask else "ERRTYPE=none"
+        mend = "MASK=good or MASK=none" if masks else "ERRTYPE=none"
         raise UsageError(f"it has no good pixels; try --set {mend}")
 
     spectrum = join(arms) if arms[1:] else arms[0]
     spectrum.header, spectrum.flux_unit = header, flux.unit or text_card(header, "BUNIT")
     if len(chosen) < len(pieces):
-        spectrum.notes.append(f"--index {chosen[0]} of 0 to {len(pieces) - 1}")
+        spectrum.notes.append(f"index {chosen[0]} of 0 to {len(pieces) - 1}")
 
     remarks = " ".join(primary.comments[k] for k in primary if re.search("BERV|BARY|HEL|^BV?C", k))
-    spectrum.frame, spectrum.correction = frame_of(header, remarks)
+    spectrum.frame, spectrum.correction = frame_of(header, remarks or text_card(header, "COMMENT"))
     if spectrum.correction:
         spectrum.notes.append(f"{spectrum.correction:+.2f} km/s added to make it {spectrum.frame}")
 
@@ -1364,10 +1370,11 @@ def assemble(contents: Contents, index: Any, medium: str | None) -> Spectrum:
     if np.allclose((first, last), (8460, 8700)):  # the grid of Gaia's RVS
         in_air, spectrum.frame = False, "rest"
 
-    said = text_card(header, "VACUUM", "AIRORVAC").lower()
+    said = text_card(header, "VACUUM", "AIRORVAC", "MEDIUM").lower()
     said = "vacuum" if said in (*YES, "vac", "vacuum") else "air" * (said in (*NO, "air"))
-    spectrum.medium_stated = bool(said or wave.name or medium)
-    spectrum.medium = said or wave.name or medium or ("air" if in_air else "vacuum")
+    said = said or wave.name or medium or medium_in(text_card(header, "COMMENT"))
+    spectrum.medium_stated = bool(said)
+    spectrum.medium = said or ("air" if in_air else "vacuum")
 
     for hdu in reversed([hdu for hdu in hdus if hdu.is_image and len(hdu.shape) == 2]):
         rows, columns = hdu.shape
@@ -1397,7 +1404,7 @@ SUFFIX = r"(?i)\.(fits?|fts|e?csv|tsv|txt|dat|asc|ascii|tbl|vot|xml|spec|flm|s)(
 
 def column_name(text: str) -> str:
     """VREL for "v_rel (km/s)". Unknown names stay."""
-    name = re.sub(r"[(\[].*|[\W_]", "", text).upper()
+    name = re.sub(r"[(\[](?!m[/ ]).*|[\W_]", "", text).upper()
     return name if name in (*GIVEN, INDEX, "GRADE") else text.strip()
 
 
@@ -1465,7 +1472,8 @@ class ResultsTable:
                 rows[i] = {name: row[name] for name in row if name}
                 numbers += " ".join(row.get(name, "") for name in NUMBERS + REDSHIFTS) + " "
 
-        self.decimal = "," if re.search(r",(\d\d?|\d{4,})\b|(\d{4}|\b0),", numbers) else "."
+        marks = re.findall(r"[.,](?!\d{3}\b)|(?<=\d{4})[.,]|(?<=\b0)[.,]", numbers)  # not 1,234
+        self.decimal = "," if "," in marks or (separator == ";" and not marks) else "."
         self.rows: dict[int, Row] = {}  # by their place in `lines`
         for i, row in rows.items():
             with reading(f"line {i + 1}"):
@@ -1527,7 +1535,7 @@ def fingerprint(path: Any, stamp: Any) -> str:
     """What outlasts renaming, packing and edits to FITS headers."""
     with suppress(UsageError), reading(path):
         data = re.sub(rb"(?s)(SIMPLE  |XTENSION)=.{71}(.{80})*?END {77} *", b"", read_bytes(path))
-        return "x" + hashlib.sha256(data).hexdigest()[:12]  # so that it is never a number
+        return "x" + hashlib.sha256(data).hexdigest()[:12]  # never a number
     return "unreadable"
 
 
@@ -1559,7 +1567,7 @@ def checked(given: Velocity, measured: Velocity) -> Velocity:
 
 
 def from_table(row: Row, spectrum: Spectrum) -> Velocity | None:
-    ours = row if PRINT in row else {}  # a summary has the rest
+    ours = row if PRINT in row else {}  # a summary
     doubt = ""
     if row["RELIABLE"] is False:
         doubt = ours.get("DOUBT") or "the table says so"
@@ -1614,12 +1622,14 @@ def complete(row: Row, args: Args) -> tuple[Row, Spectrum]:
         contents = read_field(path, stamp, *args.cards.items())
         spectrum = assemble(contents, row.get(INDEX), args.medium)
         source, frame = "measured", spectrum.frame
+        # A measurement holds only for the axis on which it was made.
+        content += f"-{spectrum.medium[0]}{spectrum.wavelength.mean() + spectrum.correction:.2f}"
 
         if not args.measure and (velocity := from_table(row, spectrum)):
             source = "reviewer" if row.get("SOURCE") == "reviewer" else "table"
             frame = (row.get(PRINT) and row.get("FRAME")) or "unknown"
-            if (row.get(PRINT) or content) != content:
-                velocity = velocity._replace(doubt="it was found for other data")
+            if row.get(PRINT, "")[: None if velocity.template else 13] not in content:
+                velocity = velocity._replace(doubt="its data have changed: --measure")
         elif not args.measure and (velocity := from_file(spectrum)):
             source = "file"
             frame = "unknown" if spectrum.correction else frame
@@ -1656,7 +1666,7 @@ def sheet_paths(rows: list[Row], folder: Path) -> Iterator[Path]:
     owned, taken = {}, set()
     for path in folder.glob("*.png"):
         owned[png_notes(path).get("Source"), re.sub(r"-\d+$", "", path.stem)] = path
-        taken.add(path.stem.lower())  # some disks ignore case
+        taken.add(path.stem.lower())
 
     for row in rows:
         stem = re.sub(r"[^\w.+-]|^\.", "_", row["ID"])[:80] + f"_{row['DETECT']}"
@@ -1748,6 +1758,7 @@ def write_summary(summary: Path, done: list[Row]) -> None:
 
 # ---- Review ----
 
+LOW_GRADE = "its grade is low"
 KEYS = (
     "n → next   b ← back   ↑↓ smooth   Backspace ungrade   q quit\n"
     "Wrong velocity?   p next peak   z type a z   v type a cz   o original   or click on a line"
@@ -1771,7 +1782,7 @@ class Grades:
 
         self.places = defaultdict(list)
         for place, row in self.table.rows.items():
-            self.places[row.get(PRINT) or row["ID"]].append(place)
+            self.places[row.get(PRINT, "")[:13] or row["ID"]].append(place)
 
     def find(self, row: Row) -> tuple[int, Row]:
         """The place and row of the same data, even if it was renamed."""
@@ -1806,7 +1817,7 @@ class Grades:
         with atomic(self.path) as file:
             file.write(as_csv(lines, **table.style))
         table.lines, table.names, table.rows[place] = lines, names, row
-        self.places[row[PRINT]].append(place)
+        self.places[row[PRINT][:13]].append(place)
         self.stamp = file_stamp(self.path)
 
 
@@ -1824,11 +1835,10 @@ class Review:
 
     @property
     def row(self) -> Row:
-        """As it is shown: with the reviewer's velocity, if any."""
+        """With the reviewer's velocity, if any."""
         saved = self.grades.find(self.original)[1] or self.rows[self.at]
-        chosen = None
-        if saved.get("SOURCE") == "reviewer" and saved.get(PRINT, "") in self.original[PRINT]:
-            chosen = from_table(saved, self.spectrum)
+        saved = saved if saved.get(PRINT, "")[:13] in self.original[PRINT] else {}
+        chosen = from_table(saved, self.spectrum) if saved.get("SOURCE") == "reviewer" else None
         row = self.original | {"GRADE": saved.get("GRADE", "").removesuffix(".0")}
         if velocity := self.unsaved.get(identity(row), chosen):
             return with_velocity(row, velocity, "reviewer", self.spectrum.frame)
@@ -1853,11 +1863,7 @@ class Review:
         elif key in ("p", "o"):
             self.choose(next(self.peaks, None) if key == "p" else None)
 
-    def is_new(self, peak: Velocity) -> bool:
-        return not abs(peak.vrel - self.original["VREL"]) < 300
-
     def click(self, event: Any) -> None:
-        """Offer each line that a feature could be."""
         panels = (self.sheet.main, *self.sheet.zooms)
         if event.inaxes not in panels or event.canvas.widgetlock.locked():
             return
@@ -1891,9 +1897,11 @@ class Review:
         if not grade:
             self.unsaved.pop(identity(self.original), None)
         row, key = self.row | {"GRADE": grade}, identity(self.original)
-        if row["SOURCE"] == "reviewer":  # the grade decides
-            doubt = "" if grade in TRUSTED else "its grade is not a good one"
-            row |= {"RELIABLE": not doubt, "DOUBT": doubt}
+        doubt = "" if row["SOURCE"] == "reviewer" or row["DOUBT"] == LOW_GRADE else row["DOUBT"]
+        if grade not in TRUSTED and (grade or row["SOURCE"] == "reviewer"):
+            doubt = doubt or LOW_GRADE
+        row |= {"RELIABLE": not doubt, "DOUBT": doubt}
+
         try:
             self.grades.save(row)
         except (UsageError, OSError) as error:
@@ -1910,7 +1918,7 @@ class Review:
             blank = {"VREL": np.nan, "Z": np.nan} if row.get("SOURCE") == "reviewer" else {}
             try:
                 self.original, self.spectrum = complete(row | blank, self.args)
-                self.peaks = cycle(filter(self.is_new, rank_velocities(self.spectrum)))
+                self.peaks = cycle(rank_velocities(self.spectrum))
                 return self.show()
             except UsageError as error:
                 print(f"skipped {error}", file=sys.stderr)
@@ -2008,7 +2016,7 @@ class UsageError(ValueError):
 @contextmanager
 def atomic(path: Path) -> Iterator[Any]:
     """The path holds all of the old file, or all of the new."""
-    path = path.resolve()  # write through a link, not over it
+    path = path.resolve()  # write through a link
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:

@@ -47,7 +47,8 @@ FAULTS = {
     PLAIN.replace("-62.25", "fast"): "line 3: VREL is 'fast'",
     PLAIN.replace("-62.25", "-62,25"): "line 3: more cells",
     PLAIN.replace("b.fits", ""): "line 3: ORIGINALFILE is empty",
-    "ID;VREL;ORIGINALFILE\n1;1,425;a.fits": "VREL is '1,425'",
+    "ID;VREL;ORIGINALFILE\n1;1.425;a.fits": "VREL is '1.425'",
+    'ID,VREL,ORIGINALFILE\n1,"1,425",a.fits': "VREL is '1,425'",
     "ID;VREL;VERR;ORIGINALFILE\n1;1.425;8,5;a.fits": "VREL is '1.425'",
 }
 
@@ -80,7 +81,7 @@ def test_the_sheet_of_the_original_layout():
     row = pd.DataFrame([cells | {"VREL": 1400, "TDR": 9.5}]).iloc[0]
     axes, texts = parts(figure := plot_spectrum(row, lines=[("$^$", 8542.09)]))
     figure.savefig("a.png")  # as mathematics, the ID would raise
-    assert {"$\\x$_1", "1400.0 km/s", "9.5", "air"} <= {*texts} and len(axes) == 6
+    assert {"$\\x$_1", "1400.0 km/s", "9.5", "air"} <= {*texts} and len(axes) == 5
     assert axes["main"].get_xlim()[0] == pytest.approx(4800 / (1 + 1400 / C))
     assert axes["main"].collections[0].get_segments()[0][0, 0] == pytest.approx(8542.09, abs=0.02)
     assert (*axes["blue zoom"].get_xlim(), *axes["red zoom"].get_xlim()) == (5800, 6700, 8400, 8750)
@@ -127,7 +128,13 @@ def test_every_fibre_that_is_not_blank_gets_a_sheet():
 
 
 MISTAKES = ["--smooth nan", "--zoom 6 5", "--index some", "--set VACCUM=T", "--set VACUUM=maybe"]
-MISTAKES += ["--set CDELT1=2,5", "--table a.fits", "--out paper.pdf", "--out a.fits"]
+MISTAKES += [
+    "--set CDELT1=2,5",
+    "--set BERV=25000",
+    "--table a.fits",
+    "--out paper.pdf",
+    "--out a.fits",
+]
 
 
 @pytest.mark.parametrize("flags", MISTAKES)

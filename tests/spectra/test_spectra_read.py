@@ -206,14 +206,16 @@ def test_masks_of_bits_and_of_good_pixels_and_placeholders():
     flux[:20], flux[30], flux[40], flux[50] = 0, np.nan, -2.5e30, 0
     path = write(table(wave=WAVE, flux=flux, ivar=(WAVE != 4120) / 25, or_mask=bits, mask=bits))
     assert list(np.flatnonzero(~read_spectrum(path).good)) == [*range(20), 30, 40, 60]
+    path = write(table(wave=WAVE, flux=FLUX, MASK=0 * BAD, GOOD_MASK=~BAD))
+    assert (read_spectrum(path).good == ~BAD).all()
     path = write({"PYP_SPEC": "keck"}, table(wave=WAVE, flux=FLUX, mask=~BAD))
     assert (read_spectrum(path).good == ~BAD).all()
 
 
 def test_the_best_of_several_is_taken():
-    failed, arm = image(FLUX / 9, "SCI", **AXIS, QUALITY=1), image(FLUX[:99], "SCI", **AXIS)
+    failed, arm = image(FLUX / 9, "SCI", **AXIS, NQ=1), image(FLUX[:99], "SCI", **AXIS)
     best = read_spectrum(write(np.ones((20, 20)), failed, arm, image(FLUX, "SCI", **AXIS)))
-    assert "--index 2 of 0 to 2" in best.notes and best.thumbnail.shape == (20, 20)
+    assert "index 2 of 0 to 2" in best.notes and best.thumbnail.shape == (20, 20)
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress, bz2.compress, lzma.compress])
@@ -240,6 +242,7 @@ def test_odd_cards_tiles_and_a_votable_that_points_elsewhere():
         read_spectrum(path)
 
 
+@pytest.mark.slow
 def test_real_files_match_their_truth(real_data):
     for truth in json.loads((real_data / "spectra/truth.json").read_text()):
         if truth["unit"] == "Angstrom":

@@ -104,10 +104,12 @@ def test_only_a_grade_saves_a_velocity_and_only_a_good_one_trusts_it():
     assert saved() == (2.5, "reviewer", False)
     review("night/001.fits", *"v1e9", "enter", "escape", *"z1", "enter", "backspace", "4")
     assert saved() == (2.5, "reviewer", True)
-    review("night/001.fits", "p", "4")
+    review("night/001.fits", "p", "p", "4")
     assert saved()[0] not in (0, 2.5)
     review("night/001.fits", "o", "4")
     assert saved() == (0, "measured", True)
+    review("night/001.fits", "1")
+    assert saved() == (0, "measured", False)
 
 
 def test_a_click_and_a_key_name_a_line():

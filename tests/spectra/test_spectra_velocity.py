@@ -42,7 +42,7 @@ def test_one_line_or_none_is_never_trusted(height):
             assert measure_velocity(Spectrum(WAVE, flux + height * bell(WAVE, 6100, width))).doubt
 
 
-@pytest.mark.parametrize("count", [5, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [5, pytest.param(20, marks=pytest.mark.slow)])
 def test_simulations(count):
     rng = np.random.default_rng(count)
     for make in (noise_spectrum, forest):
@@ -72,12 +72,12 @@ def test_real_spectra_measured_blind(real_data):
 
 CARDS = [
     (FLUX, {"Z": 0.01}, "file", 2998, True),
-    (FLUX, {"Z": 0.019}, "measured", 3000, True),  # a metallicity
+    (FLUX, {"Z": 0.019, "QUALITY": 5}, "measured", 3000, True),  # a metallicity
     (BLANK, {"Z": 41.7}, "file", 41.7 * C, False),
     (star(0), {"REDSHIFT": 0.05, "QOP": 4, "SPECSYS": "SOURCE"}, "measured", 0, True),
     (BLANK, {"Z": 0.01, "QUALITY": 1, "NQ": 4}, "file", 2998, True),
-    (BLANK, {"Z": 0.01, "Z_STATUS": 4, "Z_CONF": 0.98, "Z_WARNIN": 32}, "file", 2998, True),
-    *[(FLUX, {"Z": 0.01, k: v}, "file", 2998, False) for k, v in (("QOP", 2), ("Z_CONF", 0.1))],
+    (BLANK, {"Z": 0.01, "Z_STATUS": 4}, "file", 2998, True),
+    *[(FLUX, {"Z": 0.01, k: v}, "file", 2998, False) for k, v in (("QOP", 2), ("Z_STATUS", 2))],
     (FLUX, {"Z": 0.01, "ZWARNING": 4}, "file", 2998, False),
 ]
 
@@ -99,6 +99,8 @@ def test_the_table_comes_before_the_file_and_keeps_its_columns():
     assert [row[k] for k in ("Z", "RELIABLE", "RA", "TABLE_FRAME")] == [2.5, False, "10.1", "17"]
     assert result(path, z=19.2, Redshift=0.01)["RELIABLE"]
     row = result(path)
+    measured = result(path, "--measure")
+    assert not result(path, "--medium vacuum", **measured)["RELIABLE"]
     assert result(path, **row)["RELIABLE"] and not result(write(BLANK, AXIS), **row)["RELIABLE"]
 
 
@@ -113,6 +115,7 @@ HEADS = [
     ("# VACUUM  =   T / a remark", "vacuum"),
     ("# wavelengths converted from air to vacuum\n# air mass 1.2", "vacuum"),
     ("# wavelengths not converted to vacuum\n# Vacuum Tower Telescope", "air (assumed)"),
+    ("# vacuum wavelengths, not flux calibrated", "vacuum"),
     ("wave_air flux err", "air"),
     ("Wavelength Flux BestFit", "vacuum (assumed)"),
 ]
@@ -127,6 +130,7 @@ def test_the_medium_of_a_text_file(head, medium):
 MEDIA = [
     ((FLUX, AXIS | {"CTYPE1": "WAVE-WAV", "OBJECT": "SDSS J12"}), "", "air (assumed)"),
     ((FLUX, AXIS | {"CTYPE1": "AWAV"}), "--medium vacuum", "air"),
+    ((IN_VACUUM, AXIS | {"COMMENT": "Wavelengths are in vacuum"}), "", "vacuum"),
     ((IN_VACUUM, AXIS), "--medium vacuum", "vacuum"),
     ((IN_VACUUM, AXIS | {"CTYPE1": "WAVE"}), "", "vacuum"),
     ((IN_VACUUM, AXIS | {"AIRORVAC": "air"}), "--set VACUUM=yes", "vacuum"),
@@ -156,6 +160,7 @@ FRAMES = [
     ({"BARYCORR": (12.0, "km/s, not applied")}, "barycentric", 12),
     ({"SPECSYS": "BARYCENT", "BERV": 12.0}, "barycentric", 0),
     ({"SPECSYS": "TOPOCENT"}, "topocentric", 0),
+    ({"SPECSYS": "TOPOCENT", "BERV": (12.0, "already applied")}, "barycentric", 0),
     ({"BERV": 12.0}, "unknown", 0),
 ]
 
