@@ -142,10 +142,10 @@ class Model(nn.Module):
 
 
 @torch.inference_mode()
-def greedy(model: Model, features: Tensor) -> Array:
+def greedy(model: Model, features: Array) -> Array:
     """The best action for each (bar, position): prices ignore the agent."""
     actions = []
-    for chunk in features.split(800):  # to stay in the cache
+    for chunk in model.mean.new_tensor(features).split(800):  # to stay in the cache
         flat = chunk.new_zeros(len(chunk), dtype=torch.long)
         q = torch.stack([model(chunk, flat + side) for side in model.sides], dim=-2)
         q = q.reshape(-1, *q.shape[-3:])  # (ensemble, bar, position, action)
@@ -182,10 +182,8 @@ def update(batch: Batch, agent: "Agent", gamma: float, tau: float) -> dict:
     agent.optimizer.zero_grad()
     loss.backward()
     agent.optimizer.step()
-    for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
-        follower.data.lerp_(leader.data, tau)
-    for statistic, latest in zip(target.buffers(), online.buffers(), strict=True):
-        statistic.copy_(latest)
+    for follower, leader in agent.pairs:
+        follower.lerp_(leader, tau)
     return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
 
 
@@ -196,6 +194,8 @@ class Agent(nn.Module):
         super().__init__()
         self.online = Model(args, market.features[:train_end]).to(args.device)
         self.target, self.best = copy.deepcopy(self.online), copy.deepcopy(self.online)
+        leaders, followers = self.online.state_dict(), self.target.state_dict().items()
+        self.pairs = [(x, leaders[key]) for key, x in followers if x.is_floating_point()]
         self.optimizer = torch.optim.AdamW(
             self.online.parameters(), args.learning_rate, weight_decay=0.1, fused=True
         )
@@ -226,11 +226,12 @@ def explore(agent: Agent, market: "Market", episodes: int, rng: Generator) -> tu
     return torch.tensor(rows).float(), reward.sum(axis=1)
 
 
-def sample(replay: Tensor, inputs: Tensor, count: int, rng: Generator) -> Batch:
-    rows = replay.numpy()[rng.integers(len(replay), size=count)]
+def sample(agent: Agent, inputs: Array, count: int, rng: Generator) -> Batch:
+    rows = agent.replay.numpy().take(rng.integers(len(agent.replay), size=count), axis=0)
     t, held, action = rows.T[:3].astype(int)
     fields = inputs[t], held, action, rows[:, 3], inputs[t + 1], NEXT_POSITION[held, action]
-    return Batch(*(torch.as_tensor(x, device=inputs.device) for x in fields))
+    device = agent.online.mean.device
+    return Batch(*(torch.as_tensor(x, device=device) for x in fields))
 
 
 def trade(model: Model, market: "Market", start: int, end: int, position: int = 0) -> Array:
@@ -261,7 +262,7 @@ def train(args: Namespace, market: "Market", parts: dict) -> tuple[dict, DataFra
 
                 # Learn.
                 for _ in range(args.updates):
-                    batch = sample(agent.replay, market.inputs, args.batch_size, rng)
+                    batch = sample(agent, market.inputs, args.batch_size, rng)
                     losses = update(batch, agent, args.gamma, args.tau)
                 state.steps += epoch_steps
                 state.updates += args.updates
@@ -336,7 +337,7 @@ class Market:
 
     def __post_init__(self) -> None:
         self.features = make_features(self.candles)
-        self.inputs = torch.tensor(self.features.to_numpy(np.float32)).contiguous()
+        self.inputs = np.array(self.features, np.float32, order="C")
         self.suspects = find_suspects(self.candles, self.features)
         self.bar = self.candles.index.diff().median()
         self.open, self.high, _, self.close = self.candles[PRICES].to_numpy().T
@@ -778,7 +779,6 @@ def tradable(bars: DataFrame, splits: Any) -> tuple[DataFrame, int]:
         before, after = log.close.shift(back), log.open.shift(-on)
         away = np.fmax(abs(log.open - before), abs(log.close - before))
         tick |= (away > 0.05) & (away > 4.5 * usual) & (away > 4 * abs(after - before))
-
     bars, days = bars[~tick], Series(bars.index[~tick]).diff() / pd.Timedelta(days=1)
     missing = abs(days / days.median() - 1).where(days > 5, 0).values
     fall, raw = bars.close.shift() / bars.open, abs(np.log(bars.above / bars.open))
@@ -872,7 +872,7 @@ def read_flags(parser: Any, argv: list[str] | None) -> Namespace:
     args = parse_run(parser, argv, lambda x: Path(x.data or x.symbol or "BTC").stem[:40])
     typed = parser.parse_args(argv, Namespace(symbol=None, data=None, end=None, start=None))
     args.predict = any(word.startswith("--predict") for word in argv or sys.argv)
-    args.device = "cpu" if args.device == "auto" or args.evaluate else args.device
+    args.device = args.device.replace("auto", "cpu")
     args.data = None if typed.symbol else args.data
     if args.evaluate:  # --start is the test's: inputs need earlier bars
         args.since, args.start, args.end = typed.start, parser.get_default("start"), typed.end
@@ -903,7 +903,6 @@ def make_market(args: Namespace, candles: DataFrame, source: str, needed: int) -
     if len(times := candles.index) < needed:
         raise UsageError(f"{source} is too short: it has {len(times):,} bars of {needed:,}")
     market = Market(candles, source, args.fee, args.slippage, args.short, args.borrow_rate)
-    market.inputs = market.inputs.to(args.device)
     span = f"{times[0]:%F} to {times[-1]:%F}, longest gap {times.diff().max() - market.bar}"
     line = f"{source}: {len(times):,} bars of {market.bar}, {span}; inputs"
     print(line.replace(" 00:00:00", ""), ", ".join(market.features))
@@ -948,7 +947,7 @@ def load_policy(run_dir: str | Path) -> Callable[[Any], int]:
         *features, position = np.asarray(obs, np.float32)
         if len(features) != len(saved["features"]) or position not in model.sides:
             raise UsageError(f"give {saved['features']}, then a position of {model.sides}")
-        return int(greedy(model, torch.tensor([features]))[0, int(position)])
+        return int(greedy(model, np.array([features]))[0, int(position)])
 
     return policy
 
@@ -966,7 +965,7 @@ def market_for(saved: dict, args: Namespace) -> Market:
         raise UsageError(f"the model needs bars of {bar}: give those, or use --interval")
     market.suspects = sorted({*saved["suspects"], *market.suspects})
     features = market.features.reindex(columns=saved["features"])
-    market.inputs = torch.tensor(features.to_numpy(np.float32))
+    market.inputs = features.to_numpy()
     if blank := ", ".join(features.columns[features.iloc[-1].isna()]):
         print(f"The last bar lacks {blank}: training means stand in.")
     return market
@@ -1016,7 +1015,7 @@ def round_trips(market: Market, start: Any, held: Any) -> DataFrame:
 
 @rc_context({"axes.formatter.min_exponent": 9, "axes.xmargin": 0})
 def draw_report(table: DataFrame, results: dict, path: Path) -> None:
-    figure = Figure(figsize=(11, 7), layout="constrained")
+    figure = Figure(figsize=(11, 7), layout="tight")
     price, wealth = figure.subplots(2, sharex=True)
     title = "{source}, on unseen bars\n{verdict}".format(**results)
     figure.suptitle(title, parse_math=False, size=11, c="r" if results["suspect_inputs"] else "k")
@@ -1296,5 +1295,6 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    gc.freeze()  # spares the collector torch's objects
+    gc.set_threshold(100_000)  # torch has many objects
     main()
+    gc.freeze()

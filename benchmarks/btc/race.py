@@ -43,7 +43,7 @@ def ours(market: dqn_btc.Market, seed: int, goes_on: Callable) -> None:
         rows, _ = dqn_btc.explore(agent, market, args.num_envs, rng)
         agent.replay = torch.cat([agent.replay, rows])[-args.buffer_size :]
         for _ in range(args.updates):
-            batch = dqn_btc.sample(agent.replay, market.inputs, args.batch_size, rng)
+            batch = dqn_btc.sample(agent, market.inputs, args.batch_size, rng)
             dqn_btc.update(batch, agent, args.gamma, args.tau)
         if not goes_on(lambda: dqn_btc.trade(agent.online, market, HALF, BARS)):
             break

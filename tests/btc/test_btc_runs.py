@@ -36,7 +36,8 @@ def test_no_tensor_stays_behind_on_the_cpu():
     agent = dqn_btc.Agent(
         dqn_btc.Namespace(**vars(dqn_btc.parse_args([])) | {"device": "meta"}), market, 320
     )
-    batch = dqn_btc.sample(torch.zeros(1, 4), market.inputs.to("meta"), 8, np.random.default_rng(0))
+    agent.replay = torch.zeros(1, 4)
+    batch = dqn_btc.sample(agent, market.inputs, 8, np.random.default_rng(0))
     assert dqn_btc.td_target(batch, agent.online, agent.target, 0.9).is_meta
 
 
@@ -179,7 +180,7 @@ def test_an_upgraded_run_acts_and_goes_on_as_its_release_did(tmp_path, name):
     then = read_json(ROOT / "tests/stored_runs/v1_ad84416/btc_shorts.json")[name.split("/")[1]]
     model, _ = dqn_btc.load_model(folder := stored_run(name, tmp_path))
     rows = torch.tensor(np.random.RandomState(0).normal(0, 0.3, (30, len(model.mean)))).float()
-    assert "".join(map(str, dqn_btc.greedy(model, rows).ravel())) == then["actions"]
+    assert "".join(map(str, dqn_btc.greedy(model, rows.numpy()).ravel())) == then["actions"]
     q = model(rows[:2], torch.tensor([0, 1])).mean(dim=0).ravel().tolist()
     assert q == pytest.approx(then["mean_q_of_rows_0_in_cash_and_1_long"], abs=1e-5)
     old = pd.read_csv(folder / "metrics.csv").td_loss.tolist()
