@@ -92,7 +92,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     flag("--channels", type=number(int, 2), default=32, help="width of the trunk")
     flag("--learning-rate", type=number(float, 1e-12), default=1.5e-3, help="at first")
-    flag("--buffer-size", type=count, default=100_000, help="steps, of 10 kB each")
+    flag("--buffer-size", type=count, default=75_000, help="steps, of 10 kB each")
     flag("--batch-size", type=count, default=32, help="steps in an update")
     flag("--gamma", type=share, default=0.95, help="discount")
     flag("--n-step", type=count, default=3, help="rewards in a target")

@@ -22,10 +22,10 @@ def main() -> None:
         for line in itertools.chain(sys.stdin, ["close"]):
             commands.put(line.strip())
 
-    threading.Thread(target=listen, daemon=True).start()
     viewer = hk.open_viewer(hk.parse_args(["--record", ".", "--keys", "jump=space"]))
     arena, seen = hk.Arena(0, 2, viewer), set()
     pygame.display.set_caption("Hollow Knight")
+    threading.Thread(target=listen, daemon=True).start()  # last: on Windows it blocks imports
     while True:
         duel = arena.duel
         duel.script, duel.boss.y, duel.boss.vy = itertools.repeat(None), 380, 0

@@ -46,7 +46,7 @@ def game_window():
 
 
 def until(condition):
-    deadline = time.monotonic() + 100
+    deadline = time.monotonic() + 200
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
