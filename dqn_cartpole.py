@@ -615,9 +615,9 @@ class Run:
     def draw_curves(self, keys: list[str]) -> None:
         figure = Figure(figsize=(4 * len(CURVES), 3.6), layout="tight")
         for word, axes in figure.subplot_mosaic([[*CURVES]]).items():
-            axes.set(title=word, xlabel="step")
+            axes.set(title=word, xlabel="1000 steps")
             for key in (key for key in keys if word in key):
-                points = [(row["step"], row[key]) for row in self.rows if key in row]
+                points = [(row["step"] / 1000, row[key]) for row in self.rows if key in row]
                 axes.plot(*np.transpose(points), ".-", label=key.replace("$", r"\$"))
                 axes.legend(handles=axes.lines[:5])
         with suppress(OSError):

@@ -43,6 +43,7 @@ def test_the_scripts_pyproject_and_requirements_agree():
 def test_a_script_imports_only_what_it_declares(script):
     declared = {Requirement(line).name for line in inline_metadata(script)["dependencies"]}
     declared |= {"numpy", "pillow"} if "matplotlib" in declared else set()  # which it brings
+    declared |= {"gymnasium", "pettingzoo"} if "mpe2" in declared else set()
     providers = packages_distributions() | {"Xlib": ["python-xlib"]}
     for node in ast.walk(ast.parse(source(script))):
         if isinstance(node, ast.Import | ast.ImportFrom):
