@@ -4,7 +4,6 @@
 # ///
 """Double DQN with n-step returns, for Gymnasium's discrete actions.
 
-    python dqn_cartpole.py
     python dqn_cartpole.py --env-id Acrobot-v1
     python dqn_cartpole.py --evaluate runs/NAME --capture-video
 
@@ -324,6 +323,7 @@ class Keywords(argparse.Action):
 
 
 def complete(args: Namespace) -> Namespace:
+    sys.path.append("")  # for a module in the current folder
     spec = Envs(args, 1).envs[0].spec or gym.envs.registration.EnvSpec("Own")
     is_cartpole = spec.entry_point == gym.spec("CartPole-v1").entry_point
     if (args.shape_reward and not is_cartpole) or (args.selective_replay and args.num_envs > 1):

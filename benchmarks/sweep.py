@@ -12,6 +12,7 @@ for each run.
 from __future__ import annotations
 
 import argparse
+import hashlib
 import itertools
 import json
 import os
@@ -56,15 +57,30 @@ class Job(NamedTuple):
 
     def start(self) -> subprocess.Popen[bytes]:
         command = self.command()
-        if complaint := edited(Path(self.script), self.folder.parent):  # while this run waited
+        if complaint := edited(Path(self.script), self.flags, self.folder.parent):  # as it waited
             command = [sys.executable, "-c", "import sys; sys.exit(sys.argv[1])", complaint]
         with self.log.open("ab") as log:
             return subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | ONE_THREAD)
 
 
-def edited(script: Path, home: Path) -> str | None:
-    """A complaint, if the script is no longer the one that made the runs in this folder."""
-    kept = home / "script.py"
+def inputs(script: Path, flags: list[str]) -> dict[str, str]:
+    """The name of each file that a flag names, or that holds a `module:name` task, by its hash."""
+    files = [word.split("=", 1)[-1] for word in flags]
+    source = script.read_text(errors="replace")  # a copy may have its task as a default
+    for module in re.findall(r"""['"=]([\w.]+):\w""", f"{flags} {source}"):
+        for folder in script.parent, *os.environ.get("PYTHONPATH", "").split(os.pathsep), "":
+            files.append(os.path.join(folder, *module.split(".")) + ".py")
+    found = [Path(file) for file in files if os.path.isfile(file)]
+    return {hashlib.sha256(file.read_bytes()).hexdigest(): file.name for file in found}
+
+
+def edited(script: Path, flags: list[str], home: Path) -> str | None:
+    """A complaint, if the script or an input is not the one that made the runs in this folder."""
+    kept, record = home / "script.py", home / "inputs.json"
+    if record.is_file():
+        before, current = json.loads(record.read_bytes()), inputs(script, flags)
+        if changed := [name for digest, name in before.items() if digest not in current]:
+            return f"{changed[0]} has changed since it made the runs in {home}: pick another --out"
     if kept.is_file() and kept.read_bytes().splitlines() != script.read_bytes().splitlines():
         return f"{script.name} now differs from {kept}, which made its runs: pick another --out"
     return None
@@ -144,9 +160,10 @@ def plan(argv: list[str]) -> tuple[argparse.Namespace, list[Job]]:
         words = [script.name, *pairs] if several else pairs or ["default"]
         home = args.out.resolve() / quote(",".join(words), safe="=,")
         home.mkdir(exist_ok=True)
-        if any(home.glob("*/config.json")) and (complaint := edited(script, home)):
+        if any(home.glob("*/config.json")) and (complaint := edited(script, flags, home)):
             parser.error(complaint)
         (home / "script.py").write_bytes(script.read_bytes())
+        (home / "inputs.json").write_text(json.dumps(inputs(script, flags)))
         for seed in dict.fromkeys(itertools.chain(*args.seeds)):
             seeded, folder = [*flags, "--seed", str(seed)], home / f"seed-{seed}"
             jobs.append(Job(" ".join(words), seed, str(script.resolve()), seeded, folder, rival))

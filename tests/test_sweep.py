@@ -129,6 +129,29 @@ def test_runs_of_an_edited_script_are_refused_and_kept(run, tmp_path, capsys):
     assert len(rows(tmp_path / "out")) == 3
 
 
+@pytest.mark.parametrize(
+    ("words", "file"),
+    [
+        ("--env-id my_task:Ferry-v0", "my_task.py"),
+        ("--env-id=my_task:Ferry-v0", "my_task.py"),
+        ("--data=candles.csv", "candles.csv"),
+        ("", "default_task.py"),
+    ],
+)
+def test_runs_of_an_edited_task_or_file_are_refused(tmp_path, monkeypatch, capsys, words, file):
+    monkeypatch.chdir(tmp_path)
+    toy = TOY.replace("parse_args()", "parse_known_args()[0]") + "task = 'default_task:Game'"
+    Path("toy.py").write_text(toy)
+    Path(file).write_text("reward = -1")
+    for seeds in "1", "1-2":
+        sweep.main(["toy.py", "--out", "out", "--seeds", seeds, "--", *words.split()])
+    Path(file).write_text("reward = -5")
+    with pytest.raises(SystemExit, match=r"^2$"):
+        sweep.main(["toy.py", "--out", "out", "--seeds", "1-3", "--", *words.split()])
+    assert f"{file} has changed" in capsys.readouterr().err
+    assert len(rows(tmp_path / "out")) == 2
+
+
 def test_an_edit_in_the_middle_of_a_sweep_stops_the_later_runs(run, tmp_path, capsys):
     (tmp_path / "toy.py").write_text(TOY + "open(__file__, 'a').write('# edited')")
     with pytest.raises(SystemExit, match=r"^1$"):

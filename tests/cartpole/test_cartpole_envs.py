@@ -1,5 +1,7 @@
 """The environments that users bring: what lands in replay, and what the policy then takes."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -96,3 +98,12 @@ def test_a_refusal_is_one_line_with_its_reason(train, capsys, flags, reason):
         train(flags)
     last = capsys.readouterr().err.splitlines()[-1]
     assert "error: " in last and reason in last
+
+
+def test_a_task_in_the_current_folder_is_found(tmp_path, monkeypatch):
+    entry = "gymnasium.envs.classic_control:CartPoleEnv"
+    source = f"import gymnasium\ngymnasium.register('Here-v0', {entry!r}, max_episode_steps=7)"
+    (tmp_path / "task_here.py").write_text(source)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [folder for folder in sys.path if folder])
+    assert dqn_cartpole.parse_args(["--env-id", "task_here:Here-v0"]).target_return == 7
