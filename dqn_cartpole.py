@@ -4,11 +4,11 @@
 # ///
 """Double DQN with n-step returns, for Gymnasium's discrete actions.
 
-    python dqn_cartpole.py --env-id Acrobot-v1
-    python dqn_cartpole.py --evaluate runs/NAME --capture-video
+    python dqn_cartpole.py
+    python dqn_cartpole.py --evaluate runs/NAME --render
 
 After Mnih et al. 2015, van Hasselt et al. 2016 and Dabney et al. 2021.
-To change it, start at `QNetwork`, `update` or `make_env`.
+To edit, start at `QNetwork`, `update` or `make_env`.
 """
 
 import argparse
@@ -323,7 +323,7 @@ class Keywords(argparse.Action):
 
 
 def complete(args: Namespace) -> Namespace:
-    sys.path.append("")  # for a module in the current folder
+    sys.path.append("")  # the current folder
     spec = Envs(args, 1).envs[0].spec or gym.envs.registration.EnvSpec("Own")
     is_cartpole = spec.entry_point == gym.spec("CartPole-v1").entry_point
     if (args.shape_reward and not is_cartpole) or (args.selective_replay and args.num_envs > 1):

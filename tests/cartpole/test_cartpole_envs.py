@@ -101,7 +101,7 @@ def test_a_refusal_is_one_line_with_its_reason(train, capsys, flags, reason):
 
 
 def test_a_task_in_the_current_folder_is_found(tmp_path, monkeypatch):
-    entry = "gymnasium.envs.classic_control:CartPoleEnv"
+    entry = "gymnasium.envs.classic_control.cartpole:CartPoleEnv"
     source = f"import gymnasium\ngymnasium.register('Here-v0', {entry!r}, max_episode_steps=7)"
     (tmp_path / "task_here.py").write_text(source)
     monkeypatch.chdir(tmp_path)
