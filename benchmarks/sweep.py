@@ -68,7 +68,7 @@ def inputs(script: Path, flags: list[str]) -> dict[str, str]:
     files = [word.split("=", 1)[-1] for word in flags]
     source = script.read_text(errors="replace")  # a copy may have its task as a default
     for module in re.findall(r"""['"=]([\w.]+):\w""", f"{flags} {source}"):
-        for folder in script.parent, *os.environ.get("PYTHONPATH", "").split(os.pathsep), "":
+        for folder in str(script.parent), *os.environ.get("PYTHONPATH", "").split(os.pathsep), "":
             files.append(os.path.join(folder, *module.split(".")) + ".py")
     found = [Path(file) for file in files if os.path.isfile(file)]
     return {hashlib.sha256(file.read_bytes()).hexdigest(): file.name for file in found}
