@@ -619,7 +619,7 @@ class Run:
             for key in (key for key in keys if word in key):
                 points = [(row["step"] / 1000, row[key]) for row in self.rows if key in row]
                 axes.plot(*np.transpose(points), ".-", label=key.replace("$", r"\$"))
-                axes.legend(handles=axes.lines[:5])
+                axes.legend(handles=axes.lines[:8])
         with suppress(OSError):
             figure.savefig(self.folder / "curves.png")
 
