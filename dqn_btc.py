@@ -58,7 +58,6 @@ PRICES = ["open", "high", "low", "close"]
 EXTRA = "feature:"  # before the heading of a --features column
 CASH, YEAR = 1000.0, pd.Timedelta(days=365)
 EPISODE_BARS = 200
-CHECK_EVERY = 10  # epochs
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
@@ -230,8 +229,7 @@ def sample(agent: Agent, inputs: Array, count: int, rng: Generator) -> Batch:
     rows = agent.replay.numpy().take(rng.integers(len(agent.replay), size=count), axis=0)
     t, held, action = rows.T[:3].astype(int)
     fields = inputs[t], held, action, rows[:, 3], inputs[t + 1], NEXT_POSITION[held, action]
-    device = agent.online.mean.device
-    return Batch(*(torch.as_tensor(x, device=device) for x in fields))
+    return Batch(*(torch.as_tensor(x, device=agent.online.mean.device) for x in fields))
 
 
 def trade(model: Model, market: "Market", start: int, end: int, position: int = 0) -> Array:
@@ -269,7 +267,7 @@ def train(args: Namespace, market: "Market", parts: dict) -> tuple[dict, DataFra
 
                 # Check on the bars between training and test, and keep the best.
                 score: Any = []
-                if epoch % CHECK_EVERY == 0 or epoch == args.epochs:
+                if epoch % 10 == 0 or epoch == args.epochs:
                     held = trade(agent.online, market, agent.train_end, edges[fold])
                     score = np.log(market.equity(agent.train_end, held)[-1] / CASH + 1e-300)
                     if score >= agent.best_score:
@@ -469,7 +467,9 @@ def foretells(column: Series, moves: Series) -> bool:
     """Whether it follows coming moves too closely to be honest."""
     change, bars = column.ffill().diff().replace(0, np.nan), len(moves)
     # Its values; those where it changes, as a day's figure does on hours; its changes.
-    for x, limit in [(column, 0.5), (column.where(change.notna()), 0.5), (change, 0.35)]:
+    views = [(column, 0.5), (column.where(change.notna()), 0.5), (change, 0.35)]
+    flag = np.sign(column.fillna(0))  # the rarer it is, the less it can correlate
+    for x, limit in [*views, (flag, 0.6 * flag.std())]:
         ranks, ahead = pd.concat([moves, x], axis=1).rank(), np.arange(1, bars)
         a, b = np.fft.rfft(((ranks - ranks.mean()) / ranks.std()).fillna(0).T, 2 * bars)
         each = np.fft.irfft(a * b.conj())[ahead] / (n := 1 + x.count())  # correlation, by lag
@@ -1127,7 +1127,7 @@ def load_file(path: Path) -> dict:
     except Exception as error:
         raise UsageError(f"{path} is missing or damaged") from error
     if script != SCRIPT or age:
-        mend = "run tools/upgrade_run.py on its folder" if age > 0 else "open it with that"
+        mend = "give its folder to upgrade-run (tools/upgrade_run.py)" if age > 0 else "use that"
         raise UsageError(f"{path} is from another {script}.py: {mend}")
     return content
 

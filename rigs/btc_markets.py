@@ -36,7 +36,7 @@ def planted(bars: int, seed: int, fit: float = 0.25) -> pd.DataFrame:
 
 def leaks(hourly: pd.DataFrame) -> dict[str, pd.Series]:
     """Columns that people leave in a file, all of which know the future."""
-    close, day = hourly.close, hourly.groupby(hourly.index.date)
+    close, low, day = hourly.close, hourly.low, hourly.groupby(hourly.index.date)
     return {
         "next return": close.shift(-1) / close - 1,
         "20-bar forward return": close.shift(-20) / close - 1,
@@ -44,6 +44,8 @@ def leaks(hourly: pd.DataFrame) -> dict[str, pd.Series]:
         "close in 5 bars": close.shift(-5),
         "centred mean": close.rolling(21, center=True).mean() / close,
         "day's return on its hours": day.close.transform("last") / day.open.transform("first") - 1,
+        "swing low": (low == low.rolling(5, center=True).min()).astype(int),
+        "pivot's price": close.where(close == close.rolling(21, center=True).max()),
     }
 
 

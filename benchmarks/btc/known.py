@@ -58,6 +58,7 @@ def noticed(seeds: range, script: str) -> None:
     for seed in seeds:
         hours = walk(2400, seed, bar="h")
         honest = {"honest: the price": hours.close, "honest: trend": hours.close.pct_change(20)}
+        honest["honest: a new low"] = (hours.low == hours.low.rolling(5).min()).astype(int)
         columns = leaks(hours) | honest
         candles = dqn_btc.load_candles(hours.assign(**columns), list(columns))
         suspects = dqn_btc.Market(candles, "", 0, 0).suspects

@@ -126,6 +126,7 @@ def test_every_leak_is_suspect_and_no_honest_column_is():
     market = Market(load_candles(hours.assign(**columns), columns), "", 0, 0)
     assert market.suspects == list(columns)
     honest = {"level": days.close, "trend": days.close.pct_change(20), "mood": days.mood}
+    honest |= {"new low": days.low == days.low.rolling(5).min(), "glad": days.mood > 1}
     assert not Market(load_candles(days.assign(**honest), honest), "", 0, 0).suspects
 
 
