@@ -505,7 +505,7 @@ def load_file(path: Path) -> dict:
     except Exception as error:
         raise UsageError(f"{path} is missing or damaged") from error
     if script != SCRIPT or age:
-        mend = "run tools/upgrade_run.py on its folder" if age > 0 else "open it with that"
+        mend = "give its folder to upgrade-run (tools/upgrade_run.py)" if age > 0 else "use that"
         raise UsageError(f"{path} is from another {script}.py: {mend}")
     return content
 

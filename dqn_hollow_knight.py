@@ -2,7 +2,6 @@
 # requires-python = ">=3.11"
 # dependencies = [
 #     "torch>=2.5.1",
-#     "numpy>=1.26.4",
 #     "matplotlib>=3.9.2",
 #     "mss>=10.2",
 #     "pydirectinput>=1.0.4; sys_platform == 'win32'",
@@ -318,6 +317,7 @@ def train(args: Namespace, env: Any) -> dict:
                 replay.add(fight)
                 state.steps += len(fight.rewards)
                 run.log(describe(fight, run) | losses | {"epsilon": epsilon})
+                run.bar.total = round(state.steps / budget_spent(run))  # --hours may end it
             elif state.paid >= replay.due:  # a pause spends no --hours
                 run.began["train_seconds"] += time.monotonic() - began
 
@@ -1116,7 +1116,7 @@ def load_file(path: Path) -> dict:
     except Exception as error:
         raise UsageError(f"{path} is missing or damaged") from error
     if script != SCRIPT or age:
-        mend = "run tools/upgrade_run.py on its folder" if age > 0 else "open it with that"
+        mend = "give its folder to upgrade-run (tools/upgrade_run.py)" if age > 0 else "use that"
         raise UsageError(f"{path} is from another {script}.py: {mend}")
     return content
 

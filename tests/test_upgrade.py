@@ -33,7 +33,7 @@ def test_an_old_run_is_refused_with_the_way_out(script, capsys):
     with pytest.raises(SystemExit, match=r"^2$"):
         importlib.import_module(script).main(["--evaluate", str(STORED / "v1" / script)])
     (line,) = capsys.readouterr().err.splitlines()
-    assert "tools/upgrade_run.py" in line
+    assert "upgrade-run (tools/upgrade_run.py)" in line
 
 
 def test_the_originals_are_kept_and_a_stopped_upgrade_goes_on(tmp_path):

@@ -165,7 +165,7 @@ def test_fights_that_do_not_fit_are_refused_before_a_run_begins(change, tmp_path
     assert str(tmp_path) in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
-def test_hours_end_a_run_and_set_its_schedules_and_the_best_player_is_kept(tmp_path, monkeypatch):
+def test_hours_set_the_schedules_and_the_bar_and_the_best_is_kept(tmp_path, monkeypatch, capsys):
     def play(env, policy, limit=0):
         if len(waits) < 50:  # a pause, which spends none of the hour
             return waits.append(1)
@@ -179,6 +179,7 @@ def test_hours_end_a_run_and_set_its_schedules_and_the_best_player_is_kept(tmp_p
     saved = run(tmp_path, "--hours", 1, "--learning-starts", 0)
     state, parts = saved["state"], saved["parts"]
     assert (state["steps"], state["best_return"]) == (90, 42.5)
+    assert "/90.0 [" in capsys.readouterr().err  # the steps that fit in the hour
     assert parts["Muon"]["param_groups"][0]["lr"] == pytest.approx(0.1 * 1.5e-3)
     kept, last = (parts[name]["network.value.weight"] for name in ("policy", "player"))
     assert not kept.equal(last)
