@@ -3,6 +3,7 @@
 import importlib
 import shutil
 
+import numpy as np
 import pytest
 from trainers import ROOT, TRAINERS, budget, contents, load, logged_steps, read_json, stored_run
 
@@ -54,3 +55,28 @@ def test_a_run_that_cannot_be_upgraded_is_untouched_and_holds_up_no_other(tmp_pa
         upgrade_run.main([str(tmp_path)])
     assert len(capsys.readouterr().err.splitlines()) == 2
     assert [contents(run) == old for run, old in zip(runs, before, strict=True)] == [1, 1, 0]
+
+
+RELEASED = STORED / "v2_54cf093"
+
+
+@pytest.mark.parametrize("name", sorted(x.parent.name for x in RELEASED.glob("*/actions.json")))
+def test_a_run_of_format_2_gives_its_actions_and_resumes(name, tmp_path):
+    run = stored_run(f"v2_54cf093/{name}", tmp_path)
+    config = read_json(run / "config.json")
+    script = importlib.import_module(config["script"])
+    policy = script.load_policy(run)
+    for case in read_json(run / "actions.json"):
+        if "fight" in case:
+            frames = np.load(run / "fights" / case["fight"])["frames"][case["first_frame"] :]
+            assert list(policy(frames[:4])) == case["action"]
+        elif "infos" in case:
+            for agent, action in policy(case["obs"], case["infos"]).items():
+                np.testing.assert_allclose(action, case["action"][agent], atol=1e-5)
+        else:
+            assert policy(case["obs"]) == case["action"]
+
+    before = read_json(run / "results.json")["updates"]
+    task = ["--env-id", config["settings"]["env_id"]] if "env_id" in config["settings"] else []
+    script.main(["--resume", str(run), *task, *budget(run, 2)])
+    assert read_json(run / "results.json")["updates"] > before

@@ -1,4 +1,5 @@
 import json
+import shutil
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -6,6 +7,7 @@ from urllib.parse import parse_qsl, urlparse
 
 import pandas as pd
 import pytest
+from trainers import ROOT
 
 import dqn_btc
 
@@ -89,3 +91,9 @@ def test_only_the_default_source_gives_way_to_a_simulated_one(binance):
         get("--symbol", "nope")
     with pytest.raises(dqn_btc.UsageError, match="past the limit"):
         get("--start", "2017", "--interval", "1s")
+
+
+def test_a_cache_of_format_2_opens_offline(tmp_path):
+    shutil.copytree(ROOT / "tests/stored_runs/v2_54cf093/cache", tmp_path / "cache")
+    candles = dqn_btc.download("BTCUSDT", "1d", pd.Timedelta("1D"), slice("2024-01", "2024-01"))
+    assert candles.close.tolist() == [10.5] * 30

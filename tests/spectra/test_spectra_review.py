@@ -17,7 +17,7 @@ HERE, GRADES = Path(__file__).parent, Path("grades.csv")
 
 @pytest.fixture(autouse=True)
 def night(in_empty_folder):
-    """The spectra from which both releases wrote the files in stored/."""
+    """The spectra from which every release wrote the files in stored/."""
     for i in (1, 2, 3):
         write(star(1000 * i, i), AXIS, path=f"night/00{i}.fits")
     write([star(1000 * i, i) for i in range(4, 11)], AXIS, path="field.fits")
@@ -38,7 +38,7 @@ def grades(name="GRADE"):
 
 
 @pytest.mark.parametrize("path", sorted(HERE.glob("stored/*.csv")), ids=lambda path: path.stem)
-def test_the_tables_of_both_releases_open_whole(path):
+def test_the_tables_of_every_release_open_whole(path):
     for old, row in zip(rows_of(path), script.read_table(shutil.copy(path, ".")), strict=True):
         new = result(row["ORIGINALFILE"], **row)
         kept = [name for name in old if name not in ("ORIGINALFILE", "SOURCE")]
@@ -49,7 +49,7 @@ def test_the_tables_of_both_releases_open_whole(path):
 
 
 @pytest.mark.parametrize("path", [*HERE.glob("stored/grades*"), HERE / "grades_v1.csv"])
-def test_the_grades_of_both_releases_go_on(path):
+def test_the_grades_of_every_release_go_on(path):
     folder = shutil.copytree("night", "survey") if "v1" in path.name else "night"
     old = rows_of(shutil.copy(path, GRADES))
     window = review(folder)
