@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.5.1", "gymnasium[classic-control]", "matplotlib", "filelock", "tqdm"]
+# dependencies = ["torch>=2.10", "gymnasium[classic-control]", "matplotlib", "filelock", "tqdm"]
 # ///
 """Double DQN with n-step returns, for Gymnasium's discrete actions.
 
@@ -14,23 +14,28 @@ To edit, start at `QNetwork`, `update` or `make_env`.
 import argparse
 import copy
 import csv
+import io
 import json
+import linecache
 import math
 import os
 import random
 import re
 import shlex
+import shutil
 import signal
 import sys
+import threading
 import time
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
-from importlib.metadata import version
+from functools import partial
+from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TextIO
 
 import gymnasium as gym
 import numpy as np
@@ -39,7 +44,7 @@ from filelock import FileLock, Timeout
 from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor, nn
-from tqdm import tqdm, utils
+from tqdm import tqdm
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
@@ -202,7 +207,7 @@ def explore(best: Any, mask: Any, epsilon: float, push: Any, rng: Any) -> np.nda
 
 def train(args: Namespace) -> dict:
     envs, check_envs = Envs(args, args.num_envs), Envs(args, args.check_episodes)
-    device = args.device.replace("auto", "cpu")
+    device = args.device
     shape = envs.obs.shape[1], envs.mask.shape[1], args.hidden_size
     online = Agent(*shape).to(device)
     target, best = copy.deepcopy(online), copy.deepcopy(online)
@@ -429,99 +434,179 @@ def film(args: Namespace) -> None:
 
 # ---- The run folder: the same text in every trainer, from here to main ----
 
-FORMAT_VERSION, SOURCE = 2, Path(__file__).read_bytes()
-FILES = "checkpoint.pt config.json policy.pt results.json script.py metrics.csv curves.png"
+FORMAT_VERSION = 2
+RUN_FILES = ["checkpoint.pt", "policy.pt", "config.json", "results.json", "script.py"]
+RUN_FILES += ["metrics.csv", "curves.png"]
 CLOCKS = {"train_seconds": time.perf_counter, "cpu_seconds": time.process_time}
-FOLDERS = r'"(\w:)?(/|\\\\)([^"]*(/|\\\\))?'  # of an absolute path, in JSON text
+FOLDERS = r'"(\w:)?(/|\\\\)([^"]*(/|\\\\))?'  # the folders of an absolute path, in JSON text
+NO_MEMORY = "can't allocate|out of memory|too big|size calculation"  # as torch and NumPy put it
+STOP_SECONDS = 2  # how long a stop waits for the step to end
+SIGNAL_STATUS = 128  # plus the signal's number, as shells report it
+IN_NOTEBOOK = "__file__" not in globals()  # the text was pasted into a cell
+SOURCE = "".join(linecache.getlines(parse_args.__code__.co_filename)).encode()
+
+Saved = dict[str, Any]  # plain values and tensors, as a file holds them
+Parts = Mapping[str, Any]  # by name, things with a state_dict and a load_state_dict
 
 
 class UsageError(ValueError):
-    """A bad flag, file or folder: one line, and exit status 2."""
+    """A bad flag, file or folder. It ends the run with one line, and exit status 2."""
 
 
-def number(kind: type, low: float = -1e18, high: float = 1e18) -> Callable:
-    def number(text: str) -> Any:  # an int may be typed as 1e6
-        if low <= float(text) <= high and kind(float(text)) == float(text):
-            return kind(float(text))
+class HelpFormatter(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
+    """Shows each default, and keeps the docstring's lines."""
+
+
+def number(kind: type, low: float = -1e18, high: float = 1e18) -> Callable[[str], float]:
+    """An argparse type for an int or a float within bounds. An int may be typed as 1e6."""
+
+    def number(text: str) -> float:
+        """Argparse quotes this function's name if the text is no number at all."""
+        value = float(text)
+        if low <= value <= high and kind(value) == value:
+            return kind(value)
         raise argparse.ArgumentTypeError(f"{text} is no {kind.__name__} from {low} to {high}")
 
     return number
 
 
-def parse_run(parser: Any, argv: list[str] | None, task: Callable) -> Namespace:
-    styles = argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter
-    parser.formatter_class, parser.usage = type("Help", styles, {}), argparse.SUPPRESS
-    flag = parser.add_argument
-    flag("--seed", type=number(int, 0, 2**31), default=1, help="of every random draw")
-    flag("--smoke", action="store_true", help="a few steps of every stage")
-    flag("--run-dir", type=Path, help="in place of runs/ENV__SCRIPT__SEED__TIME")
-    flag("--resume", type=Path, metavar="DIR", help="go on with this run")
+def parse_run(
+    parser: argparse.ArgumentParser, argv: list[str] | None, task: Callable[[Namespace], str]
+) -> Namespace:
+    """Add the flags of a run, and parse. `task` names a new run's folder, `args.folder`."""
+    parser.formatter_class = HelpFormatter
+    parser.usage = argparse.SUPPRESS
+    flag = parser.add_argument_group("the run").add_argument
+    flag("--seed", type=number(int, 0, 2**31), default=1, help="seeds every random draw")
+    flag("--smoke", action="store_true", help="run a few steps of every stage")
+    flag("--run-dir", type=Path, help="a folder to use in place of runs/ENV__SCRIPT__SEED__TIME")
+    flag("--resume", type=Path, metavar="DIR", help="go on training this run")
     flag("--evaluate", type=Path, metavar="DIR", help="score this run's policy")
-    flag("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
+    devices = ["auto", "cpu", "cuda", "mps"]
+    flag("--device", choices=devices, default="auto", help="auto picks the CPU, even beside a GPU")
     flag("--tensorboard", action="store_true", help="also log to TensorBoard")
     typed = parser.parse_args(argv)
     if typed.resume and (typed.evaluate or typed.run_dir):
-        parser.error("--resume takes neither --evaluate nor --run-dir")
-    saved: dict = SMOKE if typed.smoke else {}
-    if folder := typed.resume or typed.evaluate:
-        whole = typed.resume or (folder / "checkpoint.pt").exists()
-        saved = load_file(folder / ("checkpoint.pt" if whole else "policy.pt"))["settings"]
-    parser.set_defaults(**saved)  # typed flags win
+        raise UsageError("--resume takes neither --evaluate nor --run-dir")
+
+    # Parse again, so that typed flags win over saved settings and over the smoke run's.
+    folder = typed.resume or typed.evaluate
+    defaults: Saved = SMOKE if typed.smoke else {}
+    if folder:
+        defaults = saved_settings(typed, folder)
+    parser.set_defaults(**defaults)
     args = parser.parse_args(argv)
-    wanted = json.loads(json.dumps(vars(args), default=str))
-    for key in saved.keys() - {*MAY_CHANGE, "tensorboard"}:
-        if args.resume and wanted[key] != saved[key]:
-            parser.error(f"a resume cannot change --{key.replace('_', '-')} {saved[key]}")
+
+    wanted = settings_of(args)
+    for key, saved in defaults.items():
+        if args.resume and key not in MAY_CHANGE and key != "tensorboard" and wanted[key] != saved:
+            raise UsageError(f"a resume cannot change --{key.replace('_', '-')} {saved}")
     if ":" in wanted.get("env_id", "") and args.env_id != typed.env_id:
-        parser.error(f"this run imports code: add --env-id {args.env_id!r} to allow it")
-    if args.device != "auto" and not torch.get_device_module(args.device).is_available():
-        parser.error(f"there is no --device {args.device} here")
+        raise UsageError(f"this run imports code: add --env-id {args.env_id!r} to allow it")
+    if args.device == "auto":
+        args.device = "cpu"  # networks this small gain little from a GPU
+    if not torch.get_device_module(args.device).is_available():
+        raise UsageError(f"there is no --device {args.device} here")
     name = f"{task(args)}__{SCRIPT}__{args.seed}__{datetime.now():%Y%m%d-%H%M%S-%f}"
     args.folder = folder or args.run_dir or Path("runs", re.sub(r"[^\w-]", "-", name))
     return args
 
 
-def save_file(path: Path, content: dict) -> None:
-    content = {"script": SCRIPT, "format_version": FORMAT_VERSION, **content}
-    draft = Path(f"{path}.partial")  # so that a crash leaves the old file whole
+def settings_of(args: Namespace) -> Saved:
+    """The flags that a run keeps, as JSON holds them."""
+    kept = {key: value for key, value in vars(args).items() if key not in THIS_CALL}
+    return json.loads(json.dumps(kept, default=str))
+
+
+def without_folders(settings: Saved) -> Saved:
+    """Settings that can be shared: an absolute path keeps only its last name."""
+    return json.loads(re.sub(FOLDERS, '"', json.dumps(settings, ensure_ascii=False)))
+
+
+def saved_settings(typed: Namespace, folder: Path) -> Saved:
+    """A run's flags. It may be someone else's, so nothing in it may say where to write."""
+    for name in [*OWN_FILES, ".lock"]:  # the other files are replaced, never written through
+        for path in [folder / name, *folder.glob(f"{name}/*")]:
+            if path.is_symlink():
+                raise UsageError(f"{path} is a link, which may lead out of the run: remove it")
+    if typed.resume:
+        saved = load_file(folder / "checkpoint.pt")
+    else:  # a policy may have been shared alone
+        saved = load_if_whole(folder / "config.json") or load_file(folder / "policy.pt")
+    return {key: value for key, value in saved["settings"].items() if key not in THIS_CALL}
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the path's place once it is whole, so that a crash spoils nothing."""
+    draft = Path(f"{path}.partial")
+    draft.unlink(missing_ok=True)
     try:
-        with draft.open("wb") as file:
-            if path.suffix == ".json":
-                file.write(json.dumps(content, indent=2).encode())
-            else:
-                torch.save(content, file)
+        with draft.open("xb") as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
-    except (OSError, RuntimeError) as error:
+        draft.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save raises the second
         draft.unlink(missing_ok=True)
         raise OSError(f"cannot write {path}: is the disk full?") from error
-    draft.replace(path)
 
 
-def load_file(path: Path) -> dict:
+def save_file(path: Path, content: Saved) -> None:
+    """Write a .json or .pt file, marked with the script and the format."""
+    content = {"script": SCRIPT, "format_version": FORMAT_VERSION, **content}
+    with replacing(path) as file:
+        if path.suffix == ".json":
+            file.write(json.dumps(content, indent=2).encode())
+        else:
+            torch.save(content, file)
+
+
+def load_file(path: Path) -> Saved:
+    """Read what `save_file` wrote, without running any code from it."""
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
-        script, age = content["script"], FORMAT_VERSION - content["format_version"]
-    except Exception as error:
+        if path.suffix == ".json":
+            content = json.loads(path.read_bytes())
+        else:
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        script = content["script"]
+        age = FORMAT_VERSION - content["format_version"]
+    except Exception as error:  # a damaged file can raise almost anything
         raise UsageError(f"{path} is missing or damaged") from error
-    if script != SCRIPT or age:
-        mend = "give its folder to upgrade-run (tools/upgrade_run.py)" if age > 0 else "use that"
-        raise UsageError(f"{path} is from another {script}.py: {mend}")
+    if script != SCRIPT or age < 0:
+        raise UsageError(f"{path} is from another {script}.py: use that")
+    if age > 0:
+        raise UsageError(f"{path} is old: give its folder to upgrade-run (tools/upgrade_run.py)")
     return content
 
 
-def snapshot(parts: dict) -> dict:
-    probes = {name: x.probe().tolist() for name, x in parts.items() if hasattr(x, "probe")}
-    return {"parts": {name: x.state_dict() for name, x in parts.items()}, "probes": probes}
+def load_if_whole(path: Path) -> Saved:
+    """The file's content, or nothing if `load_file` would refuse it."""
+    with suppress(UsageError):
+        return load_file(path)
+    return {}
 
 
-def restore(parts: dict, path: Path) -> dict:
+def snapshot(parts: Parts) -> Saved:
+    """The parts' states, and each network's outputs for fixed inputs, which reveal an edit."""
+    probes = {}
+    with torch.random.fork_rng(devices=[]):  # a save must not change the run's random draws
+        for name, part in parts.items():
+            if hasattr(part, "probe"):
+                outputs = part.probe().tolist()
+                if outputs == part.probe().tolist():  # a noisy network cannot be recognised
+                    probes[name] = outputs
+    return {"parts": {name: part.state_dict() for name, part in parts.items()}, "probes": probes}
+
+
+def restore(parts: Parts, path: Path) -> Saved:
+    """Load a snapshot into the parts, unless they compute something else. Returns the file."""
     saved = load_file(path)
     try:
         for name, part in parts.items():
             part.load_state_dict(saved["parts"][name])
         for name, outputs in saved["probes"].items():
-            np.testing.assert_allclose(parts[name].probe().tolist(), outputs, 1e-3, 1e-3)
+            np.testing.assert_allclose(parts[name].probe().tolist(), outputs, rtol=1e-3, atol=1e-3)
     except (AssertionError, KeyError, RuntimeError, ValueError) as error:
         cause = f"{path} has another network, features or optimiser"
         raise UsageError(f"{cause}: open it with {path.with_name('script.py')}") from error
@@ -529,131 +614,239 @@ def restore(parts: dict, path: Path) -> dict:
 
 
 class Run:
-    """Keeps `state`, of plain values, and `parts`, each with a state_dict."""
+    """A run's folder: its checkpoints, log and curves. For a resume, it restores what it keeps.
 
-    def __init__(self, args: Namespace, state: Namespace, parts: dict, about: dict) -> None:
-        self.args, self.state, self.parts, self.about = args, state, parts, about
-        self.folder, self.saved_at = args.folder, -math.inf
-        saved: dict = {"rows": [], "clock": dict.fromkeys(CLOCKS, 0)}
+    It keeps `state`, whose fields are plain values, and `parts`. The part named "policy" also
+    goes into policy.pt, with whatever `about` says of how to build it again.
+    """
+
+    def __init__(self, args: Namespace, state: object, parts: Parts, about: Saved) -> None:
+        self.args = args
+        self.state: Any = state
+        self.parts = parts
+        self.about = about
+        self.folder: Path = args.folder
+        self.saved_at = -math.inf
+        self.stop_signal = 0  # the first that asked for a stop
+        self.stop_timer = threading.Timer(STOP_SECONDS, self.break_in)
+        self.stop_is_overdue = False
+        self.stopped_between_steps = False
+
+        saved: Saved = {"rows": [], "clock": dict.fromkeys(CLOCKS, 0)}
         if args.resume:
             saved = restore(parts, self.folder / "checkpoint.pt")
             vars(state).update(saved["state"])
-        elif held := {*FILES.split(), *OWN_FILES} & set(os.listdir(self.folder)):
-            raise UsageError(f"{self.folder} holds a {min(held)}: pick another --run-dir")
-        self.rows = saved["rows"]
+        else:
+            for name in os.listdir(self.folder):
+                if name in RUN_FILES or name in OWN_FILES:
+                    raise UsageError(f"{self.folder} holds a {name}: pick another --run-dir")
+        self.rows: list[dict[str, float]] = saved["rows"]
         self.began = {name: now() - saved["clock"][name] for name, now in CLOCKS.items()}
 
     @contextmanager
-    def training(self, total: int) -> Iterator[None]:
+    def training(self, total: int, save_mid_step: bool = True) -> Iterator[None]:
+        """Show progress towards `total` steps, and save however the training ends."""
         if self.args.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
             self.board = SummaryWriter(self.folder, purge_step=self.state.steps + 1)
+        self.bar = progress_bar(total=total, initial=self.state.steps, unit_scale=True)
         try:
-            with tqdm(total=total, initial=self.state.steps, unit_scale=True) as self.bar:
+            with self.bar, handling_stops(self.ask_to_stop):
                 yield
-            if not (self.folder / "results.json").exists():  # or else no step was taken
+                self.stop_if_asked()
+            is_finished = (self.folder / "results.json").exists()  # so no step was taken
+            if not (is_finished and load_if_whole(self.folder / "policy.pt")):
                 self.save()
-        except BaseException:  # an error, or a signal
-            self.save()
-            words = [sys.executable, __file__, "--resume", str(self.folder)]
-            words += ["--env-id", self.args.env_id] if "env_id" in self.args else []
-            print("Saved. To go on:", shlex.join(x.replace(os.sep, "/") for x in words))
+        except BaseException:  # an error, or a stop
+            self.stop_timer.cancel()
+            if save_mid_step or self.stopped_between_steps:
+                self.save()
+            say("Saved. To go on:", resume_command(self.args))
             raise
 
     def tick(self) -> None:
+        """Call this between steps: it is where a run stops, and saves every so often."""
+        self.stop_if_asked()
         self.bar.update(min(self.state.steps, self.bar.total) - self.bar.n)
         if time.monotonic() - self.saved_at > SAVE_EVERY:
             self.save()
 
+    def ask_to_stop(self, signum: int, frame: object) -> None:
+        """Let the step end first. Launchers may pass one signal on twice, so two do not hurry."""
+        if not self.stop_signal:
+            self.stop_signal = signum
+            self.stop_timer.start()
+        elif self.stop_is_overdue:
+            stop_now(signum, frame)
+
+    def break_in(self) -> None:
+        """The step is taking too long: send the signal again, to be obeyed at once."""
+        self.stop_is_overdue = True
+        if sys.platform == "win32":
+            signal.raise_signal(self.stop_signal)
+        else:
+            os.kill(os.getpid(), self.stop_signal)
+
+    def stop_if_asked(self) -> None:
+        """Exit, if a signal has come during the step."""
+        if self.stop_signal:
+            self.stopped_between_steps = True
+            sys.exit(SIGNAL_STATUS + self.stop_signal)
+
     def clock(self) -> dict[str, float]:
+        """The seconds of training so far, over all resumes."""
         return {name: now() - self.began[name] for name, now in CLOCKS.items()}
 
-    def log(self, figures: dict) -> None:
-        plain = {key: x.tolist() if torch.is_tensor(x) else x for key, x in figures.items()}
-        row = {key: float(np.mean(x)) for key, x in plain.items() if np.size(x)}
-        row["SPS"] = self.state.steps / self.clock()["train_seconds"]
-        self.rows.append({"step": self.state.steps, **row, **self.clock()})
-        self.bar.set_postfix(dict([*row.items()][:1]), refresh=False)
-        for key in row if self.args.tensorboard else []:
-            group = "losses" if "loss" in key or "q_values" in key else "charts"
-            self.board.add_scalar(f"{group}/{key}", row[key], self.state.steps)
+    def log(self, figures: Saved) -> None:
+        """Add a row to metrics.csv. An array or a tensor gives its mean."""
+        row = {}
+        for key, figure in figures.items():
+            values = figure.tolist() if torch.is_tensor(figure) else figure
+            if np.size(values):
+                row[key] = float(np.mean(values))
+        clock = self.clock()
+        row["SPS"] = self.state.steps / clock["train_seconds"]
+        self.rows.append({"step": self.state.steps, **row, **clock})
+        headline = next(iter(row))
+        self.bar.set_postfix({headline: row[headline]}, refresh=False)
+        if self.args.tensorboard:  # under CleanRL's tags
+            for key, value in row.items():
+                group = "losses" if re.search("loss|q_values", key) else "charts"
+                self.board.add_scalar(f"{group}/{key}", value, self.state.steps)
             self.board.flush()
-        if len(self.rows) % (1 + len(self.rows) // 50) == 0:  # more rarely as it grows
+        # The whole table is written each time, so wait until it has grown by a fiftieth.
+        if len(self.rows) % (1 + len(self.rows) // 50) == 0:
             self.write_metrics()
 
     def save(self) -> None:
-        networks = nn.ModuleList(x for x in self.parts.values() if isinstance(x, nn.Module))
-        if not all(x.isfinite().all() for x in networks.parameters()):
+        """Write the checkpoint and then, once a row has been logged, the policy and the curves."""
+        networks = [part for part in self.parts.values() if isinstance(part, nn.Module)]
+        weights = nn.ModuleList(networks).parameters()
+        if not all(weight.isfinite().all() for weight in weights):
             raise SystemExit("error: the weights are not finite: lower --learning-rate")
-        kept = {key: x for key, x in vars(self.args).items() if key not in THIS_CALL}
-        text = json.dumps(kept, default=str, ensure_ascii=False)
-        settings, versions = {"settings": json.loads(text)}, {x: version(x) for x in PACKAGES}
-        state = {key: np.asarray(x).tolist() for key, x in vars(self.state).items()}
-        progress = {"state": state, "rows": self.rows, "clock": self.clock()}
-        save_file(self.folder / "checkpoint.pt", settings | progress | snapshot(self.parts))
-        save_file(self.folder / "config.json", settings | {"versions": versions})
+        settings = settings_of(self.args)
+        state = {key: np.asarray(value).tolist() for key, value in vars(self.state).items()}
+        progress = {"settings": settings, "state": state, "rows": self.rows, "clock": self.clock()}
+        save_file(self.folder / "checkpoint.pt", progress | snapshot(self.parts))
+        versions = {name: metadata.version(name) for name in PACKAGES}
+        save_file(self.folder / "config.json", {"settings": settings, "versions": versions})
         if not (self.folder / "script.py").exists():
-            (self.folder / "script.py").write_bytes(SOURCE)
+            with replacing(self.folder / "script.py") as file:
+                file.write(SOURCE)
         if self.rows:
-            about = {"settings": json.loads(re.sub(FOLDERS, '"', text)), **self.about}
+            (self.folder / "results.json").unlink(missing_ok=True)  # it scored an earlier policy
+            about = {"settings": without_folders(settings), **self.about}
             save_file(self.folder / "policy.pt", about | snapshot({"policy": self.parts["policy"]}))
-            (self.folder / "results.json").unlink(missing_ok=True)  # of an older policy
             self.draw_curves(self.write_metrics())
         self.saved_at = time.monotonic()
 
     def write_metrics(self) -> list[str]:
-        keys = [*{key: None for row in self.rows for key in row}]
-        keys.sort(key=lambda key: key in ("SPS", *CLOCKS))
+        """Write every row, since a later one may bring a new column. Returns the columns."""
+        columns = list(dict.fromkeys(key for row in self.rows for key in row))
+        columns.sort(key=lambda key: key == "SPS" or key in CLOCKS)  # timings go last
+        text = io.StringIO()
+        writer = csv.DictWriter(text, columns)
+        writer.writeheader()
+        writer.writerows(self.rows)
         try:
-            with open(self.folder / "metrics.csv", "w", encoding="utf-8", newline="") as file:
-                csv.writer(file).writerows([keys, *(map(row.get, keys) for row in self.rows)])
+            with replacing(self.folder / "metrics.csv") as file:
+                file.write(text.getvalue().encode())
         except OSError:  # as when Excel has it open
             self.bar.set_description("metrics.csv could not be written")
-        return keys
+        return columns
 
-    def draw_curves(self, keys: list[str]) -> None:
-        figure = Figure(figsize=(4 * len(CURVES), 3.6), layout="tight")
+    def draw_curves(self, columns: list[str]) -> None:
+        """Draw a panel for each word in CURVES, with the columns that have it in their name."""
+        figure = Figure(figsize=(4 * len(CURVES), 3.6), layout="tight")  # in inches
         for word, axes in figure.subplot_mosaic([[*CURVES]]).items():
             axes.set(title=word, xlabel="1000 steps")
-            for key in (key for key in keys if word in key):
-                points = [(row["step"] / 1000, row[key]) for row in self.rows if key in row]
-                axes.plot(*np.transpose(points), ".-", label=key.replace("$", r"\$"))
-                axes.legend(handles=axes.lines[:8])
-        with suppress(OSError):
-            figure.savefig(self.folder / "curves.png")
+            for key in columns:
+                if word in key:  # a dollar sign would start a formula
+                    points = [(row["step"] / 1000, row[key]) for row in self.rows if key in row]
+                    axes.plot(*np.transpose(points), ".-", label=key.replace("$", r"\$"))
+                    axes.legend(handles=axes.lines[:8])
+        with suppress(OSError), replacing(self.folder / "curves.png") as file:
+            figure.savefig(file, format="png")
 
 
-class Console(utils.ObjectWrapper):
-    """An output whose pipe may close, and take no run with it."""
+def resume_command(args: Namespace) -> str:
+    """What to paste into a shell, PowerShell or a notebook in order to go on."""
+    flags = ["--resume", args.folder.as_posix()]
+    if "env_id" in args:  # a run imports a module only if its name is typed
+        flags += ["--env-id", args.env_id]
+    if IN_NOTEBOOK:
+        return f"main({flags})"
+    command = shlex.join([sys.executable.replace(os.sep, "/"), Path(__file__).as_posix(), *flags])
+    if sys.platform == "win32":  # PowerShell doubles an apostrophe, and runs quoted text after &
+        return re.sub("^'", "& '", command.replace("'\"'\"'", "''"))
+    return command
 
-    def write(self, text: str) -> None:
-        code = self.encoding or "utf-8"
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes out of the folder, if its file system has locks."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
         try:
-            print(text.encode(code, "replace").decode(code), end="", file=self._wrapped, flush=True)
-        except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self.fileno())
+            stack.enter_context(FileLock(folder / ".lock", timeout=0))
+        except Timeout:
+            raise UsageError(f"another process is using {folder}") from None
+        except (OSError, NotImplementedError):
+            pass  # some network drives have none
+        yield
 
 
-def stop(signum: int, frame: object) -> None:
-    if not isinstance(sys.exception(), SystemExit):  # or it is saving already
-        sys.exit(128 + signum)
+def say(*words: object, end: str = "\n", file: TextIO | None = None) -> None:
+    """Print. If the reader has gone, as after `| head`, the run goes on in silence."""
+    file = file or sys.stdout
+    try:
+        print(*words, end=end, file=file, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
+
+
+def progress_bar(*words: object, **options: object) -> tqdm:
+    """A tqdm bar that prints through `say`."""
+    output = Namespace(write=partial(say, end="", file=sys.stderr), encoding=sys.stderr.encoding)
+    return tqdm(*words, file=output, ncols=shutil.get_terminal_size().columns - 1, **options)
+
+
+def stop_now(signum: int, frame: object) -> None:
+    """Exit from wherever the program is, unless it is already saving on its way out."""
+    if not isinstance(sys.exception(), SystemExit):
+        sys.exit(SIGNAL_STATUS + signum)
+
+
+@contextmanager
+def handling_stops(handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Send Ctrl-C, SIGTERM and a closed terminal to this handler for a while."""
+    with ExitStack() as stack:
+        for name in "SIGINT", "SIGTERM", "SIGHUP":
+            with suppress(AttributeError, ValueError):  # not on this system, or in a thread
+                signum = getattr(signal, name)
+                if name != "SIGHUP" or signal.getsignal(signum) != signal.SIG_IGN:  # heed nohup
+                    earlier = signal.signal(signum, handler)
+                    stack.callback(signal.signal, signum, earlier)
+        yield
 
 
 @contextmanager
 def plain_exits() -> Iterator[None]:
-    out, err = Console(sys.stdout), Console(sys.stderr)
-    with ExitStack() as stack, redirect_stdout(out), redirect_stderr(err):
-        for each in signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", 0):
-            with suppress(ValueError):  # in a thread, or on Windows
-                if each == signal.SIGINT or signal.getsignal(each) != signal.SIG_IGN:  # nohup
-                    stack.callback(signal.signal, each, signal.signal(each, stop))
-        try:
+    """End with one line for a user's mistake. A programmer's mistake keeps its traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a console may lack a letter of a path
+    try:
+        with handling_stops(stop_now):
             yield
-        except (UsageError, OSError, MemoryError, ImportError) as error:
-            busy = isinstance(error, Timeout) and "another process is using this folder"
-            print("error:", busy or error, file=sys.stderr)
-            raise SystemExit(2) from None
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        if isinstance(error, MemoryError) or re.search(NO_MEMORY, cause):
+            cause = f"a size does not fit in memory: {cause}"
+        elif not isinstance(error, UsageError | OSError | ImportError):
+            raise
+        say("error:", cause, file=sys.stderr)
+        raise SystemExit(2) from None
 
 
 @plain_exits()
@@ -662,14 +855,14 @@ def main(argv: list[str] | None = None) -> None:
     torch.set_num_threads(1)  # small matrices want one
     for seed in random.seed, np.random.seed, torch.manual_seed:
         seed(args.seed)
-    with ExitStack() if args.evaluate else FileLock(args.folder / ".lock", timeout=0):
+    with ExitStack() if args.evaluate else locked(args.folder):
         totals = {} if args.evaluate else train(args)
         results = evaluate(args) | totals
         if totals and not (args.folder / "results.json").exists():
             save_file(args.folder / "results.json", results)
     for name, value in results.items():
-        print(f"{name:<20}{value:>12,.6g}")
-    print(f"Run folder: {args.folder}")
+        say(f"{name:<20}{value:>12,.6g}")
+    say(f"Run folder: {args.folder}")
     if args.capture_video:
         film(args)
     if args.render:
@@ -677,4 +870,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main([] if IN_NOTEBOOK else None)

@@ -1,6 +1,8 @@
 """The run folder. Its text is the same in every trainer, so one of them stands for all."""
 
 import csv
+import errno
+import os
 import shlex
 import shutil
 import signal
@@ -170,14 +172,22 @@ def test_derived_files_that_cannot_be_written_do_not_stop_training(run, capsys):
     assert "metrics.csv could not be written" in capsys.readouterr().err
 
 
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
-def test_a_full_disk(run, refusal):
+@pytest.mark.parametrize("name", ["checkpoint.pt", "script.py"])
+def test_a_full_disk_leaves_no_file_cut_short(run, finished, refusal, monkeypatch, name):
+    def fsync(descriptor):
+        if (run / f"{name}.partial").exists():
+            os.truncate(descriptor, 10)
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    (run / "script.py").unlink()
     before = contents(run)
-    (run / "checkpoint.pt.partial").symlink_to("/dev/full")
-    assert "disk" in refusal("--resume", run, *budget(run, 2))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        assert "disk" in refusal("--resume", run, *budget(run, 2))
     assert weights(run / "policy.pt").isfinite().all() and logged_steps(run)[-1] == 1024
-    assert contents(run).keys() <= before.keys()
-    resume_and_check(run, *budget(run, 2))
+    assert contents(run).keys() == before.keys()
+    resume_and_check(run, "--total-timesteps", 2048)
+    assert contents(run)["script.py"] == contents(finished)["script.py"]
 
 
 def test_weights_that_are_not_finite_are_never_saved(run, monkeypatch):
