@@ -1061,9 +1061,11 @@ RUN_FILES += ["metrics.csv", "curves.png"]
 CLOCKS = {"train_seconds": time.perf_counter, "cpu_seconds": time.process_time}
 FOLDERS = r'"(\w:)?(/|\\\\)([^"]*(/|\\\\))?'  # the folders of an absolute path, in JSON text
 NO_MEMORY = "can't allocate|out of memory|too big|size calculation"  # as torch and NumPy put it
+LARGEST_SEED = 2**31
 STOP_SECONDS = 2  # how long a stop waits for the step to end
 SIGNAL_STATUS = 128  # plus the signal's number, as shells report it
 IN_NOTEBOOK = "__file__" not in globals()  # the text was pasted into a cell
+linecache.checkcache()  # this holds the text of files and of cells, perhaps from before an edit
 SOURCE = "".join(linecache.getlines(parse_args.__code__.co_filename)).encode()
 
 Saved = dict[str, Any]  # plain values and tensors, as a file holds them
@@ -1098,7 +1100,7 @@ def parse_run(
     parser.formatter_class = HelpFormatter
     parser.usage = argparse.SUPPRESS
     flag = parser.add_argument_group("the run").add_argument
-    flag("--seed", type=number(int, 0, 2**31), default=1, help="seeds every random draw")
+    flag("--seed", type=number(int, 0, LARGEST_SEED), default=1, help="seeds every random draw")
     flag("--smoke", action="store_true", help="run a few steps of every stage")
     flag("--run-dir", type=Path, help="a folder to use in place of runs/ENV__SCRIPT__SEED__TIME")
     flag("--resume", type=Path, metavar="DIR", help="go on training this run")
@@ -1144,12 +1146,17 @@ def without_folders(settings: Saved) -> Saved:
     return json.loads(re.sub(FOLDERS, '"', json.dumps(settings, ensure_ascii=False)))
 
 
-def saved_settings(typed: Namespace, folder: Path) -> Saved:
-    """A run's flags. It may be someone else's, so nothing in it may say where to write."""
-    for name in [*OWN_FILES, ".lock"]:  # the other files are replaced, never written through
+def refuse_links(folder: Path) -> None:
+    """The RUN_FILES are replaced and never written through, but the script's own files may be."""
+    for name in [*OWN_FILES, ".lock"]:
         for path in [folder / name, *folder.glob(f"{name}/*")]:
             if path.is_symlink():
                 raise UsageError(f"{path} is a link, which may lead out of the run: remove it")
+
+
+def saved_settings(typed: Namespace, folder: Path) -> Saved:
+    """A run's flags. It may be someone else's, so nothing in it may say where to write."""
+    refuse_links(folder)
     if typed.resume:
         saved = load_file(folder / "checkpoint.pt")
     else:  # a policy may have been shared alone
@@ -1284,6 +1291,7 @@ class Run:
             if save_mid_step or self.stopped_between_steps:
                 self.save()
             say("Saved. To go on:", resume_command(self.args))
+            self.stop_if_asked()  # the signal may have ended a worker, and so caused the error
             raise
 
     def tick(self) -> None:

@@ -2,22 +2,31 @@
 # requires-python = ">=3.11"
 # dependencies = ["torch>=2.10", "gymnasium[classic-control]", "matplotlib", "filelock", "tqdm"]
 # ///
-"""Double DQN with n-step returns, for Gymnasium's discrete actions.
+"""DQN with n-step returns and advantage learning, for Gymnasium tasks with discrete actions.
 
-    python dqn_cartpole.py
-    python dqn_cartpole.py --evaluate runs/NAME --render
+    python dqn_cartpole.py --run-dir runs/pole
+    python dqn_cartpole.py --evaluate runs/pole --render
+    python dqn_cartpole.py --env-id Acrobot-v1
 
-After Mnih et al. 2015, van Hasselt et al. 2016 and Dabney et al. 2021.
-To edit, start at `QNetwork`, `update` or `make_env`.
+Papers: DQN (Mnih et al. 2015), advantage learning (Bellemare et al. 2016), and random actions
+that last (Dabney et al. 2021).
+
+To change it, start at `QNetwork` for the network, `update` for the loss, or `make_env` for the
+task. `train` ties them together.
 """
+
+from __future__ import annotations
 
 import argparse
 import copy
 import csv
+import gc
 import io
+import itertools
 import json
 import linecache
 import math
+import numbers
 import os
 import random
 import re
@@ -29,58 +38,95 @@ import threading
 import time
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import Any, BinaryIO, NamedTuple, SupportsFloat, TextIO
 
 import gymnasium as gym
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
+from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor, nn
 from tqdm import tqdm
 
+Q_SCALE = 10  # multiplies the network's output, so that small steps soon reach values near 100
+LARGEST_REWARD = 100  # in reward units: a larger reward makes the unit grow
+LAST_RATE = 0.03  # the learning rate falls to this share of its first value
+ALPHA_RAMP = [0.1, 0.25]  # advantage learning slows the start, so it comes in between these shares
+SCALING_ROWS = 1024  # observations from which the inputs' scale is measured
+FILTERS = 8  # in each convolution of a picture
+LARGEST_MAP = 12  # a picture is halved until its shorter side is at most this
+LONGEST_PUSH = 100  # a random action is held for a Zipf(2) number of steps, at most this many
+MEAN_PUSH = 3.8  # the mean of that distribution
+BORROWED = 0.75  # the share of the copies on which a check may play
+FIRST_LOOK = 10  # a check ends after this many episodes if they miss --target-return
+TOLERANCE = 3  # standard errors by which a check may trail the highest and still count as level
+TEST_SEED = 2**31  # training draws its seeds below this, and the final score from it upwards
+WAIT = -1  # the action for a copy of the task that is to sit a step out
+
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
+    """This script's flags. `parse_run` adds those of every run, such as --seed and --resume."""
     parser = argparse.ArgumentParser(description=__doc__)
-    flag, count, share = parser.add_argument, number(int, 1), number(float, 0, 1)
-    flag("--env-id", default="CartPole-v1", help="ID or module:ID")
-    flag("--env-kwargs", action=Keywords, nargs="+", default={}, help="KEY=VALUE")
-    flag("--max-episode-steps", type=count, help="another time limit")
-    flag("--total-timesteps", type=count, default=160_000, help="the budget")
-    flag("--target-return", type=number(float), help="stop at this mean")
-    flag("--check-every", type=count, default=20_000, help="in steps")
-    flag("--check-episodes", type=count, help="10, or 50 with a target")
-    flag("--eval-episodes", type=count, default=100, help="in the final score")
-    flag("--render", action="store_true", help="show the result")
-    flag("--capture-video", action="store_true", help="write policy.gif")
-    flag("--num-envs", type=count, default=32, help="stepped together")
-    flag("--hidden-size", type=count, default=128, help="width of a layer")
-    flag("--learning-rate", type=number(float, 1e-12), default=0.002, help="at first")
-    flag("--buffer-size", type=count, default=100_000, help="transitions")
-    flag("--batch-size", type=count, default=256, help="transitions")
-    flag("--gamma", type=share, default=0.995, help="discount")
-    flag("--n-step", type=count, default=8, help="rewards in a target")
-    flag("--reward-unit", type=number(float, 1e-12), help="None measures it")
-    flag("--tau", type=share, default=0.2, help="the target network's step")
-    flag("--start-e", type=share, default=1.0, help="first epsilon")
-    flag("--end-e", type=share, default=0.07, help="last epsilon")
-    flag("--exploration-fraction", type=share, default=0.2, help="of the budget")
-    flag("--learning-starts", type=number(int, 0), default=2000, help="steps")
-    flag("--updates", type=count, default=1, help="in each round")
-    flag("--update-after", choices=["step", "episode"], default="step")
-    flag("--selective-replay", action="store_true", help="store part of an episode")
-    flag("--shape-reward", action="store_true", help="for CartPole")
-    return complete(parse_run(parser, argv, task=lambda args: args.env_id))
+    count = number(int, 1)
+    share = number(float, 0, 1)
+    positive = number(float, 1e-12)
+
+    flag = parser.add_argument_group("the task").add_argument
+    flag("--env-id", default="CartPole-v1", help="a Gymnasium ID, or module:ID to import it first")
+    flag("--env-kwargs", action=Keywords, nargs="+", default={}, help="KEY=VALUE, for gym.make")
+    flag("--max-episode-steps", type=count, help="a time limit in place of the task's own")
+    flag("--num-envs", type=number(int, 1, 4096), default=32, help="copies stepped together")
+    flag("--processes", action="store_true", help="give each copy a process, if steps are slow")
+
+    flag = parser.add_argument_group("checks and scores").add_argument
+    flag("--total-timesteps", type=count, default=256_000, help="steps to train for, in all copies")
+    flag("--target-return", type=number(float), help="stop once a check averages this")
+    flag("--check-every", type=count, default=32_000, help="steps between checks of the policy")
+    flag("--check-episodes", type=count, help="episodes in a check: 10, or 50 with a target")
+    flag("--eval-episodes", type=count, default=100, help="unseen episodes in the final score")
+    flag("--render", action="store_true", help="show the final policy in a window")
+    flag("--capture-video", action="store_true", help="write an episode of it to policy.gif")
+
+    flag = parser.add_argument_group("learning").add_argument
+    flag("--hidden-size", type=count, default=128, help="width of both hidden layers")
+    flag("--learning-rate", type=positive, default=0.002, help="Adam's rate at the first step")
+    flag("--buffer-size", type=count, help="transitions in replay: 100,000, or what 1 GB holds")
+    flag("--batch-size", type=count, default=128, help="transitions in each update")
+    flag("--gamma", type=share, default=0.99, help="the discount factor")
+    flag("--n-step", type=count, default=4, help="rewards summed in each target")
+    flag("--gap-penalty", type=share, default=0.8, help="advantage learning's alpha; 0 is none")
+    flag("--reward-unit", type=positive, help="divides the rewards; measured unless it is given")
+    flag("--tau", type=share, default=0.2, help="how far the target network moves in an update")
+    flag("--start-e", type=share, default=1.0, help="the first share of random actions")
+    flag("--end-e", type=share, default=0.07, help="the last share of random actions")
+    flag("--exploration-fraction", type=share, default=0.1, help="share of the run to reach it")
+    flag("--learning-starts", type=number(int, 0), default=2000, help="steps before any update")
+    flag("--updates", type=count, default=1, help="updates after each step of all the copies")
+
+    flag = parser.add_argument_group("learning between episodes, with --num-envs 1").add_argument
+    moments = ["step", "episode"]
+    flag("--update-after", choices=moments, default="step", help="when the updates are made")
+    flag("--selective-replay", action="store_true", help="store only part of each episode")
+    flag("--shape-reward", action="store_true", help="charge CartPole for nearing its limits")
+    return parse_run(parser, argv, task=lambda args: args.env_id)
+
+
+# ---- The algorithm ----
 
 
 class QNetwork(nn.Module):
+    """From inputs (batch, obs_size) to action values (batch, num_actions)."""
+
     def __init__(self, obs_size: int, num_actions: int, width: int) -> None:
         super().__init__()
         self.body = nn.Sequential(
@@ -92,344 +138,858 @@ class QNetwork(nn.Module):
             nn.ReLU(),
         )
         self.head = nn.Linear(width, num_actions)
-        for parameter in self.head.parameters():
-            nn.init.zeros_(parameter)  # no action has a head start
+        nn.init.zeros_(self.head.weight)  # no action has a head start
+        nn.init.zeros_(self.head.bias)
 
     def forward(self, obs: Tensor) -> Tensor:
-        return 10 * self.head(self.body(obs))  # small steps soon reach 100
+        """The value of each action, in reward units."""
+        return Q_SCALE * self.head(self.body(obs))
+
+
+class PictureEncoder(nn.Module):
+    """Convolves the picture at the start of a flat observation, and passes the rest through."""
+
+    def __init__(self, picture: Picture) -> None:
+        super().__init__()
+        self.picture = picture
+        frames, height, width, colours = picture
+        channels = frames * colours
+        side = min(height, width)
+        self.layers = nn.Sequential()
+        while side > LARGEST_MAP:
+            self.layers += nn.Sequential(nn.Conv2d(channels, FILTERS, 3, 2, padding=1), nn.ReLU())
+            channels = FILTERS
+            side //= 2
+        # With no bias, the empty parts of a picture give no features.
+        self.layers += nn.Sequential(nn.Conv2d(channels, FILTERS, 3, bias=False), nn.ReLU())
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """From (batch, obs_size) to (batch, features)."""
+        pixels, rest = obs.tensor_split([math.prod(self.picture)], dim=1)
+        pictures = pixels.unflatten(1, self.picture)  # (batch, frames, height, width, colours)
+        planes = pictures.movedim(4, 1).flatten(1, 2)  # (batch, channels, height, width)
+        features = self.layers(planes).movedim(1, 3).flatten(1)  # in memory's order, for speed
+        return torch.cat([features, rest], dim=1) if rest.numel() else features
 
 
 class Agent(nn.Module):
-    def __init__(self, obs_size: int, num_actions: int, width: int) -> None:
+    """A QNetwork, with what comes before it: the inputs' scale, and an encoder for a picture."""
+
+    def __init__(
+        self, obs_size: int, num_actions: int, width: int, picture: Picture | None = None
+    ) -> None:
         super().__init__()
-        self.network = QNetwork(obs_size, num_actions, width).eval()
         self.mean = nn.Buffer(torch.zeros(obs_size))
         self.std = nn.Buffer(torch.ones(obs_size))
+        self.picture = picture
+        self.encoder = PictureEncoder(picture) if picture else nn.Identity()
+        num_features = self.encoder(torch.zeros(2, obs_size)).shape[1]
+        self.network = QNetwork(num_features, num_actions, width)
+        self.eval()  # only `update` turns on any Dropout or BatchNorm that you add
 
     def forward(self, obs: Tensor) -> Tensor:
-        return self.network((obs.float() - self.mean) / self.std)
+        """From flat observations (batch, obs_size) to action values (batch, num_actions)."""
+        return self.network(self.encoder((obs.float() - self.mean) / self.std))
 
     def standardise_on(self, obs: Tensor) -> None:
+        """Fix the inputs' scale, for good, from a sample of shape (rows, obs_size)."""
         std, mean = torch.std_mean(obs.float(), dim=0, correction=0)
-        is_flag = ((obs == 0) | (obs == 1)).all(dim=0)  # scaled, a rare one is huge
+        is_flag = ((obs == 0) | (obs == 1)).all(dim=0)  # scaled, one that is seldom set is huge
+        if self.picture:  # so is a pixel that seldom changes, unless all pixels share a scale
+            pixels = slice(math.prod(self.picture))
+            std[pixels] = std[pixels].max()
+            is_flag[pixels] = is_flag[pixels].all()
+        is_constant = std <= 1e-6 * mean.abs()  # but for rounding
         self.mean.copy_(torch.where(is_flag, 0, mean))
-        self.std.copy_(torch.where(is_flag | (std <= 1e-6 * mean.abs()), 1, std))
+        self.std.copy_(torch.where(is_flag | is_constant, 1, std))
 
+    @torch.inference_mode()
     def act(self, obs: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        values = self(torch.from_numpy(obs).to(self.mean)).numpy(force=True)
+        """The best legal action for each row."""
+        values = self(torch.as_tensor(obs, device=self.mean.device)).numpy(force=True)
         return np.where(mask, values, -np.inf).argmax(axis=1)
 
-    def probe(self) -> Tensor:  # to notice an edited network
-        noise = torch.arange(8 * len(self.mean)).sin().view(8, -1)
-        return self.eval()(self.mean + self.std * noise.to(self.mean))
+    def probe(self) -> Tensor:
+        """Outputs for eight fixed inputs. A saved run keeps them, to notice an edited network."""
+        wave = torch.arange(8 * len(self.mean)).sin().view(8, -1)  # (8, obs_size)
+        self.eval()
+        return self(self.mean + self.std * wave.to(self.mean))
 
 
-def update(batch: Namespace, online: Agent, target: Agent, optimizer: Any, tau: float) -> dict:
-    with torch.no_grad():  # one network picks an action, the other values it
-        legal_values = torch.where(batch.next_mask, online(batch.next_obs), -math.inf)
-        best = legal_values.argmax(dim=1, keepdim=True)
-        next_value = target(batch.next_obs).gather(1, best).squeeze(1)
-        td_target = batch.reward + batch.discount * next_value
+class Batch(NamedTuple):
+    """N-step transitions. The TD target of each row is reward + discount * value(next_obs)."""
 
-    online.train()  # in case you add BatchNorm or Dropout
-    q = online(batch.obs).gather(1, batch.action[:, None]).squeeze(1)
+    obs: Tensor
+    action: Tensor
+    reward: Tensor  # the discounted sum of up to n rewards
+    discount: Tensor  # gamma to the power of their number, or 0 after a termination
+    next_obs: Tensor
+    next_mask: Tensor  # (batch, num_actions), true where an action is legal
+
+
+def update(
+    batch: Batch, online: Agent, target: Agent, optimizer: torch.optim.Optimizer, alpha: float
+) -> dict[str, Tensor]:
+    """One gradient step towards the TD target. Each figure that it returns is logged."""
+    online.train()
+    values = online(batch.obs)  # (batch, num_actions)
     online.eval()
+    q = values.gather(1, batch.action.unsqueeze(1)).squeeze(1)  # (batch,)
+
+    with torch.no_grad():
+        next_value = target(batch.next_obs).where(batch.next_mask, -math.inf).amax(dim=1)
+        td_target = batch.reward + batch.discount * next_value
+        # Advantage learning: push a worse action further down, so that noise seldom makes it look
+        # best. An illegal action's value is never learnt, so a task with masks does without.
+        if batch.next_mask.all():
+            td_target -= alpha * (values.amax(dim=1) - q)
+
     loss = nn.functional.mse_loss(q, td_target)
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
-
-    for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
-        follower.data.lerp_(leader.data, tau)
-    for old, new in zip(target.buffers(), online.buffers(), strict=True):
-        old.copy_(new)
     return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
 
 
+@torch.no_grad()
+def follow(target: Agent, online: Agent, tau: float) -> None:
+    """Move the target network's weights a share tau of the way to the online network's."""
+    for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
+        follower.lerp_(leader, tau)
+    for old, new in zip(target.buffers(), online.buffers(), strict=True):  # as BatchNorm has
+        old.copy_(new)
+
+
+class Step(NamedTuple):
+    """One step of every copy of the task. Each field has a row for each copy."""
+
+    obs: np.ndarray  # flat: (num_envs, obs_size)
+    action: np.ndarray  # counted from 0
+    explored: np.ndarray  # the action was not the greedy one
+    reward: np.ndarray
+    next_obs: np.ndarray  # the episode's real last observation, if it ended
+    next_mask: np.ndarray  # (num_envs, num_actions), true where an action is legal
+    terminated: np.ndarray
+    done: np.ndarray  # terminated, or cut by a time limit or a check
+
+
+def fold(window: list[Step], gamma: float) -> Batch:
+    """Sum rewards from the oldest step on, until its episode ends or the agent explores."""
+    first, *later = window
+    reward = first.reward.copy()
+    discount = np.where(first.terminated, 0, gamma)  # value lives on past a time limit
+    next_obs = first.next_obs.copy()
+    next_mask = first.next_mask.copy()
+    going = ~first.done
+    for step in later:
+        going &= ~step.explored  # what follows a random action says nothing of the policy
+        reward += going * discount * step.reward
+        discount[going] *= gamma * ~step.terminated[going]
+        next_obs[going] = step.next_obs[going]
+        next_mask[going] = step.next_mask[going]
+        going &= ~step.done
+    reward, discount = np.array([reward, discount], np.float32)
+    arrays = first.obs, first.action, reward, discount, next_obs, next_mask
+    return Batch(*map(torch.from_numpy, arrays))
+
+
 class ReplayBuffer:
+    """The latest transitions, in a ring with a column for each field of Batch."""
+
     def __init__(self, size: int, n_step: int, gamma: float) -> None:
-        self.size, self.gamma, self.added = size, gamma, 0
-        self.window: deque = deque(maxlen=n_step)
-        self.columns: dict = {}
+        self.size = size
+        self.n_step = n_step
+        self.gamma = gamma
+        self.window: list[Step] = []  # the steps that are still waiting for later rewards
+        self.columns: dict[str, Tensor] = {}
+        self.added = 0  # rows, including those that have been written over
 
-    def add(self, step: Namespace) -> None:
+    def __len__(self) -> int:
+        return min(self.added, self.size)
+
+    def add(self, step: Step) -> None:
+        """Take a step. Its transition is stored once the rest of its n steps have come."""
         self.window.append(step)
-        first = self.window[0]
-        if len(self.window) != self.window.maxlen or not first.keep:
-            return
-        # Fold n steps into one. Stop at an episode's end, and before a random action,
-        # which says nothing of the greedy one. Value lives on past a time limit.
-        reward, discount, cut = np.zeros(1), np.ones(1), False
-        obs, mask = step.next_obs, step.next_mask
-        for later in reversed(self.window):
-            last, cut = later.done | cut, later.strayed
-            reward = later.reward + self.gamma * np.where(last, 0, reward)
-            discount = self.gamma * np.where(last, ~later.terminated, discount)
-            obs = np.where(last[:, None], later.next_obs, obs)
-            mask = np.where(last[:, None], later.next_mask, mask)
-        rows = {"obs": first.obs, "action": first.action, "next_obs": obs, "next_mask": mask}
-        self.store(rows | {"reward": np.float32(reward), "discount": np.float32(discount)})
+        if len(self.window) == self.n_step:
+            self.store(fold(self.window, self.gamma))
+            self.window.pop(0)
 
-    def store(self, rows: dict) -> None:
-        for name, x in rows.items():
+    def store(self, batch: Batch) -> None:
+        """Write over the oldest rows."""
+        rows = (self.added + torch.arange(len(batch.obs))) % self.size
+        for name, values in batch._asdict().items():
             if name not in self.columns:
-                self.columns[name] = np.zeros((self.size, *x.shape[1:]), x.dtype)
-            self.columns[name][(self.added + np.arange(len(x))) % self.size] = x
-        self.added += len(rows.get("obs", []))
+                self.columns[name] = values.new_empty(self.size, *values.shape[1:])
+            self.columns[name][rows] = values
+        self.added += len(rows)
 
-    def sample(self, count: int, rng: Any, device: str) -> Namespace:
-        rows = rng.integers(min(self.added, self.size), size=count)
-        return Namespace(**{k: torch.tensor(x[rows]).to(device) for k, x in self.columns.items()})
+    def sample(self, count: int, device: str) -> Batch:
+        """Draw rows uniformly."""
+        rows = torch.randint(len(self), (count,))
+        picked = {name: column.index_select(0, rows) for name, column in self.columns.items()}
+        return Batch(**{name: values.to(device) for name, values in picked.items()})
 
-    def reward_size(self) -> float | None:
-        sizes = np.abs(self.columns["reward"])
-        return float(np.median(sizes[sizes > 0])) if sizes.any() else None
+    def reward_unit(self, unit: float) -> float:
+        """The first rewards' mean size, or more if they turn out to be tiny beside later ones."""
+        sizes = self.columns["reward"][: len(self)].abs()
+        return max(unit or sizes.mean().item(), sizes.max().item() / LARGEST_REWARD)
 
-    def state_dict(self) -> dict:
-        oldest_first = np.arange(max(self.added - self.size, 0), self.added) % self.size
-        return {name: torch.tensor(x[oldest_first]) for name, x in self.columns.items()}
+    def state_dict(self) -> dict[str, Tensor]:
+        """The rows, oldest first, for a checkpoint."""
+        rows = torch.arange(self.added - len(self), self.added) % self.size
+        return {name: column[rows] for name, column in self.columns.items()}
 
-    def load_state_dict(self, columns: dict) -> None:
-        self.store({name: x.numpy() for name, x in columns.items()})
-
-
-def explore(best: Any, mask: Any, epsilon: float, push: Any, rng: Any) -> np.ndarray:
-    action, steps_left = push  # a lasting action finds more than jitter
-    chance = epsilon / (epsilon + (1 - epsilon) * 3.8)  # a push's mean length
-    new = (steps_left == 0) & (rng.random(len(best)) < chance)
-    steps_left[new] = rng.zipf(2, new.sum()).clip(max=100)
-    new |= ~mask[np.arange(len(best)), action]  # it has become illegal
-    action[new] = (rng.random(mask.shape) + mask).argmax(axis=1)[new]
-    pushing = steps_left > 0
-    steps_left -= pushing
-    return np.where(pushing, action, best)
+    def load_state_dict(self, columns: dict[str, Tensor]) -> None:
+        """Take back the rows of a checkpoint."""
+        if columns:
+            self.store(Batch(**columns))
 
 
-def train(args: Namespace) -> dict:
-    envs, check_envs = Envs(args, args.num_envs), Envs(args, args.check_episodes)
-    device = args.device
-    shape = envs.obs.shape[1], envs.mask.shape[1], args.hidden_size
-    online = Agent(*shape).to(device)
-    target, best = copy.deepcopy(online), copy.deepcopy(online)
-    optimizer = torch.optim.Adam(online.parameters(), args.learning_rate, fused=True)
-    replay = ReplayBuffer(args.buffer_size, args.n_step, args.gamma)
-    state = Namespace(steps=0, updates=0, epsilon=args.start_e, unit=args.reward_unit)
-    state.checked_at, state.best, state.spread = 0, -math.inf, 0
-    parts = {"online": online, "target": target, "policy": best, "replay": replay}
-    parts[type(optimizer).__name__] = optimizer  # so that another is refused
-    run = Run(args, state, parts, about={"shape": shape, "spaces": envs.spaces})
+def random_actions(mask: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A legal action for each row of the mask, each as likely as the others."""
+    return np.where(mask, rng.random(mask.shape), -1).argmax(axis=-1)
 
-    rng = np.random.default_rng([args.seed, state.steps])
-    envs.reset(seed=int(rng.integers(2**31)))
-    push, total, losses = np.zeros((2, args.num_envs), int), args.total_timesteps, {}
-    episode: list = []
-    drop = (args.start_e - args.end_e) / max(args.exploration_fraction * total, 1)
+
+class Explorer:
+    """Epsilon-greedy, with random actions that last: a long push finds more than jitter does."""
+
+    def __init__(self, num_envs: int, rng: np.random.Generator) -> None:
+        self.rng = rng
+        self.action = np.zeros(num_envs, int)  # of each copy's push
+        self.steps_left = np.zeros(num_envs, int)
+
+    def choose(self, greedy: np.ndarray, mask: np.ndarray, epsilon: float) -> np.ndarray:
+        """Start pushes just often enough that a share epsilon of all steps is random."""
+        chance = epsilon / (epsilon + (1 - epsilon) * MEAN_PUSH)
+        starts = (self.steps_left == 0) & (self.rng.random(len(mask)) < chance)
+        self.steps_left[starts] = self.rng.zipf(2, starts.sum()).clip(max=LONGEST_PUSH)
+        is_legal = mask[np.arange(len(mask)), self.action]
+        self.action = np.where(is_legal & ~starts, self.action, random_actions(mask, self.rng))
+        pushing = self.steps_left > 0
+        self.steps_left[pushing] -= 1
+        return np.where(pushing, self.action, greedy)
+
+
+@dataclass
+class State:
+    """The numbers that a checkpoint keeps. Add your own counters here."""
+
+    epsilon: float
+    unit: float  # rewards are divided by this; it is 0 until one has been seen
+    steps: int = 0
+    updates: int = 0
+    checked_at: int = 0  # the step of the latest check
+    best: float = -math.inf  # the mean return in the check that chose the kept policy
+    highest: float = -math.inf  # the highest mean return in any check
+    spread: float = 0  # the standard deviation of that check's returns
+
+
+def train(args: Namespace, task: Task, envs: Envs) -> dict[str, float]:
+    """Act, remember, learn and check, until the budget is spent or the target is met."""
+    shape = task.obs_size, task.num_actions, args.hidden_size, task.picture
+    online = Agent(*shape).to(args.device)
+    target = copy.deepcopy(online)
+    kept = copy.deepcopy(online)  # the policy that the checks choose
+    optimizer = torch.optim.Adam(online.parameters(), lr=args.learning_rate, fused=True)
+    first_rates = [group["lr"] for group in optimizer.param_groups]
+    replay = make_replay(args)
+    state = State(epsilon=args.start_e, unit=args.reward_unit or 0)
+
+    # A Run saves `state` and `parts`, and on a resume has loaded them by the time that it returns.
+    # Add anything with a state_dict. The optimiser goes by its name, so that another is refused.
+    parts = {"online": online, "target": target, "policy": kept, "replay": replay}
+    parts[type(optimizer).__name__] = optimizer
+    run = Run(args, state, parts, about={"shape": shape, "spaces": task.spaces})
+
+    seed_everything(hash((args.seed, state.steps)))  # a resume meets new episodes
+    explorer = Explorer(args.num_envs, np.random.default_rng([args.seed, state.steps]))
+    exploration_steps = max(args.exploration_fraction * args.total_timesteps, 1)
+    epsilon_drop = (args.start_e - args.end_e) * args.num_envs / exploration_steps
     goal = math.inf if args.target_return is None else args.target_return
-    with run.training(total):
-        while state.best < goal and state.checked_at < total:
-            run.tick()
-            # Act, and remember. Epsilon waits for the first reward.
+    losses: dict[str, Tensor] = {}
+    recent: deque[Episode] = deque(maxlen=100)  # of training, for the log
+    envs.restart(seed=random.randrange(TEST_SEED))
+
+    with run.training(args.total_timesteps):
+        while state.checked_at < args.total_timesteps and state.best < goal:
+            run.tick()  # moves the progress bar, saves now and then, and heeds Ctrl-C
+
+            # Act.
             greedy = online.act(envs.obs, envs.mask)
-            step = envs.step(explore(greedy, envs.mask, state.epsilon, push, rng))
-            step.strayed = step.action != greedy
+            action = explorer.choose(greedy, envs.mask, state.epsilon)
+            step, ended = envs.step(action, explored=action != greedy)
+            envs.restart()  # the copies whose episodes have ended
+            recent.extend(ended)
             state.steps += args.num_envs
-            if state.unit or state.updates == 0:
-                state.epsilon = max(state.epsilon - drop * args.num_envs, args.end_e)
-            for stored in steps_to_store(args, step, episode, rng):
-                replay.add(stored)
-            if state.steps <= args.learning_starts or replay.added == 0:
-                continue
+            if state.unit or state.updates == 0:  # with no reward yet, there is nothing to exploit
+                state.epsilon = max(state.epsilon - epsilon_drop, args.end_e)
 
-            # Learn. The first data scale inputs and rewards.
-            if state.updates == 0:
-                online.standardise_on(replay.sample(4096, rng, device).obs)
-                target.load_state_dict(online.state_dict())
-            state.unit = state.unit or replay.reward_size()
-            progress = min(state.steps / total, 1)
-            optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - 0.97 * progress)
-            rounds = step.done.sum() if args.update_after == "episode" else 1
-            for _ in range(rounds * args.updates):
-                batch = replay.sample(args.batch_size, rng, device)
-                batch.reward /= state.unit or 1
-                losses = update(batch, online, target, optimizer, args.tau)
-                state.updates += 1
+            # Remember.
+            replay.add(step)
 
-            # Check. DQN can unlearn, so pass over a clearly worse policy.
-            gap = args.check_every / (4 if state.steps < 2 * args.check_every else 1)
-            if state.steps // gap > state.checked_at // gap or progress == 1:
-                returns, _ = play(target.act, check_envs, int(rng.integers(2**31)))
-                noise = min(returns.std(), state.spread) / len(returns) ** 0.5
-                if returns.mean() >= state.best - 3 * noise:
-                    best.load_state_dict(target.state_dict())
-                    state.best, state.spread = returns.mean(), returns.std()
+            # Learn.
+            if state.steps > args.learning_starts and len(replay) > 0:
+                if state.updates == 0:
+                    online.standardise_on(replay.sample(SCALING_ROWS, args.device).obs)
+                    target.load_state_dict(online.state_dict())
+                state.unit = args.reward_unit or replay.reward_unit(state.unit)
+                progress = min(state.steps / args.total_timesteps, 1)
+                alpha = float(np.interp(progress, ALPHA_RAMP, [0, args.gap_penalty]))
+                for group, rate in zip(optimizer.param_groups, first_rates, strict=True):
+                    group["lr"] = rate * (1 - (1 - LAST_RATE) * progress)
+                for _ in range(updates_due(args, step)):
+                    batch = replay.sample(args.batch_size, args.device)
+                    batch = batch._replace(reward=batch.reward / (state.unit or 1))
+                    losses = update(batch, online, target, optimizer, alpha)
+                    follow(target, online, args.tau)
+                    state.updates += 1
+
+            # Check the target network, which is the steadier. DQN can unlearn, so keep the best.
+            if check_is_due(args, state):
+                episodes = check(target, args, task, envs)
+                step.done[:] = True  # it restarted some copies, so no return may run on past here
+                if judge_check(state, episodes):
+                    kept.load_state_dict(target.state_dict())
                 state.checked_at = state.steps
-                run.log(dict(greedy_return=returns, **envs.recent, **losses, epsilon=state.epsilon))
+                figures = averages(episodes, "greedy_") | averages(recent, "episodic_")
+                figures["completed"] = figures.pop("episodic_completed", [])  # if any has ended
+                run.log(figures | losses | {"epsilon": state.epsilon})
 
-    totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
-    return {"best_check_return": state.best, "reward_unit": state.unit or 1, **totals}
-
-
-def make_env(args: Namespace, **extra: Any) -> gym.Env:
-    env = gym.make(args.env_id, args.max_episode_steps, **args.env_kwargs | extra)
-    return env  # wrap it to change what the agent sees or earns
+    results = {"best_check_return": state.best, "reward_unit": state.unit or 1}
+    return results | {"steps": state.steps, "updates": state.updates} | run.clock()
 
 
-def steps_to_store(args: Namespace, step: Namespace, episode: list, rng: Any) -> list:
-    if args.shape_reward:  # position and angle cost from half their limit
-        reach = np.abs(step.next_obs[:, [0, 2]]) / [2.4, math.radians(12)]
-        cost = 2 * np.maximum(reach - 0.5, 0).sum(axis=1)
-        step.reward = np.where(step.terminated, -3.0, 1 - cost)
-    episode.append(step)
-    if args.selective_replay and not step.done[0]:
-        return []
-    for i, each in enumerate(episode[:-3]):  # keep the end, costs and a sample
-        costly = min(each.reward, episode[i + 1].reward) < 1
-        each.keep = costly or rng.random() < len(episode) ** -0.5
-    return [episode.pop(0) for _ in episode[:]]
+def check_is_due(args: Namespace, state: State) -> bool:
+    """Early checks come four times as often, so that an easy task ends soon."""
+    gap = args.check_every
+    if state.steps < 2 * args.check_every:
+        gap /= 4
+    is_time = state.updates > 0 and state.steps // gap > state.checked_at // gap
+    return is_time or state.steps >= args.total_timesteps
 
 
-def play(act: Callable, envs: "Envs", seed: int) -> np.ndarray:
-    envs.reset(seed)
-    while len(envs.first) < len(envs.obs):
-        envs.step(act(envs.obs, envs.mask))
-    return np.transpose([*envs.first.values()])
+def check(agent: Agent, args: Namespace, task: Task, envs: Envs) -> list[Episode]:
+    """Greedy episodes, on copies borrowed from training. The others finish their long episodes."""
+    borrowed = int(BORROWED * envs.count) if task.seed_decides else 1
+    seed = random.randrange(TEST_SEED)
+    first = min(FIRST_LOOK, args.check_episodes)
+    episodes = play(agent.act, envs, first, seed, borrowed)
+    if args.target_return is None or averages(episodes)["return"] >= args.target_return:
+        episodes += play(agent.act, envs, args.check_episodes - first, seed + first, borrowed)
+    envs.restart(min(borrowed, len(episodes)))
+    return episodes
 
 
-def evaluate(args: Namespace) -> dict:
-    envs, (agent, spaces) = Envs(args, args.eval_episodes), load_agent(args.folder)
-    if (envs.spaces, envs.obs.shape[1]) != (spaces, len(agent.mean)):
-        raise UsageError("this policy is for other spaces")
-    seed = 2**31 + args.seed * args.eval_episodes  # unseen in training
-    returns, completed = play(agent.act, envs, seed)
-    chance, _ = play(lambda _, mask: (np.random.rand(*mask.shape) + mask).argmax(1), envs, seed)
-    scores = {"eval_return": returns.mean(), "random_return": chance.mean()}
-    return scores | {"eval_completed": completed.mean(), "eval_episodes": len(returns)}
+def judge_check(state: State, episodes: list[Episode]) -> bool:
+    """Whether to keep the policy: a later one wins unless it clearly trails the highest check."""
+    returns = np.array([episode["return"] for episode in episodes])
+    mean = returns.mean()
+    state.highest = max(state.highest, state.best)
+    if mean >= state.highest:
+        state.highest = mean
+        state.spread = returns.std()
+    standard_error = min(returns.std(), state.spread) / math.sqrt(len(returns))
+    is_level = mean >= state.highest - TOLERANCE * standard_error
+    if is_level:
+        state.best = mean
+    return is_level
+
+
+# ---- The task, and scores ----
+
+Picture = tuple[int, int, int, int]  # stacked frames, height, width and colours
+Episode = dict[str, float]  # its "return", "length" and "completed", and its last info's numbers
+Observation = Any  # whatever a task shows: an array, a number, or a dict or tuple of them
+Info = dict[str, Any]
+Outcome = tuple[Observation, SupportsFloat, bool, bool, Info]  # what a Gymnasium step returns
+Actor = Callable[[np.ndarray, np.ndarray], np.ndarray]  # from observations and masks to actions
+
+
+class Task(NamedTuple):
+    """What `inspect_task` has found out by trying the environment."""
+
+    obs_size: int  # of a flat observation
+    obs_dtype: np.dtype
+    num_actions: int
+    picture: Picture | None  # its shape, if a flat observation starts with one
+    spaces: Saved  # how to flatten observations and number actions, for policy.pt
+    seed_decides: bool  # a seed and the actions decide an episode, whatever was played before
+
+
+def make_env(args: Namespace) -> gym.Env:
+    """One copy of the task. Wrap it to change what the agent sees or earns."""
+    env: gym.Env = OwnReturn(gym.make(args.env_id, args.max_episode_steps, **args.env_kwargs))
+    if args.shape_reward:
+        env = ShapedCartPole(env)
+    return env
+
+
+class OwnReturn(gym.Wrapper):
+    """Adds up the task's own rewards, so that no wrapper around it changes a reported score."""
+
+    def reset(
+        self, *, seed: int | None = None, options: Info | None = None
+    ) -> tuple[Observation, Info]:
+        """Start an episode, and its sums."""
+        self.own_return = 0.0
+        self.own_length = 0
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: int) -> Outcome:
+        """Step, and add to the sums."""
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        reward = np.asarray(reward).item()  # it may be an array of one number
+        self.own_return += reward
+        self.own_length += 1
+        return obs, reward, terminated, truncated, info
+
+
+def play(act: Actor, envs: Envs, count: int, seed: int, at_once: int) -> list[Episode]:
+    """Play `count` episodes, `at_once` at a time. The first has `seed`, the next one more."""
+    episodes: list[Episode] = []
+    for played in range(0, count, at_once):
+        players = min(at_once, count - played)
+        envs.restart(players, seed + played)
+        playing = np.arange(envs.count) < players
+        while playing.any():
+            envs.restart()
+            action = np.full(envs.count, WAIT)
+            action[playing] = act(envs.obs[playing], envs.mask[playing])
+            step, ended = envs.step(action, explored=~playing)
+            episodes += ended
+            playing &= ~step.done
+    return episodes
+
+
+def evaluate(args: Namespace, task: Task) -> dict[str, float]:
+    """Score the kept policy, and random actions, on episodes that training has not seen."""
+    agent, _ = load_agent(args.folder)
+    seed = TEST_SEED + args.seed * args.eval_episodes % 2**30  # some tasks take only 32 bits
+    rng = np.random.default_rng(seed)
+    episodes = score(agent.act, args, task, seed)
+    baseline = score(lambda obs, mask: random_actions(mask, rng), args, task, seed)
+    was_cut = [episode["length"] == args.max_episode_steps for episode in episodes]
+    counts = {"eval_cut": float(np.mean(was_cut)), "eval_episodes": args.eval_episodes}
+    return averages(episodes, "eval_") | averages(baseline, "random_") | counts
+
+
+def score(act: Actor, args: Namespace, task: Task, seed: int) -> list[Episode]:
+    """Episodes on new copies of the task: side by side if that changes nothing, or else in turn."""
+    copies = min(args.num_envs, args.eval_episodes) if task.seed_decides else 1
+    seed_everything(seed)
+    with closing(Envs(args, task, copies)) as envs:
+        return play(act, envs, args.eval_episodes, seed, copies)
 
 
 # ==== Nothing below this line needs reading to change what is above it ====
 
-SCRIPT, PACKAGES = "dqn_cartpole", ["torch", "numpy", "gymnasium"]
-OWN_FILES, CURVES, SAVE_EVERY = ["policy.gif"], ["return", "loss", "q_values"], 30
-SMOKE = {"total_timesteps": 1024, "learning_starts": 256, "check_episodes": 10}
-MAY_CHANGE = ["total_timesteps", "target_return", "check_episodes", "eval_episodes"]
+SCRIPT = "dqn_cartpole"
+PACKAGES = ["torch", "numpy", "gymnasium"]  # whose versions a run records
+OWN_FILES = ["policy.gif"]  # beside the RUN_FILES
+CURVES = ["return", "loss", "q_values"]  # the panels of curves.png
+SAVE_EVERY = 30  # seconds
+SMOKE = {"total_timesteps": 1024, "learning_starts": 256, "check_episodes": 5, "eval_episodes": 10}
+MAY_CHANGE = ["total_timesteps", "target_return", "check_episodes", "eval_episodes", "processes"]
 THIS_CALL = ["folder", "run_dir", "resume", "evaluate", "device", "render", "capture_video"]
 
+SMOKE_CUT = 200  # steps, for a task with no time limit
+USUAL_CUT = 10_000
+LONGEST_TRIAL = 100_000  # steps of random play, to see whether such a task ends by itself
+REPLAY_ROWS = 100_000
+REPLAY_BYTES = 1_000_000_000
+SMALLEST_PICTURE = 5  # pixels on a side
+LONGEST_VIDEO = 1000  # frames
 
-class Keywords(argparse.Action):
-    def __call__(self, parser: Any, args: Any, words: Any, flag: Any = None) -> None:
-        for word in words:
-            key, equals, x = word.partition("=")
-            with suppress(ValueError):  # or else it is text
-                x = json.loads({"True": "true", "False": "false", "None": "null"}.get(x, x))
-            try:
-                args.env_kwargs = args.env_kwargs | ({key: x} if equals else json.loads(word))
-            except (ValueError, TypeError):
-                parser.error(f"{word} is not KEY=VALUE")
+Words = Sequence[str] | None  # as argparse hands them over
 
-
-def complete(args: Namespace) -> Namespace:
-    sys.path.append("")  # the current folder
-    spec = Envs(args, 1).envs[0].spec or gym.envs.registration.EnvSpec("Own")
-    is_cartpole = spec.entry_point == gym.spec("CartPole-v1").entry_point
-    if (args.shape_reward and not is_cartpole) or (args.selective_replay and args.num_envs > 1):
-        raise UsageError("--shape-reward needs CartPole; --selective-replay, --num-envs 1")
-    if args.total_timesteps <= args.learning_starts or args.start_e < args.end_e:
-        raise UsageError("need --total-timesteps > --learning-starts, --start-e >= --end-e")
-    if not spec.max_episode_steps:  # a check might never end
-        args.max_episode_steps = 200 if args.smoke else 10_000
-    if args.target_return is None and is_cartpole and not spec.additional_wrappers:
-        args.target_return = spec.max_episode_steps
-    args.check_episodes = args.check_episodes or (10 if args.target_return is None else 50)
-    return args
+# How to flatten an observation: None ravels an array, a range makes a one-hot, and a dict has
+# the layout of each part.
+Layout = dict[str | int, "Layout"] | tuple[int, int] | None
 
 
-def layout(space: Any, name: Any = "") -> Any:  # in plain values, for policy.pt
+# ---- Learning between episodes ----
+
+
+class ShapedCartPole(gym.Wrapper):
+    """Charges for position and for angle, each from 0 at half of its limit to 1 at it."""
+
+    FAILURE = -3.0
+
+    def step(self, action: int) -> Outcome:
+        """Step, and pay the shaped reward in place of the task's."""
+        obs, _, terminated, truncated, info = self.env.step(action)
+        position, _, angle, _ = obs
+        reach = np.abs([position / 2.4, math.degrees(angle) / 12])  # as shares of the limits
+        cost = np.interp(reach, [0.5, 1], [0, 1]).sum()
+        return obs, self.FAILURE if terminated else 1 - cost, terminated, truncated, info
+
+
+class SelectiveReplay(ReplayBuffer):
+    """Of each episode, stores the end, the steps around a cost, and a sample of the rest."""
+
+    ENDING = 3  # steps
+
+    def add(self, step: Step) -> None:
+        """Hold the steps of the one copy back until its episode is over."""
+        episode = self.window
+        episode.append(step)
+        if not step.done:
+            return
+        length = len(episode)
+        for t in range(length):
+            is_costly = any(each.reward < 1 for each in episode[t : t + 2])
+            if t >= length - self.ENDING or is_costly or random.random() < 1 / math.sqrt(length):
+                self.store(fold(episode[t : t + self.n_step], self.gamma))
+        episode.clear()
+
+
+def make_replay(args: Namespace) -> ReplayBuffer:
+    """The kind of replay that the flags ask for."""
+    kind = SelectiveReplay if args.selective_replay else ReplayBuffer
+    return kind(args.buffer_size, args.n_step, args.gamma)
+
+
+def updates_due(args: Namespace, step: Step) -> int:
+    """How many updates follow this step."""
+    if args.update_after == "episode":
+        return args.updates * int(step.done.sum())
+    return args.updates
+
+
+# ---- From any task to flat arrays ----
+
+
+def layout_of(space: gym.Space) -> Layout:
+    """A space in plain values, so that a saved policy needs no environment."""
+    if isinstance(space, gym.spaces.Discrete):
+        return int(space.start), int(space.start + space.n)
+    if isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary):
+        return None
+    layouts = {}
+    for key, part in parts_of(space).items():
+        if part.shape is None and not parts_of(part):
+            say(f"The agent does not see the observation's {key!r}, which is no array.")
+        else:
+            layouts[key] = layout_of(part)
+    return layouts
+
+
+def parts_of(space: gym.Space) -> dict[str | int, gym.Space]:
+    """The spaces inside a space, by key or by index."""
     if isinstance(space, gym.spaces.Dict):
-        return {key: layout(part, key) for key, part in space.items()}
+        return {**space}
     if isinstance(space, gym.spaces.Tuple | gym.spaces.MultiDiscrete):
-        return {i: layout(space[i], i) for i in range(len(space))}
-    if space.shape is None:
-        raise UsageError(f"observation {name} is no array: drop it in make_env")
-    return (int(space.start), int(space.start + space.n)) if hasattr(space, "start") else None
+        return {i: space[i] for i in range(len(space))}
+    return {}
 
 
-def flatten(obs: Any, parts: Any) -> np.ndarray:
-    if isinstance(parts, dict):
-        return np.concatenate([flatten(obs[key], parts[key]) for key in parts])
-    return np.ravel(obs) if parts is None else np.arange(*parts) == obs
+def picture_of(space: gym.Space) -> Picture | None:
+    """The shape of a picture. Its height and width are the two largest axes that are neighbours."""
+    if not isinstance(space, gym.spaces.Box):
+        return None
+    shape = space.shape
+    sides = [min(pair) for pair in itertools.pairwise(shape)]
+    is_table = len(shape) == 2 and space.dtype.kind == "f"  # such as a window of prices
+    if is_table or max(sides, default=0) < SMALLEST_PICTURE:
+        return None
+    axis = int(np.argmax(sides))
+    height, width, *colours = shape[axis:]
+    return math.prod(shape[:axis]), height, width, math.prod(colours)
 
 
-def observe(views: list, spaces: dict) -> tuple:
-    rows = np.array([flatten(view[0], spaces["obs"]) for view in views])
-    masks = np.ones((len(views), np.ptp(spaces["action"])), bool)
-    for i, (obs, *_, info) in enumerate(views):
-        masks[i] = (obs | info if isinstance(obs, dict) else info).get("action_mask", True)
-    masks[~masks.any(axis=1)] = True  # none may be legal at an end
-    return rows if rows.itemsize == 1 else rows.astype(np.float32), masks
+def flatten(obs: Observation, layout: Layout) -> np.ndarray:
+    """An observation as one row of numbers."""
+    if layout is None:
+        return np.asarray(obs).ravel()
+    if isinstance(layout, dict):
+        return np.concatenate([flatten(obs[key], part) for key, part in layout.items()])
+    return np.arange(*layout) == obs
+
+
+def legal_actions(obs: Observation, mask: ArrayLike | None, every_action: np.ndarray) -> np.ndarray:
+    """The mask that is given, or else the observation's own. All are legal if none would be."""
+    if mask is None and isinstance(obs, dict):
+        mask = obs.get("action_mask")
+    if mask is not None:
+        legal = np.ravel(mask)[-len(every_action) :] != 0  # of stacked frames, the newest
+        if legal.any():
+            return legal
+    return every_action
+
+
+class Flat(gym.Wrapper):
+    """The task as the agent meets it: it shows (flat observation, mask), and actions start at 0."""
+
+    def __init__(self, env: gym.Env, task: Task) -> None:
+        super().__init__(env)
+        self.every_action = np.ones(task.num_actions, bool)
+        self.layout = task.spaces["obs"]
+        self.first_action = task.spaces["action"][0]
+        self.has_mask_method = env.has_wrapper_attr("action_masks")
+        row = gym.spaces.Box(0, 1, (task.obs_size,), task.obs_dtype)  # its bounds are never read
+        self.observation_space = gym.spaces.Tuple(
+            [row, gym.spaces.Box(0, 1, (task.num_actions,), bool)]
+        )
+
+    def look(self, obs: Observation, info: Info, terminated: bool = False) -> None:
+        """Note what the agent sees."""
+        mask = info.get("action_mask")
+        if self.has_mask_method and not terminated:
+            mask = self.get_wrapper_attr("action_masks")()
+        self.view = flatten(obs, self.layout), legal_actions(obs, mask, self.every_action)
+
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Observation, Info]:
+        """Start an episode."""
+        self.look(*self.env.reset(seed=seed))
+        return self.view, {}
+
+    def step(self, action: int) -> Outcome:
+        """Step, unless told to wait. The last step's info has the Episode."""
+        if action == WAIT:
+            return self.view, 0, False, False, {}
+        obs, reward, terminated, truncated, info = self.env.step(self.first_action + int(action))
+        self.look(obs, info, terminated)
+        if not (terminated or truncated):
+            return self.view, reward, False, False, {}
+        episode = {
+            "return": self.get_wrapper_attr("own_return"),
+            "length": self.get_wrapper_attr("own_length"),
+            "completed": float(not terminated),
+        }
+        for key, value in info.items():
+            if isinstance(value, numbers.Real | np.bool_) and math.isfinite(value):
+                episode.setdefault(str(key), float(value))
+        # In a list, since a vector environment would take a dict apart.
+        return self.view, reward, terminated, truncated, {"episode": [episode]}
 
 
 class Envs:
-    def __init__(self, args: Namespace, count: int, **extra: Any) -> None:
-        try:
-            self.envs: list = [make_env(args, **extra) for _ in range(count)]
-        except (gym.error.Error, KeyError, TypeError, ValueError) as error:
-            raise UsageError(f"cannot make {args.env_id}: {error!r}") from error
-        sees, does = self.envs[0].observation_space, self.envs[0].action_space
-        if not isinstance(does, gym.spaces.Discrete):
-            raise UsageError("DQN needs discrete actions")
-        self.spaces = {"obs": None if sees.shape else layout(sees), "action": layout(does)}
-        self.recent: dict = {x: deque(maxlen=100) for x in ("episodic_return", "completed")}
-        self.reset(args.seed)
+    """Copies of the task, in this process or in one each. `obs` and `mask` are what they show."""
 
-    def reset(self, seed: int) -> None:
-        views = [env.reset(seed=seed + i) for i, env in enumerate(self.envs)]
-        self.obs, self.mask = observe(views, self.spaces)
-        self.returns = np.zeros(len(views))
-        self.first: dict = {}  # the first episode of each
+    def __init__(self, args: Namespace, task: Task, count: int) -> None:
+        seeds = np.random.randint(TEST_SEED, size=count).tolist()
+        makers = [partial(make_copy, args, task, os.getpid(), seed) for seed in seeds]
+        kind = gym.vector.AsyncVectorEnv if args.processes else gym.vector.SyncVectorEnv
+        self.vector = kind(makers, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
+        self.count = count
+        self.ended = np.ones(count, bool)  # which have no episode under way
 
-    def step(self, action: np.ndarray) -> Namespace:
-        chosen = (action + self.spaces["action"][0]).tolist()
-        views = [env.step(x) for env, x in zip(self.envs, chosen, strict=True)]
-        reward, ended, cut = np.array([view[1:4] for view in views], float).T
-        step = Namespace(obs=self.obs, action=action, reward=reward, keep=True)
-        step.terminated, step.done = ended > 0, ended + cut > 0
-        step.next_obs, step.next_mask = observe(views, self.spaces)
-        if not math.isfinite(step.next_obs.sum() + reward.sum()):
+    def restart(self, first: int = 0, seed: int | None = None) -> None:
+        """Start an episode wherever one has ended, and in the first few. Copy i gets seed + i."""
+        self.ended[:first] = True
+        if self.ended.any():
+            view, _ = self.vector.reset(seed=seed, options={"reset_mask": self.ended})
+            self.obs, self.mask = view
+            self.ended = np.zeros(self.count, bool)
+
+    def step(self, action: np.ndarray, explored: np.ndarray) -> tuple[Step, list[Episode]]:
+        """Step every copy. Also returns the episodes that this step ended."""
+        view, reward, terminated, truncated, info = self.vector.step(action)
+        next_obs, next_mask = view
+        if not math.isfinite(next_obs.sum() + reward.sum()):
             raise UsageError("the environment gave NaN or inf")
-        self.obs, self.mask = step.next_obs.copy(), step.next_mask.copy()
-        self.returns += reward
-        for i in np.flatnonzero(step.done):
-            self.first.setdefault(i, (self.returns[i], 1 - ended[i]))
-            self.recent["episodic_return"].append(self.returns[i])
-            self.recent["completed"].append(1 - ended[i])
-            self.obs[[i]], self.mask[[i]] = observe([self.envs[i].reset()], self.spaces)
-            self.returns[i] = 0
-        return step
+        done = terminated | truncated
+        step = Step(self.obs, action, explored, reward, next_obs, next_mask, terminated, done)
+        self.obs, self.mask = view
+        self.ended = done.copy()
+        return step, [info["episode"][i][0] for i in np.flatnonzero(done)]
+
+    def close(self) -> None:
+        """Close every copy, and end its process."""
+        self.vector.close()
 
 
-def load_agent(run_dir: str | Path) -> tuple[Agent, dict]:
-    agent = Agent(*load_file(path := Path(run_dir, "policy.pt"))["shape"])
+def averages(episodes: Collection[Episode], prefix: str = "") -> Info:
+    """The mean of each of the episodes' figures, by its name with this prefix."""
+    means = {}
+    for key in dict.fromkeys(itertools.chain(*episodes)):
+        values = [episode[key] for episode in episodes if key in episode]
+        is_flag = set(values) <= {0, 1}  # such as a success, which a task may tell only if true
+        means[prefix + key] = sum(values) / len(episodes if is_flag else values)
+    return means
+
+
+def make_copy(args: Namespace, task: Task, parent: int, seed: int) -> Flat:
+    """One of Envs' copies. In a process of its own, it has some setting up to do."""
+    if os.getpid() != parent:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which saves
+        seed_everything(seed)
+        register_tasks(args.env_id)
+    return Flat(make_env(args), task)
+
+
+def seed_everything(seed: int) -> None:
+    """An environment may draw from any of these."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)  # the most that it takes
+    torch.manual_seed(seed)
+
+
+# ---- Trying the task, before a run ----
+
+
+def register_tasks(env_id: str) -> None:
+    """Find a module in the current folder, and the tasks of packages such as MinAtar."""
+    sys.path.append("")
+    if ":" not in env_id and env_id not in gym.registry:
+        for plugin in metadata.entry_points(group="gymnasium.envs"):
+            plugin.load()()
+
+
+def inspect_task(args: Namespace) -> Task:
+    """Refuse a task that DQN cannot play, and fill in the flags that depend on the task."""
+    register_tasks(args.env_id)
+    try:
+        env = make_env(args)
+    except (gym.error.Error, KeyError, TypeError, ValueError) as error:  # as a bad flag causes
+        raise UsageError(f"cannot make {args.env_id}: {error!r}") from error
+    with env:
+        task = describe(env, args)
+        fill_in_flags(args, env, task)
+    return task._replace(seed_decides=args.num_envs > 1 and seed_decides(args, task))
+
+
+def describe(env: gym.Env, args: Namespace) -> Task:
+    """The task's spaces. A saved policy goes on seeing them as it was trained to."""
+    if not isinstance(env.action_space, gym.spaces.Discrete):
+        raise UsageError("DQN needs discrete actions")
+    if env.has_wrapper_attr("obs_rms"):
+        raise UsageError("a policy cannot keep NormalizeObservation, and needs none: remove it")
+    space = env.observation_space
+    # A MultiDiscrete may hold amounts, so it keeps its numbers, unless it is stacked Discretes.
+    was_discrete = isinstance(env.unwrapped.observation_space, gym.spaces.Discrete)
+    layout = None if space.shape and not was_discrete else layout_of(space)
+    if layout == {}:
+        raise UsageError("the observation holds no array: convert it in make_env")
+    picture = picture_of(space)
+    for key, part in parts_of(space).items():
+        if isinstance(layout, dict) and not picture and picture_of(part):
+            picture = picture_of(part)
+            layout = {key: None} | layout  # a picture comes first
+    spaces = {"obs": layout, "action": layout_of(env.action_space)}
+    row = flatten(env.reset(seed=args.seed)[0], layout)
+
+    saved = load_if_whole(args.folder / "policy.pt")
+    if saved and (args.resume or args.evaluate):
+        agent, saved_spaces = load_agent(args.folder)
+        if spaces != saved_spaces or len(row) != len(agent.mean):
+            raise UsageError("this policy is for other spaces")
+        spaces = saved_spaces
+        picture = agent.picture
+    dtype = row.dtype if row.itemsize == 1 else np.dtype(np.float32)
+    return Task(len(row), dtype, int(env.action_space.n), picture, spaces, seed_decides=False)
+
+
+def fill_in_flags(args: Namespace, env: gym.Env, task: Task) -> None:
+    """Refuse flags that cannot work together, and give a value to those left to the task."""
+    spec = env.spec or gym.envs.registration.EnvSpec("Own")
+    is_cartpole = spec.entry_point == gym.spec("CartPole-v1").entry_point
+    if args.shape_reward and not is_cartpole:
+        raise UsageError("--shape-reward needs CartPole")
+    if args.selective_replay and args.num_envs > 1:
+        raise UsageError("--selective-replay needs --num-envs 1")
+    if args.start_e < args.end_e:
+        raise UsageError("--start-e must be at least --end-e")
+    if args.total_timesteps <= max(args.learning_starts, args.n_step * args.num_envs):
+        raise UsageError("--total-timesteps must pass --learning-starts, and --n-step in each copy")
+
+    if args.target_return is None and is_cartpole and not gym.spec(spec.id).additional_wrappers:
+        args.target_return = spec.max_episode_steps
+    if args.check_episodes is None:
+        args.check_episodes = 10 if args.target_return is None else 50
+    if args.buffer_size is None:
+        row_bytes = 2 * task.obs_size * task.obs_dtype.itemsize  # obs and next_obs
+        args.buffer_size = min(REPLAY_ROWS, REPLAY_BYTES // row_bytes)
+    if not (args.max_episode_steps or spec.max_episode_steps):
+        args.max_episode_steps = SMOKE_CUT if args.smoke else generous_limit(Flat(env, task))
+
+
+def generous_limit(env: Flat) -> int:
+    """A time limit, lest a score never end, that leaves room for a task which ends by itself."""
+    trial = itertools.islice(walk(env), LONGEST_TRIAL)
+    length = sum(1 for _ in trial)
+    return USUAL_CUT if length == LONGEST_TRIAL else max(USUAL_CUT, 2 * length)
+
+
+def seed_decides(args: Namespace, task: Task) -> bool:
+    """Whether a used copy and a new one, stepped side by side, play the very same episode."""
+    with Flat(make_env(args), task) as used, Flat(make_env(args), task) as new:
+        for _ in walk(used):
+            pass
+        agree = all(a == b for a, b in itertools.zip_longest(walk(used), walk(new)))
+    return agree
+
+
+def walk(env: Flat, act: Actor | None = None, seed: int = 0) -> Iterator[tuple[bytes, float]]:
+    """The observation and the return so far at each step of an episode, by default a random one."""
+    rng = np.random.default_rng(seed)
+    (obs, mask), _ = env.reset(seed=seed)
+    terminated = truncated = False
+    while not (terminated or truncated):
+        action = act(obs[None], mask[None]) if act else random_actions(mask, rng)
+        (obs, mask), _, terminated, truncated, _ = env.step(action.item())
+        yield obs.tobytes(), env.get_wrapper_attr("own_return")
+
+
+# ---- Flags, saved policies and videos ----
+
+
+class Keywords(argparse.Action):
+    """Reads --env-kwargs: KEY=VALUE words, whose values are JSON or text, or JSON objects."""
+
+    def __call__(self, parser: object, args: Namespace, words: Words, flag: object = None) -> None:
+        """Add the words to the keywords that are already there."""
+        python_words = {"True": "true", "False": "false", "None": "null"}
+        for word in words or []:
+            key, equals, value = word.partition("=")
+            with suppress(ValueError):  # or else it is text
+                value = json.loads(python_words.get(value, value))
+            try:
+                given = {key: value} if equals and key.isidentifier() else json.loads(word)
+                args.env_kwargs = args.env_kwargs | given
+            except (ValueError, TypeError):
+                raise UsageError(f"{word} is neither KEY=VALUE nor a JSON object") from None
+
+
+def load_agent(run_dir: str | Path) -> tuple[Agent, Saved]:
+    """A run's kept policy, and the spaces that it was trained on."""
+    path = Path(run_dir, "policy.pt")
+    agent = Agent(*load_file(path)["shape"])
     return agent, restore({"policy": agent}, path)["spaces"]
 
 
-def load_policy(run_dir: str | Path) -> Callable:
+def load_policy(run_dir: str | Path) -> Callable[..., int]:
+    """A function from an observation of `make_env`, and perhaps a mask, to the greedy action."""
     agent, spaces = load_agent(run_dir)
+    actions = range(*spaces["action"])
 
-    def policy(obs: Any, mask: Any = None) -> int:
-        info = {} if mask is None else {"action_mask": mask}
-        return agent.act(*observe([(obs, info)], spaces)).item() + spaces["action"][0]
+    def policy(obs: Observation, mask: ArrayLike | None = None) -> int:
+        """The best legal action, as the task numbers it."""
+        row = flatten(obs, spaces["obs"])
+        legal = legal_actions(obs, mask, np.ones(len(actions), bool))
+        return actions[agent.act(np.array([row]), legal).item()]
 
     return policy
 
 
-def film(args: Namespace) -> None:
-    envs, (agent, _) = Envs(args, 1, render_mode="rgb_array"), load_agent(args.folder)
-    frames: list = []
-    while not envs.first and len(frames) < 1000:
-        frames.append(Image.fromarray(envs.envs[0].render()))
-        envs.step(agent.act(envs.obs, envs.mask))
-    path, pause = args.folder / "policy.gif", 1000 / envs.envs[0].metadata.get("render_fps", 50)
-    frames[0].save(path, save_all=True, append_images=frames[1:], duration=max(pause, 20), loop=0)
+def watch(args: Namespace, task: Task, render_mode: str) -> None:
+    """Play an episode of the kept policy, in a window ("human") or into policy.gif."""
+    agent, _ = load_agent(args.folder)
+    args.env_kwargs = args.env_kwargs | {"render_mode": render_mode}
+    frames = []
+    with Flat(make_env(args), task) as env:
+        for _ in walk(env, agent.act, args.seed):
+            if render_mode == "rgb_array":
+                pixels = ScalarMappable().to_rgba(np.array(env.render()), bytes=True)  # or floats
+                frames.append(Image.fromarray(pixels).convert("RGB"))
+            if len(frames) == LONGEST_VIDEO:
+                break
+    if frames:
+        pause = max(1000 / env.metadata.get("render_fps", 50), 20)  # in ms; viewers go no faster
+        first, *rest = frames
+        first.save(
+            args.folder / "policy.gif", save_all=True, append_images=rest, duration=pause, loop=0
+        )
 
 
 # ---- The run folder: the same text in every trainer, from here to main ----
@@ -440,9 +1000,11 @@ RUN_FILES += ["metrics.csv", "curves.png"]
 CLOCKS = {"train_seconds": time.perf_counter, "cpu_seconds": time.process_time}
 FOLDERS = r'"(\w:)?(/|\\\\)([^"]*(/|\\\\))?'  # the folders of an absolute path, in JSON text
 NO_MEMORY = "can't allocate|out of memory|too big|size calculation"  # as torch and NumPy put it
+LARGEST_SEED = 2**31
 STOP_SECONDS = 2  # how long a stop waits for the step to end
 SIGNAL_STATUS = 128  # plus the signal's number, as shells report it
 IN_NOTEBOOK = "__file__" not in globals()  # the text was pasted into a cell
+linecache.checkcache()  # this holds the text of files and of cells, perhaps from before an edit
 SOURCE = "".join(linecache.getlines(parse_args.__code__.co_filename)).encode()
 
 Saved = dict[str, Any]  # plain values and tensors, as a file holds them
@@ -477,7 +1039,7 @@ def parse_run(
     parser.formatter_class = HelpFormatter
     parser.usage = argparse.SUPPRESS
     flag = parser.add_argument_group("the run").add_argument
-    flag("--seed", type=number(int, 0, 2**31), default=1, help="seeds every random draw")
+    flag("--seed", type=number(int, 0, LARGEST_SEED), default=1, help="seeds every random draw")
     flag("--smoke", action="store_true", help="run a few steps of every stage")
     flag("--run-dir", type=Path, help="a folder to use in place of runs/ENV__SCRIPT__SEED__TIME")
     flag("--resume", type=Path, metavar="DIR", help="go on training this run")
@@ -523,12 +1085,17 @@ def without_folders(settings: Saved) -> Saved:
     return json.loads(re.sub(FOLDERS, '"', json.dumps(settings, ensure_ascii=False)))
 
 
-def saved_settings(typed: Namespace, folder: Path) -> Saved:
-    """A run's flags. It may be someone else's, so nothing in it may say where to write."""
-    for name in [*OWN_FILES, ".lock"]:  # the other files are replaced, never written through
+def refuse_links(folder: Path) -> None:
+    """The RUN_FILES are replaced and never written through, but the script's own files may be."""
+    for name in [*OWN_FILES, ".lock"]:
         for path in [folder / name, *folder.glob(f"{name}/*")]:
             if path.is_symlink():
                 raise UsageError(f"{path} is a link, which may lead out of the run: remove it")
+
+
+def saved_settings(typed: Namespace, folder: Path) -> Saved:
+    """A run's flags. It may be someone else's, so nothing in it may say where to write."""
+    refuse_links(folder)
     if typed.resume:
         saved = load_file(folder / "checkpoint.pt")
     else:  # a policy may have been shared alone
@@ -663,6 +1230,7 @@ class Run:
             if save_mid_step or self.stopped_between_steps:
                 self.save()
             say("Saved. To go on:", resume_command(self.args))
+            self.stop_if_asked()  # the signal may have ended a worker, and so caused the error
             raise
 
     def tick(self) -> None:
@@ -851,23 +1419,30 @@ def plain_exits() -> Iterator[None]:
 
 @plain_exits()
 def main(argv: list[str] | None = None) -> None:
+    """Train and score, or only score, and print the results."""
     args = parse_args(argv)
-    torch.set_num_threads(1)  # small matrices want one
-    for seed in random.seed, np.random.seed, torch.manual_seed:
-        seed(args.seed)
-    with ExitStack() if args.evaluate else locked(args.folder):
-        totals = {} if args.evaluate else train(args)
-        results = evaluate(args) | totals
-        if totals and not (args.folder / "results.json").exists():
-            save_file(args.folder / "results.json", results)
+    torch.set_num_threads(1)  # more only slow down matrices this small
+    seed_everything(args.seed)
+    task = inspect_task(args)
+    if args.evaluate:
+        results = evaluate(args, task)
+    else:
+        with locked(args.folder):
+            with closing(Envs(args, task, args.num_envs)) as envs:
+                totals = train(args, task, envs)
+            results = evaluate(args, task) | totals
+            if not (args.folder / "results.json").exists():  # or else a resume took no step
+                save_file(args.folder / "results.json", results)
     for name, value in results.items():
         say(f"{name:<20}{value:>12,.6g}")
     say(f"Run folder: {args.folder}")
     if args.capture_video:
-        film(args)
+        watch(args, task, "rgb_array")
     if args.render:
-        play(load_agent(args.folder)[0].act, Envs(args, 1, render_mode="human"), args.seed)
+        watch(args, task, "human")
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # sweeping torch's many objects for garbage costs seconds
     main([] if IN_NOTEBOOK else None)
+    gc.freeze()  # and so does a last sweep at exit

@@ -9,7 +9,7 @@ class Rows(gym.Env):
     """Lights one of three rows on a screen like MinAtar's."""
 
     def __init__(self) -> None:
-        self.observation_space = spaces.Box(0, 1, (10, 10, 4), bool)  # type: ignore[arg-type]
+        self.observation_space = spaces.Box(0, 1, (10, 10, 4), bool)
         self.action_space = spaces.Discrete(3)
 
     def show(self) -> np.ndarray:

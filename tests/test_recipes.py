@@ -5,8 +5,6 @@ import re
 import shutil
 import subprocess
 
-import gymnasium as gym
-import numpy as np
 import pytest
 from trainers import ROOT, weights, with_recipe
 
@@ -16,27 +14,7 @@ RECIPES = sorted((ROOT / "docs/changes").glob("*.diff"))
 MARK = "\n# ---- The run folder: the same text"
 
 
-class Catch(gym.Env):
-    """Has MinAtar's kind of screen, and pays for naming the row that is lit."""
-
-    observation_space = gym.spaces.Box(0, 1, (10, 10, 4), bool)
-    action_space = gym.spaces.Discrete(3)
-
-    def reset(self, seed=None, options=None):
-        super().reset(seed=seed)
-        self.row, screen = self.np_random.integers(3), np.zeros((10, 10, 4), bool)
-        screen[3 * self.row] = True
-        return screen, {}
-
-    def step(self, action):
-        reward = float(action == self.row)
-        return self.reset()[0], reward, False, False, {}
-
-
-gym.register("Catch-v0", Catch, max_episode_steps=10)
-
-
-FLAGS = {"minatar_convolution": ["--env-id", "Catch-v0"], "nearby": ["--env-id", "simple_spread"]}
+FLAGS = {"nearby": ["--env-id", "simple_spread"]}
 each_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
 
 

@@ -2,17 +2,31 @@
 
 import csv
 import errno
+import gc
+import linecache
 import os
 import shlex
 import shutil
 import signal
 import sys
+from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
-from trainers import budget, contents, edited, logged_steps, read_json, weights
+from trainers import (
+    ROOT,
+    TRAINERS,
+    budget,
+    contents,
+    edited,
+    logged_steps,
+    read_json,
+    stored_run,
+    weights,
+)
 
 import dqn_cartpole
 
@@ -105,7 +119,7 @@ def test_a_policy_holds_no_absolute_path_and_needs_no_other_file(tmp_path, capsy
     ("old", "new", "flags"),
     [
         ("nn.ReLU(),\n        )", "nn.Tanh(),\n        )", ["--resume", "--evaluate"]),
-        ("return 10 *", "return 11 *", ["--resume", "--evaluate"]),
+        ("Q_SCALE = 10", "Q_SCALE = 11", ["--resume", "--evaluate"]),
         ("nn.Linear(width, width)", "nn.Linear(width, width, False)", ["--evaluate"]),
         ("optim.Adam(", "optim.SGD(", ["--resume"]),
     ],
@@ -248,3 +262,120 @@ def test_main_works_in_a_thread_and_leaves_no_handler(run):
         pool.submit(resume_and_check, run, "--total-timesteps", "1.5e3").result()
     resume_and_check(run, "--total-timesteps", "2e3")
     assert {stop: signal.getsignal(stop) for stop in handlers} == handlers
+
+
+@pytest.mark.parametrize("name", ["checkpoint.pt", "config.json"])
+def test_an_evaluation_needs_only_the_policy(run, capsys, name):
+    (run / name).write_text("damaged")
+    main("--evaluate", run)
+    score = float(capsys.readouterr().out.split()[1])
+    assert score == pytest.approx(read_json(run / "results.json")["eval_return"])
+
+
+@pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_text("damaged")])
+def test_a_resume_needs_only_the_checkpoint(run, finished, spoil):
+    spoil(run / "policy.pt")
+    main("--resume", run)
+    assert weights(run / "policy.pt").equal(weights(finished / "policy.pt"))
+
+
+@pytest.mark.parametrize(
+    "name", ["metrics.csv", "curves.png", "config.json", "checkpoint.pt.partial", "script.py"]
+)
+def test_a_link_in_the_folder_is_replaced_and_not_followed(run, tmp_path, name):
+    (run / name).unlink(missing_ok=True)
+    (run / name).symlink_to(tmp_path / "outside")
+    resume_and_check(run, "--total-timesteps", 1100)
+    assert not (tmp_path / "outside").exists()
+
+
+@pytest.mark.parametrize(
+    ("script", "name"),
+    [
+        ("dqn_cartpole", "policy.gif"),
+        ("dqn_cartpole", ".lock"),
+        ("dqn_btc", "evaluation/report.png"),
+        ("dqn_hollow_knight", "last_frame.png"),
+    ],
+)
+def test_a_link_that_would_be_written_through_is_refused(tmp_path, refusal, script, name):
+    run = stored_run(f"v2/{script}", tmp_path)
+    (run / name).parent.mkdir(exist_ok=True)
+    (run / name).symlink_to(tmp_path / "outside")
+    for flag in "--resume", "--evaluate":
+        assert f"{run / name} is a link" in refusal(flag, run, script=import_module(script))
+    assert not (tmp_path / "outside").exists()
+
+
+@pytest.mark.parametrize(
+    ("script", "key"), [("dqn_btc", "run_dir"), ("dqn_hollow_knight", "record")]
+)
+def test_a_stored_setting_cannot_say_where_to_write(tmp_path, script, key):
+    run = stored_run(f"v2/{script}", tmp_path)
+    (run / "config.json").unlink()
+    for name in "checkpoint.pt", "policy.pt":
+        saved = torch.load(run / name)
+        saved["settings"][key] = str(tmp_path / "outside")
+        torch.save(saved, run / name)
+    for flag in "--resume", "--evaluate":
+        assert vars(import_module(script).parse_args([flag, str(run)]))[key] is None
+
+
+@pytest.mark.parametrize("script", TRAINERS)
+def test_a_library_may_patch_the_streams_as_wandb_does(tmp_path, monkeypatch, script):
+    module, said = import_module(script), []
+    train = module.train
+
+    def train_with_wandb(*args):
+        write = sys.stderr.write
+        monkeypatch.setattr(sys.stderr, "write", lambda text: said.append(text) or write(text))
+        return train(*args)
+
+    monkeypatch.setattr(module, "train", train_with_wandb)
+    run = stored_run(f"v2/{script}", tmp_path)
+    main("--resume", run, script=module)
+    assert "%|" in "".join(said)
+
+
+@pytest.mark.parametrize("script", TRAINERS)
+def test_it_runs_when_pasted_into_a_notebook_cell(script, tmp_path, monkeypatch):
+    text = (ROOT / f"{script}.py").read_text("utf-8")
+    text = text.replace('"--smoke", action="store_true"', '"--smoke", default=True')
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["ipykernel_launcher.py", "-f", "kernel.json"])
+    monkeypatch.setitem(linecache.cache, "cell", (0, None, text.splitlines(True), "cell"))
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+    exec(compile(text, "cell", "exec"), {"__name__": "__main__"})
+    (folder,) = Path("runs").iterdir()
+    assert read_json(folder / "results.json")["updates"] > 0
+    assert (folder / "script.py").read_text("utf-8") == text
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
+def test_a_file_system_with_no_locks(run, monkeypatch, code):
+    def flock(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
+    resume_and_check(run, "--total-timesteps", 1100)
+
+
+def test_the_resume_command_suits_powershell(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.setattr(sys, "executable", "C:/Program Files/python.exe")
+    command = dqn_cartpole.resume_command(Namespace(folder=Path("Ann's runs/$1")))
+    assert command.startswith("& 'C:/Program Files/python.exe' ")
+    assert command.endswith(" --resume 'Ann''s runs/$1'")
+
+
+@pytest.mark.parametrize("flag", ["--hidden-size", "--batch-size", "--buffer-size"])
+@pytest.mark.parametrize("size", ["1e13", "1e18"])
+def test_a_size_that_cannot_fit_gets_one_line(tmp_path, refusal, flag, size):
+    assert "does not fit in memory" in refusal(*SMALL, "--run-dir", tmp_path, flag, size)
+
+
+def test_help_says_what_auto_picks(capsys):
+    with pytest.raises(SystemExit):
+        main("--help")
+    assert "auto picks the CPU" in capsys.readouterr().out
+    assert dqn_cartpole.parse_args([]).device == "cpu"

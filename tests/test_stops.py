@@ -7,7 +7,17 @@ import time
 
 import pytest
 import torch
-from trainers import ROOT, budget, contents, finish, logged_steps, read_json, start, stored_run
+from trainers import (
+    ROOT,
+    TRAINERS,
+    budget,
+    contents,
+    finish,
+    logged_steps,
+    read_json,
+    start,
+    stored_run,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name != "posix", reason="needs signals")]
 HANGUP = "import signal; signal.signal(signal.SIGHUP, signal.{})"
@@ -129,3 +139,25 @@ def test_spaces_and_accents_on_an_ascii_console(tmp_path):
     words = ROOT / "dqn_cartpole.py", "--smoke", "--run-dir", folder
     assert "sultats" in finish(start(*words, PYTHONIOENCODING="ascii"))
     assert read_json(folder / "results.json")["updates"] > 0
+
+
+@pytest.mark.parametrize("script", TRAINERS)
+def test_a_closed_pipe_loses_nothing(script, run):
+    process = start("-u", ROOT / f"{script}.py", "--resume", run, *budget(run, 2))
+    before = read_json(run / "results.json")["updates"]
+    process.stdout.close()
+    assert process.wait(200) == 0
+    assert read_json(run / "results.json")["updates"] > before
+
+
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM"])
+def test_a_stop_that_also_reaches_the_workers_saves(tmp_path, stop):
+    stop, run = getattr(signal, stop), tmp_path / "run"
+    code = "import os, runpy, sys; os.setsid(); runpy.run_path(sys.argv.pop(1), None, '__main__')"
+    flags = "--env-id Acrobot-v1 --processes --num-envs 2 --check-every 400 --learning-starts 50"
+    words = ROOT / "dqn_cartpole.py", *flags.split(), "--check-episodes", 1, "--run-dir", run
+    process = start("-c", code, *words)
+    wait_until(process, (run / "metrics.csv").exists)
+    os.killpg(process.pid, stop)  # as a terminal and Slurm do
+    assert "To go on" in finish(process, status=128 + stop)
+    assert_saved(run, 0)

@@ -5,6 +5,8 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
+from filelock import FileLock
 from trainers import ROOT, TRAINERS, budget, contents, load, logged_steps, read_json, stored_run
 
 from tools import upgrade_run
@@ -80,3 +82,28 @@ def test_a_run_of_format_2_gives_its_actions_and_resumes(name, tmp_path):
     task = ["--env-id", config["settings"]["env_id"]] if "env_id" in config["settings"] else []
     script.main(["--resume", str(run), *task, *budget(run, 2)])
     assert read_json(run / "results.json")["updates"] > before
+
+
+def test_files_that_have_moved_on_are_never_put_back(tmp_path):
+    stored, run = STORED / "v1/dqn_cartpole", stored_run("v1/dqn_cartpole", tmp_path)
+    importlib.import_module("dqn_cartpole").main(["--resume", str(run), *budget(run, 2)])
+    later = contents(run)["checkpoint.pt"]
+    shutil.copy(stored / "policy.pt", run)  # as from a backup
+    upgrade_run.main([str(run)])
+    assert contents(run)["checkpoint.pt"] == later
+
+    old = torch.load(stored / "checkpoint.pt")  # as if the old script had trained on
+    old["state"]["steps"] = 4096
+    torch.save(old, run / "checkpoint.pt")
+    upgrade_run.main([str(run)])
+    assert torch.load(run / "checkpoint.pt")["state"]["steps"] == 4096
+    assert torch.load(run / "format1-2/checkpoint.pt")["state"]["steps"] == 4096
+    assert contents(run / "format1") == contents(stored)
+
+
+def test_a_run_that_is_in_use_is_left_alone(tmp_path, capsys):
+    run = shutil.copytree(STORED / "v1/dqn_cartpole", tmp_path / "run")
+    with FileLock(run / ".lock"), pytest.raises(SystemExit, match=r"^2$"):
+        upgrade_run.main([str(run)])
+    assert "another process" in capsys.readouterr().err
+    assert contents(run) == contents(STORED / "v1/dqn_cartpole")

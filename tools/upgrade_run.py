@@ -9,13 +9,15 @@ scripts as they were released: a run of an edited copy belongs to that copy.
 """
 
 import argparse
+import filecmp
 import importlib.util
+import itertools
 import json
-import re
 import runpy
 import shutil
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +35,15 @@ TORCH_FILES = ["policy.pt", "checkpoint.pt"]  # in the order that they are repla
 KEPT_FILES = [*TORCH_FILES, "config.json", "results.json", "metrics.csv"]
 
 
-def read(folder: Path) -> dict[str, Any]:
-    names = [name for name in TORCH_FILES if (folder / name).is_file()]
-    return {name: torch.load(folder / name, "cpu", weights_only=True) for name in names}
+def old_files(folder: Path) -> dict[str, Any]:
+    """The content of each of the folder's torch files that has format 1."""
+    found = {}
+    for name in TORCH_FILES:
+        if (folder / name).is_file():
+            content = torch.load(folder / name, "cpu", weights_only=True)
+            if content["format_version"] == 1:
+                found[name] = content
+    return found
 
 
 def load_script(name: str, recipes: list[str]) -> Any:
@@ -53,42 +61,67 @@ def load_script(name: str, recipes: list[str]) -> Any:
     return module
 
 
-def keep_originals(folder: Path) -> None:
+def place_of_originals(folder: Path, names: list[str]) -> Path:
+    """The folder that keeps these very files, or a free one if they have changed since."""
+    for number in itertools.count(1):
+        place = folder / ("format1" if number == 1 else f"format1-{number}")
+        same, _, _ = filecmp.cmpfiles(folder, place, names, shallow=False)
+        if same == names or not place.exists():
+            break
+    return place
+
+
+def keep_originals(folder: Path, place: Path) -> None:
+    """Copy the run's files. The place appears only once it holds them all."""
     draft = folder / "format1.partial"
-    draft.mkdir(exist_ok=True)
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir()
     for name in KEPT_FILES:
         if (folder / name).is_file():
             shutil.copy2(folder / name, draft)
-    draft.rename(folder / "format1")
+    draft.rename(place)
 
 
 def upgrade(folder: Path, env_id: str | None = None) -> str:
-    """Nothing is replaced until all is converted. After a stop, the same call goes on."""
-    old = read(folder)
-    if all(content["format_version"] > 1 for content in old.values()):
+    """Upgrade a run, unless another process is using it. Returns what to tell the user."""
+    stale = old_files(folder)
+    if not stale:
         return "is up to date"
-    is_begun = (folder / "format1").exists()
-    if not is_begun and (folder / "script.py").exists():
-        raise ValueError("it holds a script.py, which would be replaced: move that away")
-    source = folder / "format1" if is_begun else folder
-    old = read(source)
-    first = next(iter(old.values()))
-    stored_id = first["settings"].get("env_id", "")
+    first = next(iter(stale.values()))
     converter = runpy.run_path(str(HERE / "format1" / CONVERTERS[first["script"]]))
     recipes = converter["recipes"](first["settings"]) if "recipes" in converter else []
     script = load_script(first["script"], recipes)
-    allowed = ":" not in stored_id or stored_id == env_id
-    new = converter["upgrade"](old, script, folder, allowed)
+    stored_id = first["settings"].get("env_id", "")
+    may_import = ":" not in stored_id or stored_id == env_id
+    script.refuse_links(folder)
+    with script.locked(folder):
+        convert(folder, script, converter["upgrade"], may_import)
+    return f"is upgraded: open it with {folder / 'script.py'}" if recipes else "is upgraded"
 
-    if not is_begun:
-        keep_originals(folder)
-    (folder / "script.py").write_bytes(script.SOURCE)
-    if "policy.pt" in new:
-        text = json.dumps(new["policy.pt"]["settings"], ensure_ascii=False)
-        new["policy.pt"]["settings"] = json.loads(re.sub(script.FOLDERS, '"', text))
-        script.save_file(folder / "policy.pt", new["policy.pt"])
-    if checkpoint := new.get("checkpoint.pt"):
-        config = source / "config.json"
+
+def convert(folder: Path, script: Any, converter: Callable, may_import: bool) -> None:
+    """Replace the files of format 1, and no others. After a stop, the same call goes on."""
+    if (folder / "script.py").exists() and not (folder / "format1").exists():
+        raise ValueError("it holds a script.py, which would be replaced: move that away")
+    old = old_files(folder)
+    stale = list(old)
+    originals = place_of_originals(folder, stale)
+    if "checkpoint.pt" in old:  # its converter may need the policy that a stopped call replaced
+        old = old_files(originals) | old
+    new = converter(old, script, folder, may_import)
+
+    if not originals.exists():
+        keep_originals(folder, originals)
+    if "checkpoint.pt" in stale or not (folder / "script.py").exists():
+        with script.replacing(folder / "script.py") as file:
+            file.write(script.SOURCE)
+    if "policy.pt" in stale:
+        policy = new["policy.pt"]
+        policy["settings"] = script.without_folders(policy["settings"])
+        script.save_file(folder / "policy.pt", policy)
+    if "checkpoint.pt" in stale:
+        checkpoint = new["checkpoint.pt"]
+        config = originals / "config.json"
         versions = json.loads(config.read_bytes())["versions"] if config.exists() else {}
         settings = {"settings": checkpoint["settings"], "versions": versions}
         script.save_file(folder / "config.json", settings)
@@ -96,7 +129,6 @@ def upgrade(folder: Path, env_id: str | None = None) -> str:
         checkpoint["rows"] = [{k: x for k, x in row.items() if x is not None} for row in rows]
         checkpoint.setdefault("clock", old["checkpoint.pt"]["clock"])
         script.save_file(folder / "checkpoint.pt", checkpoint)
-    return f"is upgraded: open it with {folder / 'script.py'}" if recipes else "is upgraded"
 
 
 def main(argv: list[str] | None = None) -> None:

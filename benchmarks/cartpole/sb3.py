@@ -5,6 +5,7 @@ python -m benchmarks.cartpole.sb3 SEED SECONDS
 
 import sys
 import time
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -13,7 +14,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback
 
 BUDGET, CHECK_EVERY, EPISODES, TARGET = 50_000, 641, 50, 475
-ZOO = {
+ZOO: dict[str, Any] = {
     "learning_rate": 2.3e-3,
     "batch_size": 64,
     "buffer_size": 100_000,

@@ -1,11 +1,14 @@
+import itertools
 import os
+import signal
+import time
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from btc_runs import CANDLES, outputs, refusal, run, train
-from trainers import ROOT, edited, read_json, stored_run, with_recipe
+from trainers import ROOT, edited, read_json, stored_run, weights, with_recipe
 
 import dqn_btc
 from rigs.btc_markets import planted, walk
@@ -70,6 +73,29 @@ def test_a_stopped_run_has_no_model_and_ends_as_an_unbroken_one(tmp_path, monkey
     with pytest.raises(SystemExit):
         run("--resume", tmp_path / "broken", "--epochs", "20")
     assert dqn_btc.load_model(tmp_path / "broken")[1]["until"].startswith("2017-03-10")
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_a_stop_in_the_middle_of_an_update_changes_no_result(tmp_path, monkeypatch, is_slow):
+    whole, update, calls = train(tmp_path / "whole"), dqn_btc.update, itertools.count()
+
+    def interrupted(*args):
+        losses = update(*args)
+        if next(calls) == 24:
+            signal.raise_signal(signal.SIGINT)
+            time.sleep(600 * is_slow)
+        return losses
+
+    monkeypatch.setattr(dqn_btc, "update", interrupted)
+    with pytest.raises(SystemExit, match="130"):
+        train(tmp_path / "broken")
+    saved = dqn_btc.load_file(tmp_path / "broken/checkpoint.pt")
+    assert is_slow or saved["state"]["updates"] == 26
+    run("--resume", tmp_path / "broken")
+    assert outputs(tmp_path / "broken")[0].equals(whole[0])
+    assert weights(tmp_path / "broken/checkpoint.pt").equal(
+        weights(tmp_path / "whole/checkpoint.pt")
+    )
 
 
 def test_evaluate_predict_and_load_policy_agree_past_the_runs_end(tmp_path, capsys):

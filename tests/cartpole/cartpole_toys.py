@@ -72,6 +72,7 @@ KINDS = {
         lambda t: np.uint8([[t, 1], [2, 200]]),
         lambda t: [t, 1, 2, 200],
     ),
+    "amounts": (spaces.MultiDiscrete([4, 900]), lambda t: np.array([t, 800]), lambda t: [t, 800]),
     "scalar": (spaces.Box(0, 9, ()), lambda t: np.array(t, np.float32), lambda t: [t]),
 }
 
@@ -153,7 +154,7 @@ class MaskInside(Masked):
 
 
 class Worded(Counter):
-    observation_space = spaces.Dict(mission=spaces.Space(), t=spaces.Box(0, 9, (1,)))
+    observation_space = spaces.Text(9)
 
 
 def tens():

@@ -1,7 +1,5 @@
 """The rule, the replay and the checks, against values worked out by hand."""
 
-from argparse import Namespace
-
 import gymnasium as gym
 import numpy as np
 import pandas as pd
@@ -12,7 +10,7 @@ from PIL import Image
 from trainers import edited
 
 import dqn_cartpole
-from dqn_cartpole import Agent, ReplayBuffer, load_agent, load_policy
+from dqn_cartpole import Agent, Batch, ReplayBuffer, Step, load_agent, load_policy
 
 # With no random action, no return is cut short.
 COUNTER = "--env-id Counter-v0 --gamma 0.5 --num-envs 4 --total-timesteps 400 "
@@ -36,11 +34,10 @@ def test_a_time_limit_bootstraps_and_a_termination_does_not(train, flags, expect
     assert scores["eval_return"] == last.episodic_return == (3 if completed else 6)
 
 
-def step(value, reward=1.0, strayed=False, done=False):
-    obs, no, action = np.float32([[value]]), np.array([False]), np.array([0])
-    ends = {"terminated": no, "done": no | done, "strayed": strayed, "keep": True}
-    after = {"reward": np.array([reward]), "next_obs": obs + 1, "next_mask": np.ones((1, 2), bool)}
-    return Namespace(obs=obs, action=action, **after, **ends)
+def step(value, reward=1.0, explored=False, done=False):
+    obs, no, mask = np.float32([[value]]), np.array([False]), np.ones((1, 2), bool)
+    taken = np.array([0]), no | explored, np.array([reward], float)
+    return Step(obs, *taken, obs + 1, mask, no, no | done)
 
 
 def test_replay_drops_its_oldest_rows_also_after_a_resume():
@@ -49,14 +46,14 @@ def test_replay_drops_its_oldest_rows_also_after_a_resume():
         first.add(step(value))
     second.load_state_dict(first.state_dict())
     second.add(step(5))
-    batch = second.sample(99, np.random.default_rng(0), "cpu")
+    batch = second.sample(99, "cpu")
     assert set(batch.obs.flatten().tolist()) == {3, 4, 5}
 
 
 def test_a_return_stops_before_a_random_action():
     buffer = ReplayBuffer(9, 3, 0.5)
     for value in range(6):
-        buffer.add(step(value, strayed=value == 2))
+        buffer.add(step(value, explored=value == 2))
     stored = buffer.state_dict()
     assert stored["next_obs"].flatten().tolist() == [2, 2, 5, 6]
     assert stored["reward"].tolist() == [1.5, 1, 1.75, 1.75]
@@ -65,29 +62,43 @@ def test_a_return_stops_before_a_random_action():
 
 def test_random_actions_last_and_epsilon_is_their_share():
     never, mask = np.full(500, -1), np.ones((500, 50), bool)
-    push, rng = np.zeros((2, 500), int), np.random.default_rng(0)
-    actions = np.array([dqn_cartpole.explore(never, mask, 0.2, push, rng) for _ in range(400)])[99:]
+    explorer = dqn_cartpole.Explorer(500, np.random.default_rng(0))
+    actions = np.array([explorer.choose(never, mask, 0.2) for _ in range(400)])[99:]
     assert (actions >= 0).mean() == pytest.approx(0.2, abs=0.015)
     lasted = (actions[1:] == actions[:-1])[actions[:-1] >= 0]
     assert lasted.mean() == pytest.approx(1 - 1 / 3.8, abs=0.03)
 
 
-@pytest.mark.parametrize(("legal", "wanted"), [([True, True], 1 + 2), ([True, False], 1 + 5)])
-def test_the_double_target_by_hand(legal, wanted):
+@pytest.mark.parametrize(
+    ("legal", "action", "error"),
+    [
+        ([True, True], 1, 1 + 10 / 2 - 2),
+        ([True, True], 0, 1 + 10 / 2 - 0.25 * 2),  # it trails the best action by 2
+        ([True, False], 0, 1 + 4 / 2),
+    ],
+)
+def test_the_target_by_hand(legal, action, error):
     online, target = torch.nn.Linear(1, 2, bias=False), torch.nn.Linear(1, 2, bias=False)
-    online.weight.data, target.weight.data = torch.tensor([[[0.0], [1]], [[10], [4]]])
+    online.weight.data, target.weight.data = torch.tensor([[[0.0], [2]], [[4], [10]]])
     one = torch.ones(1, 1)
-    batch = Namespace(obs=one, action=torch.tensor([0]), reward=one[0], next_obs=one)
-    batch.discount, batch.next_mask = one[0] / 2, torch.tensor([legal])
+    batch = Batch(one, torch.tensor([action]), one[0], one[0] / 2, one, torch.tensor([legal]))
     still = torch.optim.SGD(online.parameters(), 0)
-    assert dqn_cartpole.update(batch, online, target, still, 0.5)["td_loss"] == wanted**2
-    assert target.weight.tolist() == [[5], [2.5]]
+    assert dqn_cartpole.update(batch, online, target, still, alpha=0.25)["td_loss"] == error**2
+    dqn_cartpole.follow(target, online, tau=0.5)
+    assert target.weight.tolist() == [[2], [6]]
+
+
+def test_advantage_learning_comes_in_after_the_start(train, monkeypatch):
+    alphas = []
+    monkeypatch.setattr(dqn_cartpole, "update", lambda *given: alphas.append(given[-1]) or {})
+    train("--learning-starts 0 --num-envs 4 --total-timesteps 400")
+    assert alphas[0] == 0 and alphas == sorted(alphas) and set(alphas[25:]) == {0.8}
 
 
 def test_it_learns_the_chains_q_values_and_beats_random_actions(train):
     folder = train(
         "--env-id Chain-v0 --gamma 0.5 --n-step 1 --end-e 1 --learning-starts 100 --num-envs 4 "
-        "--total-timesteps 2400 --tau 0.05 --reward-unit 1 --eval-episodes 1000"
+        "--total-timesteps 2400 --tau 0.05 --reward-unit 1 --gap-penalty 0 --eval-episodes 1000"
     )
     values = load_agent(folder)[0](torch.eye(3))
     torch.testing.assert_close(values, torch.tensor([[1, 2.5], [1, 5], [1, 10]]), atol=0.1, rtol=0)
@@ -103,13 +114,13 @@ def test_it_learns_the_chains_q_values_and_beats_random_actions(train):
 def test_a_later_policy_wins_unless_clearly_worse(train, monkeypatch, later, target, kept, steps):
     checks, seen = [[9, 11], later, [0, 0]], {}  # the first has a margin of 3 * 1 / sqrt(4)
 
-    def play(act, envs, seed):
-        returns = np.array(checks.pop(0) * 2 if checks else [0])
-        seen[returns.mean()] = act.__self__.network.head.weight.clone()
-        return returns, returns
+    def check(agent, *_):
+        returns = checks.pop(0) * 2
+        seen[np.mean(returns)] = agent.network.head.weight.clone()
+        return [{"return": value} for value in returns]
 
-    monkeypatch.setattr(dqn_cartpole, "play", play)
-    monkeypatch.setattr(dqn_cartpole, "evaluate", lambda args: {})
+    monkeypatch.setattr(dqn_cartpole, "check", check)
+    monkeypatch.setattr(dqn_cartpole, "evaluate", lambda *_: {})
     flags = "--env-id Chain-v0 --check-every 1024 --learning-starts 500 --target-return"
     folder = train(f"{flags} {target}")
     assert (results(folder)["best_check_return"], results(folder)["steps"]) == (kept, steps)
@@ -139,21 +150,22 @@ def test_a_constant_input_is_harmless_and_a_flag_is_left_alone():
     assert (agent.mean.tolist(), agent.std.tolist()) == ([7, 2, 0], [1, 2, 1])
 
 
-def test_shaping_by_hand():
-    args, shaped = Namespace(shape_reward=True, selective_replay=False), step(0)
-    shaped.next_obs = np.array([[1.2, 9, 0, 9], [-1.8, 0, np.radians(12), 0], [0, 0, 0.3, 0]])
-    shaped.terminated = np.array([False, False, True])
-    (stored,) = dqn_cartpole.steps_to_store(args, shaped, [], None)
-    assert stored.reward == pytest.approx([1, 1 - 0.5 - 1, -3])
+@pytest.mark.parametrize(
+    ("position", "degrees", "reward"), [(1.2, 0, 1), (-1.8, 9, 1 - 0.5 - 0.5), (0, 13, -3)]
+)
+def test_shaping_by_hand(position, degrees, reward):
+    env = dqn_cartpole.ShapedCartPole(gym.make("CartPole-v1"))
+    env.reset()
+    env.unwrapped.state = position, 0, np.radians(degrees), 0
+    assert env.step(0)[1] == pytest.approx(reward, abs=1e-5)
 
 
 def test_selective_replay_keeps_the_end_the_costly_steps_and_a_sample():
-    args, rng = Namespace(shape_reward=False, selective_replay=True), np.random.default_rng(0)
-    kept, episode = [], []
+    dqn_cartpole.seed_everything(0)
+    buffer = dqn_cartpole.SelectiveReplay(5000, 1, 0.9)
     for i in [*range(100)] * 50:
-        latest = step(i, reward=0.5 if i == 40 else 1, done=i == 99)
-        kept += [each.keep for each in dqn_cartpole.steps_to_store(args, latest, episode, rng)]
-    share = np.reshape([bool(keep) for keep in kept], (50, 100)).mean(axis=0)
+        buffer.add(step(i, reward=0.5 if i == 40 else 1, done=i == 99))
+    share = np.bincount(buffer.state_dict()["obs"].flatten().int()) / 50
     assert np.flatnonzero(share == 1).tolist() == [39, 40, 97, 98, 99]
     assert share[:39].mean() == pytest.approx(0.1, abs=0.02)
 
@@ -171,17 +183,18 @@ def test_the_between_episodes_recipe(train):
 
 def test_an_edited_default_wrapper_and_network_all_count(train, tmp_path):
     first = "nn.Linear(obs_size, width),"
+    clip = "    env = gym.wrappers.ClipReward(env, 0, 0.5)\n"
     edits = {
         "default=0.002": "default=0.005",
-        "return env  #": "return gym.wrappers.ClipReward(env, 0, 0.5)  #",
+        "    if args.shape_reward:": clip + "    if args.shape_reward:",
         first: first + " nn.BatchNorm1d(width), nn.Dropout(0.9),",
     }
     mine = edited("dqn_cartpole", tmp_path, edits)
     folder = train("--n-step 1 --max-episode-steps 4", script=mine)
     saved, settings = checkpoint(folder)["parts"], checkpoint(folder)["settings"]
-    assert (settings["learning_rate"], settings["target_return"]) == (0.005, None)
+    assert (settings["learning_rate"], settings["target_return"]) == (0.005, 4)
     assert replay(folder)["reward"].unique().tolist() == [0.5]
-    assert results(folder)["eval_return"] == 2
+    assert results(folder)["eval_return"] == 4
     mean = "network.body.1.running_mean"
     assert saved["target"][mean].equal(saved["online"][mean]) and saved["target"][mean].any()
     assert saved["online"]["network.body.1.num_batches_tracked"] == results(folder)["updates"]

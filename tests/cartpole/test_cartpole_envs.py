@@ -1,7 +1,9 @@
 """The environments that users bring: what lands in replay, and what the policy then takes."""
 
 import sys
+from types import SimpleNamespace
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -42,9 +44,30 @@ def test_an_illegal_action_is_never_played_or_bootstrapped_from(train, task):
         assert policy(given[0], np.roll(mask, 1)) == (action + 1) % 3
 
 
+def default_target(task):
+    args = dqn_cartpole.parse_args(["--env-id", task])
+    dqn_cartpole.inspect_task(args)
+    return args.target_return
+
+
+def test_env_kwargs_are_json_or_text():
+    words = ['{"rule": "a=b"}', "size=3", "on=True", "name=x=y"]
+    args = dqn_cartpole.parse_args(["--env-kwargs", *words])
+    assert args.env_kwargs == {"rule": "a=b", "size": 3, "on": True, "name": "x=y"}
+
+
+def test_a_package_that_registers_its_tasks_as_a_plugin_is_found(monkeypatch):
+    def register():
+        gym.register("Plug/In-v0", gym.spec("CartPole-v1").entry_point, max_episode_steps=9)
+
+    plugins = {"gymnasium.envs": [SimpleNamespace(load=lambda: register)]}
+    monkeypatch.setattr(dqn_cartpole.metadata, "entry_points", lambda group: plugins[group])
+    assert default_target("Plug/In-v0") == 9
+
+
 def test_only_gymnasiums_own_cartpole_has_a_target():
     for task, target in {"CartPole-v1": 500, "CartPoleTens-v0": None}.items():
-        assert dqn_cartpole.parse_args(["--env-id", task]).target_return == target
+        assert default_target(task) == target
 
 
 def test_an_evaluation_on_another_task_takes_that_tasks_time_limit(train):
@@ -81,7 +104,7 @@ def test_the_seed_rules_an_environment_that_draws_from_the_global_generators(tra
     [
         ("--env-id Broken-v0 --env-kwargs where=obs", "the environment gave NaN"),
         ("--env-id Broken-v0 --env-kwargs where=reward", "the environment gave NaN"),
-        ("--env-id Worded-v0", "mission is no array: drop it in make_env"),
+        ("--env-id Worded-v0", "holds no array: convert it in make_env"),
         ("--env-id Counter-v0 --env-kwargs colour=red", "colour"),
         ("--env-id Counter-v0 --env-kwargs length", "KEY=VALUE"),
         ("--env-id nowhere:Counter-v0", "No module named 'nowhere'"),
@@ -89,6 +112,8 @@ def test_the_seed_rules_an_environment_that_draws_from_the_global_generators(tra
         ("--env-id Nothing-v1", "Nothing"),
         ("--env-id Acrobot-v1 --shape-reward", "needs CartPole"),
         ("--selective-replay", "--num-envs 1"),
+        ("--n-step 1e6", "--n-step"),
+        ("--num-envs 1e9", "--num-envs"),
         ("--start-e 0", "--end-e"),
         ("--total-timesteps 200", "--learning-starts"),
     ],
@@ -106,4 +131,4 @@ def test_a_task_in_the_current_folder_is_found(tmp_path, monkeypatch):
     (tmp_path / "task_here.py").write_text(source)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.path", [folder for folder in sys.path if folder])
-    assert dqn_cartpole.parse_args(["--env-id", "task_here:Here-v0"]).target_return == 7
+    assert default_target("task_here:Here-v0") == 7

@@ -24,7 +24,7 @@ def test_it_acts_as_before_and_resumes_with_all_that_it_had(name, tmp_path):
     upgrade_run.main([str(run), *task])
     policy, (agent, spaces) = dqn_cartpole.load_policy(run), dqn_cartpole.load_agent(run)
     for case in EXPECTED[name]:
-        row, _ = dqn_cartpole.observe([(case["obs"], {})], spaces)
+        row = dqn_cartpole.flatten(case["obs"], spaces["obs"])[None]
         assert agent(torch.tensor(row))[0].tolist() == pytest.approx(case["values"], abs=1e-3)
         assert policy(case["obs"]) == case["action"]
 

@@ -26,7 +26,9 @@ def spaces_of(policy: dict, settings: dict, script: Any, allowed: bool) -> dict:
         return {"obs": None, "action": (first, first + policy["shape"][1])}
     if not allowed:
         raise ValueError(f"only its task knows its spaces: add --env-id {settings['env_id']!r}")
-    return script.Envs(Namespace(**settings), 1).spaces
+    with script.make_env(Namespace(**settings)) as env:
+        sees, does = env.observation_space, env.action_space
+    return {"obs": script.layout_of(sees), "action": script.layout_of(does)}
 
 
 def upgrade(old: dict, script: Any, folder: Path, allowed: bool) -> dict:
@@ -51,7 +53,7 @@ def upgrade(old: dict, script: Any, folder: Path, allowed: bool) -> dict:
         new["checkpoint.pt"]["parts"]["replay"] = {"next_mask": legal} | parts["replay"]
         new["checkpoint.pt"]["state"] = {
             **{key: state[key] for key in ("steps", "updates", "epsilon")},
-            "unit": state.get("unit", 1.0),
+            "unit": state.get("unit", 1.0) or 0,
             "checked_at": checkpoint["rows"][-1]["step"] if was_checked else 0,
             "best": state["best_return"] if was_checked else -math.inf,
             "spread": state.get("best_spread", 0),
