@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = ["torch>=2.10", "pandas>=2.2.2", "openpyxl", "pyarrow",
-#                 "charset-normalizer", "matplotlib", "filelock", "tqdm"]
+#                 "charset-normalizer", "matplotlib", "filelock>=3.30", "tqdm"]
 # ///
 """A DQN trades price candles, and a walk-forward test says whether it beat holding.
 
@@ -1290,7 +1290,7 @@ class Run:
             self.stop_timer.cancel()
             if save_mid_step or self.stopped_between_steps:
                 self.save()
-            say("Saved. To go on:", resume_command(self.args))
+            say("Stopped. To go on:", resume_command(self.args))
             self.stop_if_asked()  # the signal may have ended a worker, and so caused the error
             raise
 
@@ -1418,10 +1418,10 @@ def locked(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
-            stack.enter_context(FileLock(folder / ".lock", timeout=0))
+            stack.enter_context(FileLock(folder / ".lock", timeout=0, fallback_to_soft=False))
         except Timeout:
             raise UsageError(f"another process is using {folder}") from None
-        except (OSError, NotImplementedError):
+        except OSError:
             pass  # some network drives have none
         yield
 

@@ -1,6 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.10", "gymnasium[classic-control]", "matplotlib", "filelock", "tqdm"]
+# dependencies = ["torch>=2.10", "gymnasium[classic-control]", "matplotlib", "filelock>=3.30",
+#                 "tqdm"]
 # ///
 """DQN with n-step returns and advantage learning, for Gymnasium tasks with discrete actions.
 
@@ -10,6 +11,9 @@
 
 Papers: DQN (Mnih et al. 2015), advantage learning (Bellemare et al. 2016), and random actions
 that last (Dabney et al. 2021).
+
+It steps many parallel environments, called copies. Now and then it makes a check, which is a few
+greedy episodes, and the checks choose the policy that is kept and scored.
 
 To change it, start at `QNetwork` for the network, `update` for the loss, or `make_env` for the
 task. `train` ties them together.
@@ -58,18 +62,19 @@ from PIL import Image
 from torch import Tensor, nn
 from tqdm import tqdm
 
-Q_SCALE = 10  # multiplies the network's output, so that small steps soon reach values near 100
-LARGEST_REWARD = 100  # in reward units: a larger reward makes the unit grow
+LARGEST_REWARD = 100  # rewards are divided by a measured unit, which keeps them all below this
+Q_SCALE = 10  # multiplies the network's output, so that a few updates reach values near 100
 LAST_RATE = 0.03  # the learning rate falls to this share of its first value
-ALPHA_RAMP = [0.1, 0.25]  # advantage learning slows the start, so it comes in between these shares
+# Advantage learning slows the start, so its alpha rises from 0 between these shares of the budget.
+ALPHA_RAMP = [0.1, 0.25]
 SCALING_ROWS = 1024  # observations from which the inputs' scale is measured
 FILTERS = 8  # in each convolution of a picture
 LARGEST_MAP = 12  # a picture is halved until its shorter side is at most this
-LONGEST_PUSH = 100  # a random action is held for a Zipf(2) number of steps, at most this many
-MEAN_PUSH = 3.8  # the mean of that distribution
+LONGEST_HOLD = 100  # a random action is held for a Zipf(2) number of steps, at most this many
+MEAN_HOLD = 3.8  # the mean of that distribution
 BORROWED = 0.75  # the share of the copies on which a check may play
 FIRST_LOOK = 10  # a check ends after this many episodes if they miss --target-return
-TOLERANCE = 3  # standard errors by which a check may trail the highest and still count as level
+TOLERANCE = 3  # standard errors by which a check may trail the highest and still count as a tie
 TEST_SEED = 2**31  # training draws its seeds below this, and the final score from it upwards
 WAIT = -1  # the action for a copy of the task that is to sit a step out
 
@@ -90,7 +95,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     flag = parser.add_argument_group("checks and scores").add_argument
     flag("--total-timesteps", type=count, default=256_000, help="steps to train for, in all copies")
-    flag("--target-return", type=number(float), help="stop once a check averages this")
+    flag("--target-return", type=number(float), help="stop at this mean; CartPole's is 500")
     flag("--check-every", type=count, default=32_000, help="steps between checks of the policy")
     flag("--check-episodes", type=count, help="episodes in a check: 10, or 50 with a target")
     flag("--eval-episodes", type=count, default=100, help="unseen episodes in the final score")
@@ -106,16 +111,20 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("--n-step", type=count, default=4, help="rewards summed in each target")
     flag("--gap-penalty", type=share, default=0.8, help="advantage learning's alpha; 0 is none")
     flag("--reward-unit", type=positive, help="divides the rewards; measured unless it is given")
-    flag("--tau", type=share, default=0.2, help="how far the target network moves in an update")
+    flag("--tau", type=share, default=0.2, help="share that the target moves after every update")
     flag("--start-e", type=share, default=1.0, help="the first share of random actions")
     flag("--end-e", type=share, default=0.07, help="the last share of random actions")
-    flag("--exploration-fraction", type=share, default=0.1, help="share of the run to reach it")
+    flag(
+        "--exploration-fraction",
+        type=share,
+        default=0.1,
+        help="share of the run that epsilon falls for",
+    )
     flag("--learning-starts", type=number(int, 0), default=2000, help="steps before any update")
     flag("--updates", type=count, default=1, help="updates after each step of all the copies")
 
     flag = parser.add_argument_group("learning between episodes, with --num-envs 1").add_argument
-    moments = ["step", "episode"]
-    flag("--update-after", choices=moments, default="step", help="when the updates are made")
+    flag("--update-after", choices=["step", "episode"], default="step", help="when to update")
     flag("--selective-replay", action="store_true", help="store only part of each episode")
     flag("--shape-reward", action="store_true", help="charge CartPole for nearing its limits")
     return parse_run(parser, argv, task=lambda args: args.env_id)
@@ -142,7 +151,7 @@ class QNetwork(nn.Module):
         nn.init.zeros_(self.head.bias)
 
     def forward(self, obs: Tensor) -> Tensor:
-        """The value of each action, in reward units."""
+        """The value of each action, for rewards that have been divided by `State.unit`."""
         return Q_SCALE * self.head(self.body(obs))
 
 
@@ -194,12 +203,13 @@ class Agent(nn.Module):
     def standardise_on(self, obs: Tensor) -> None:
         """Fix the inputs' scale, for good, from a sample of shape (rows, obs_size)."""
         std, mean = torch.std_mean(obs.float(), dim=0, correction=0)
-        is_flag = ((obs == 0) | (obs == 1)).all(dim=0)  # scaled, one that is seldom set is huge
-        if self.picture:  # so is a pixel that seldom changes, unless all pixels share a scale
+        # Leave inputs of 0 and 1 alone, since scaling would make a rare 1 huge.
+        is_flag = ((obs == 0) | (obs == 1)).all(dim=0)
+        if self.picture:  # for the same reason, all its pixels share one scale
             pixels = slice(math.prod(self.picture))
             std[pixels] = std[pixels].max()
             is_flag[pixels] = is_flag[pixels].all()
-        is_constant = std <= 1e-6 * mean.abs()  # but for rounding
+        is_constant = std <= 1e-6 * mean.abs()  # apart from rounding error
         self.mean.copy_(torch.where(is_flag, 0, mean))
         self.std.copy_(torch.where(is_flag | is_constant, 1, std))
 
@@ -239,10 +249,9 @@ def update(
     with torch.no_grad():
         next_value = target(batch.next_obs).where(batch.next_mask, -math.inf).amax(dim=1)
         td_target = batch.reward + batch.discount * next_value
-        # Advantage learning: push a worse action further down, so that noise seldom makes it look
-        # best. An illegal action's value is never learnt, so a task with masks does without.
-        if batch.next_mask.all():
-            td_target -= alpha * (values.amax(dim=1) - q)
+        # Advantage learning: push a worse action further down, so that noise seldom makes it best.
+        gap = values.amax(dim=1) - q
+        td_target -= alpha * gap
 
     loss = nn.functional.mse_loss(q, td_target)
     optimizer.zero_grad()
@@ -265,12 +274,12 @@ class Step(NamedTuple):
 
     obs: np.ndarray  # flat: (num_envs, obs_size)
     action: np.ndarray  # counted from 0
-    explored: np.ndarray  # the action was not the greedy one
     reward: np.ndarray
     next_obs: np.ndarray  # the episode's real last observation, if it ended
     next_mask: np.ndarray  # (num_envs, num_actions), true where an action is legal
     terminated: np.ndarray
     done: np.ndarray  # terminated, or cut by a time limit or a check
+    explored: np.ndarray | bool = False  # the action was not the greedy one
 
 
 def fold(window: list[Step], gamma: float) -> Batch:
@@ -282,7 +291,9 @@ def fold(window: list[Step], gamma: float) -> Batch:
     next_mask = first.next_mask.copy()
     going = ~first.done
     for step in later:
-        going &= ~step.explored  # what follows a random action says nothing of the policy
+        going &= np.logical_not(
+            step.explored
+        )  # what follows a random action says nothing of the policy
         reward += going * discount * step.reward
         discount[going] *= gamma * ~step.terminated[going]
         next_obs[going] = step.next_obs[going]
@@ -330,7 +341,7 @@ class ReplayBuffer:
         return Batch(**{name: values.to(device) for name, values in picked.items()})
 
     def reward_unit(self, unit: float) -> float:
-        """The first rewards' mean size, or more if they turn out to be tiny beside later ones."""
+        """The mean size of the first n-step sums. It grows if a later sum dwarfs them."""
         sizes = self.columns["reward"][: len(self)].abs()
         return max(unit or sizes.mean().item(), sizes.max().item() / LARGEST_REWARD)
 
@@ -351,23 +362,23 @@ def random_actions(mask: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 class Explorer:
-    """Epsilon-greedy, with random actions that last: a long push finds more than jitter does."""
+    """Epsilon-greedy, with random actions that last: holding one finds more than jitter does."""
 
     def __init__(self, num_envs: int, rng: np.random.Generator) -> None:
         self.rng = rng
-        self.action = np.zeros(num_envs, int)  # of each copy's push
-        self.steps_left = np.zeros(num_envs, int)
+        self.action = np.zeros(num_envs, int)  # the one that each copy is holding
+        self.steps_left = np.zeros(num_envs, int)  # a hold may run on into the next episode
 
     def choose(self, greedy: np.ndarray, mask: np.ndarray, epsilon: float) -> np.ndarray:
-        """Start pushes just often enough that a share epsilon of all steps is random."""
-        chance = epsilon / (epsilon + (1 - epsilon) * MEAN_PUSH)
+        """Start holds just often enough that a share epsilon of all steps is random."""
+        chance = epsilon / (epsilon + (1 - epsilon) * MEAN_HOLD)
         starts = (self.steps_left == 0) & (self.rng.random(len(mask)) < chance)
-        self.steps_left[starts] = self.rng.zipf(2, starts.sum()).clip(max=LONGEST_PUSH)
+        self.steps_left[starts] = self.rng.zipf(2, starts.sum()).clip(max=LONGEST_HOLD)
         is_legal = mask[np.arange(len(mask)), self.action]
         self.action = np.where(is_legal & ~starts, self.action, random_actions(mask, self.rng))
-        pushing = self.steps_left > 0
-        self.steps_left[pushing] -= 1
-        return np.where(pushing, self.action, greedy)
+        holding = self.steps_left > 0
+        self.steps_left[holding] -= 1
+        return np.where(holding, self.action, greedy)
 
 
 @dataclass
@@ -379,8 +390,9 @@ class State:
     steps: int = 0
     updates: int = 0
     checked_at: int = 0  # the step of the latest check
+    has_masks: bool = False  # some action has been illegal
     best: float = -math.inf  # the mean return in the check that chose the kept policy
-    highest: float = -math.inf  # the highest mean return in any check
+    highest: float = -math.inf  # the highest mean of the earlier checks, which `best` may trail
     spread: float = 0  # the standard deviation of that check's returns
 
 
@@ -392,11 +404,11 @@ def train(args: Namespace, task: Task, envs: Envs) -> dict[str, float]:
     kept = copy.deepcopy(online)  # the policy that the checks choose
     optimizer = torch.optim.Adam(online.parameters(), lr=args.learning_rate, fused=True)
     first_rates = [group["lr"] for group in optimizer.param_groups]
-    replay = make_replay(args)
+    replay = make_replay(args)  # a ReplayBuffer
     state = State(epsilon=args.start_e, unit=args.reward_unit or 0)
 
     # A Run saves `state` and `parts`, and on a resume has loaded them by the time that it returns.
-    # Add anything with a state_dict. The optimiser goes by its name, so that another is refused.
+    # Add anything with a state_dict. The optimiser's key is its class: no other may resume it.
     parts = {"online": online, "target": target, "policy": kept, "replay": replay}
     parts[type(optimizer).__name__] = optimizer
     run = Run(args, state, parts, about={"shape": shape, "spaces": task.spaces})
@@ -408,7 +420,7 @@ def train(args: Namespace, task: Task, envs: Envs) -> dict[str, float]:
     goal = math.inf if args.target_return is None else args.target_return
     losses: dict[str, Tensor] = {}
     recent: deque[Episode] = deque(maxlen=100)  # of training, for the log
-    envs.restart(seed=random.randrange(TEST_SEED))
+    envs.reset_first(args.num_envs, seed=random.randrange(TEST_SEED))
 
     with run.training(args.total_timesteps):
         while state.checked_at < args.total_timesteps and state.best < goal:
@@ -417,15 +429,17 @@ def train(args: Namespace, task: Task, envs: Envs) -> dict[str, float]:
             # Act.
             greedy = online.act(envs.obs, envs.mask)
             action = explorer.choose(greedy, envs.mask, state.epsilon)
-            step, ended = envs.step(action, explored=action != greedy)
-            envs.restart()  # the copies whose episodes have ended
+            step, ended = envs.step(action)
+            envs.reset_ended()
             recent.extend(ended)
             state.steps += args.num_envs
-            if state.unit or state.updates == 0:  # with no reward yet, there is nothing to exploit
+            state.has_masks |= not envs.mask.all()  # it is all true unless the task gives one
+            if state.unit or state.updates == 0:  # once learning starts, epsilon waits for a reward
                 state.epsilon = max(state.epsilon - epsilon_drop, args.end_e)
 
-            # Remember.
-            replay.add(step)
+            # Remember. A check cuts episodes short, so no n-step sum may run on across one.
+            will_check = check_is_due(args, state)
+            replay.add(step._replace(explored=action != greedy, done=step.done | will_check))
 
             # Learn.
             if state.steps > args.learning_starts and len(replay) > 0:
@@ -434,10 +448,13 @@ def train(args: Namespace, task: Task, envs: Envs) -> dict[str, float]:
                     target.load_state_dict(online.state_dict())
                 state.unit = args.reward_unit or replay.reward_unit(state.unit)
                 progress = min(state.steps / args.total_timesteps, 1)
-                alpha = float(np.interp(progress, ALPHA_RAMP, [0, args.gap_penalty]))
+                # An illegal action's value is never learnt, so a gap to it would mean nothing.
+                last_alpha = 0 if state.has_masks else args.gap_penalty
+                alpha = float(np.interp(progress, ALPHA_RAMP, [0, last_alpha]))
+                # The rate falls linearly. Delete this loop if you bring a scheduler of your own.
                 for group, rate in zip(optimizer.param_groups, first_rates, strict=True):
                     group["lr"] = rate * (1 - (1 - LAST_RATE) * progress)
-                for _ in range(updates_due(args, step)):
+                for _ in range(updates_due(args, step)):  # --updates, which is 1
                     batch = replay.sample(args.batch_size, args.device)
                     batch = batch._replace(reward=batch.reward / (state.unit or 1))
                     losses = update(batch, online, target, optimizer, alpha)
@@ -445,14 +462,13 @@ def train(args: Namespace, task: Task, envs: Envs) -> dict[str, float]:
                     state.updates += 1
 
             # Check the target network, which is the steadier. DQN can unlearn, so keep the best.
-            if check_is_due(args, state):
+            if will_check:
                 episodes = check(target, args, task, envs)
-                step.done[:] = True  # it restarted some copies, so no return may run on past here
                 if judge_check(state, episodes):
                     kept.load_state_dict(target.state_dict())
                 state.checked_at = state.steps
                 figures = averages(episodes, "greedy_") | averages(recent, "episodic_")
-                figures["completed"] = figures.pop("episodic_completed", [])  # if any has ended
+                figures["completed"] = figures.pop("episodic_completed", [])  # [] logs a blank
                 run.log(figures | losses | {"epsilon": state.epsilon})
 
     results = {"best_check_return": state.best, "reward_unit": state.unit or 1}
@@ -476,7 +492,7 @@ def check(agent: Agent, args: Namespace, task: Task, envs: Envs) -> list[Episode
     episodes = play(agent.act, envs, first, seed, borrowed)
     if args.target_return is None or averages(episodes)["return"] >= args.target_return:
         episodes += play(agent.act, envs, args.check_episodes - first, seed + first, borrowed)
-    envs.restart(min(borrowed, len(episodes)))
+    envs.reset_first(min(borrowed, len(episodes)))  # hand them back with new episodes
     return episodes
 
 
@@ -486,19 +502,20 @@ def judge_check(state: State, episodes: list[Episode]) -> bool:
     mean = returns.mean()
     state.highest = max(state.highest, state.best)
     if mean >= state.highest:
-        state.highest = mean
         state.spread = returns.std()
     standard_error = min(returns.std(), state.spread) / math.sqrt(len(returns))
-    is_level = mean >= state.highest - TOLERANCE * standard_error
-    if is_level:
+    is_tied_or_better = mean >= state.highest - TOLERANCE * standard_error
+    if is_tied_or_better:
         state.best = mean
-    return is_level
+    return is_tied_or_better
 
 
 # ---- The task, and scores ----
 
 Picture = tuple[int, int, int, int]  # stacked frames, height, width and colours
-Episode = dict[str, float]  # its "return", "length" and "completed", and its last info's numbers
+# An episode's "return" and "length", whether it "completed" its time without terminating (which
+# is success on CartPole and failure on Acrobot), and any numbers in its last info.
+Episode = dict[str, float]
 Observation = Any  # whatever a task shows: an array, a number, or a dict or tuple of them
 Info = dict[str, Any]
 Outcome = tuple[Observation, SupportsFloat, bool, bool, Info]  # what a Gymnasium step returns
@@ -517,7 +534,11 @@ class Task(NamedTuple):
 
 
 def make_env(args: Namespace) -> gym.Env:
-    """One copy of the task. Wrap it to change what the agent sees or earns."""
+    """One copy of the task. Wrap it to change what the agent sees or earns.
+
+    Keep OwnReturn innermost, since scores are read from it. Merely scaling the rewards changes
+    nothing unless --reward-unit is given.
+    """
     env: gym.Env = OwnReturn(gym.make(args.env_id, args.max_episode_steps, **args.env_kwargs))
     if args.shape_reward:
         env = ShapedCartPole(env)
@@ -545,17 +566,17 @@ class OwnReturn(gym.Wrapper):
 
 
 def play(act: Actor, envs: Envs, count: int, seed: int, at_once: int) -> list[Episode]:
-    """Play `count` episodes, `at_once` at a time. The first has `seed`, the next one more."""
+    """Play `count` episodes, `at_once` at a time. Episode i is seeded with seed + i."""
     episodes: list[Episode] = []
     for played in range(0, count, at_once):
         players = min(at_once, count - played)
-        envs.restart(players, seed + played)
+        envs.reset_first(players, seed + played)
         playing = np.arange(envs.count) < players
         while playing.any():
-            envs.restart()
+            envs.reset_ended()
             action = np.full(envs.count, WAIT)
             action[playing] = act(envs.obs[playing], envs.mask[playing])
-            step, ended = envs.step(action, explored=~playing)
+            step, ended = envs.step(action)
             episodes += ended
             playing &= ~step.done
     return episodes
@@ -568,6 +589,7 @@ def evaluate(args: Namespace, task: Task) -> dict[str, float]:
     rng = np.random.default_rng(seed)
     episodes = score(agent.act, args, task, seed)
     baseline = score(lambda obs, mask: random_actions(mask, rng), args, task, seed)
+    # A return that this script's own time limit cut short is not the whole of the task's.
     was_cut = [episode["length"] == args.max_episode_steps for episode in episodes]
     counts = {"eval_cut": float(np.mean(was_cut)), "eval_episodes": args.eval_episodes}
     return averages(episodes, "eval_") | averages(baseline, "random_") | counts
@@ -579,6 +601,16 @@ def score(act: Actor, args: Namespace, task: Task, seed: int) -> list[Episode]:
     seed_everything(seed)
     with closing(Envs(args, task, copies)) as envs:
         return play(act, envs, args.eval_episodes, seed, copies)
+
+
+def averages(episodes: Collection[Episode], prefix: str = "") -> Info:
+    """The mean of each of the episodes' figures, by its name with this prefix."""
+    means = {}
+    for key in dict.fromkeys(itertools.chain(*episodes)):
+        values = [episode[key] for episode in episodes if key in episode]
+        is_flag = set(values) <= {0, 1}  # such as a success, which a task may tell only if true
+        means[prefix + key] = sum(values) / len(episodes if is_flag else values)
+    return means
 
 
 # ==== Nothing below this line needs reading to change what is above it ====
@@ -638,7 +670,8 @@ class SelectiveReplay(ReplayBuffer):
         length = len(episode)
         for t in range(length):
             is_costly = any(each.reward < 1 for each in episode[t : t + 2])
-            if t >= length - self.ENDING or is_costly or random.random() < 1 / math.sqrt(length):
+            is_ending = t >= length - self.ENDING
+            if is_ending or is_costly or random.random() < 1 / math.sqrt(length):
                 self.store(fold(episode[t : t + self.n_step], self.gamma))
         episode.clear()
 
@@ -774,22 +807,26 @@ class Envs:
         self.count = count
         self.ended = np.ones(count, bool)  # which have no episode under way
 
-    def restart(self, first: int = 0, seed: int | None = None) -> None:
-        """Start an episode wherever one has ended, and in the first few. Copy i gets seed + i."""
-        self.ended[:first] = True
+    def reset_first(self, count: int, seed: int | None = None) -> None:
+        """Start new episodes in the first few copies, ended or not. Copy i gets seed + i."""
+        self.ended[:count] = True
+        self.reset_ended(seed)
+
+    def reset_ended(self, seed: int | None = None) -> None:
+        """Start a new episode wherever one has ended."""
         if self.ended.any():
             view, _ = self.vector.reset(seed=seed, options={"reset_mask": self.ended})
             self.obs, self.mask = view
             self.ended = np.zeros(self.count, bool)
 
-    def step(self, action: np.ndarray, explored: np.ndarray) -> tuple[Step, list[Episode]]:
+    def step(self, action: np.ndarray) -> tuple[Step, list[Episode]]:
         """Step every copy. Also returns the episodes that this step ended."""
         view, reward, terminated, truncated, info = self.vector.step(action)
         next_obs, next_mask = view
         if not math.isfinite(next_obs.sum() + reward.sum()):
             raise UsageError("the environment gave NaN or inf")
         done = terminated | truncated
-        step = Step(self.obs, action, explored, reward, next_obs, next_mask, terminated, done)
+        step = Step(self.obs, action, reward, next_obs, next_mask, terminated, done)
         self.obs, self.mask = view
         self.ended = done.copy()
         return step, [info["episode"][i][0] for i in np.flatnonzero(done)]
@@ -797,16 +834,6 @@ class Envs:
     def close(self) -> None:
         """Close every copy, and end its process."""
         self.vector.close()
-
-
-def averages(episodes: Collection[Episode], prefix: str = "") -> Info:
-    """The mean of each of the episodes' figures, by its name with this prefix."""
-    means = {}
-    for key in dict.fromkeys(itertools.chain(*episodes)):
-        values = [episode[key] for episode in episodes if key in episode]
-        is_flag = set(values) <= {0, 1}  # such as a success, which a task may tell only if true
-        means[prefix + key] = sum(values) / len(episodes if is_flag else values)
-    return means
 
 
 def make_copy(args: Namespace, task: Task, parent: int, seed: int) -> Flat:
@@ -1229,7 +1256,7 @@ class Run:
             self.stop_timer.cancel()
             if save_mid_step or self.stopped_between_steps:
                 self.save()
-            say("Saved. To go on:", resume_command(self.args))
+            say("Stopped. To go on:", resume_command(self.args))
             self.stop_if_asked()  # the signal may have ended a worker, and so caused the error
             raise
 
@@ -1357,10 +1384,10 @@ def locked(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
-            stack.enter_context(FileLock(folder / ".lock", timeout=0))
+            stack.enter_context(FileLock(folder / ".lock", timeout=0, fallback_to_soft=False))
         except Timeout:
             raise UsageError(f"another process is using {folder}") from None
-        except (OSError, NotImplementedError):
+        except OSError:
             pass  # some network drives have none
         yield
 

@@ -8,7 +8,7 @@
 #     "python-xlib>=0.33; sys_platform == 'linux'",
 #     "pillow>=10.4",
 #     "pygame-ce>=2.5.2",
-#     "filelock>=3.13.1",
+#     "filelock>=3.30",
 #     "tqdm>=4.66",
 # ]
 # ///
@@ -1279,7 +1279,7 @@ class Run:
             self.stop_timer.cancel()
             if save_mid_step or self.stopped_between_steps:
                 self.save()
-            say("Saved. To go on:", resume_command(self.args))
+            say("Stopped. To go on:", resume_command(self.args))
             self.stop_if_asked()  # the signal may have ended a worker, and so caused the error
             raise
 
@@ -1407,10 +1407,10 @@ def locked(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
-            stack.enter_context(FileLock(folder / ".lock", timeout=0))
+            stack.enter_context(FileLock(folder / ".lock", timeout=0, fallback_to_soft=False))
         except Timeout:
             raise UsageError(f"another process is using {folder}") from None
-        except (OSError, NotImplementedError):
+        except OSError:
             pass  # some network drives have none
         yield
 

@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.10", "mpe2>=1.1", "matplotlib", "filelock", "tqdm"]
+# dependencies = ["torch>=2.10", "mpe2>=1.1", "matplotlib", "filelock>=3.30", "tqdm"]
 # ///
 """MADDPG on the particle world, or on any PettingZoo parallel environment.
 
@@ -1183,7 +1183,7 @@ class Run:
             self.stop_timer.cancel()
             if save_mid_step or self.stopped_between_steps:
                 self.save()
-            say("Saved. To go on:", resume_command(self.args))
+            say("Stopped. To go on:", resume_command(self.args))
             self.stop_if_asked()  # the signal may have ended a worker, and so caused the error
             raise
 
@@ -1311,10 +1311,10 @@ def locked(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
-            stack.enter_context(FileLock(folder / ".lock", timeout=0))
+            stack.enter_context(FileLock(folder / ".lock", timeout=0, fallback_to_soft=False))
         except Timeout:
             raise UsageError(f"another process is using {folder}") from None
-        except (OSError, NotImplementedError):
+        except OSError:
             pass  # some network drives have none
         yield
 

@@ -285,8 +285,8 @@ def test_a_resume_needs_only_the_checkpoint(run, finished, spoil):
 def test_a_link_in_the_folder_is_replaced_and_not_followed(run, tmp_path, name):
     (run / name).unlink(missing_ok=True)
     (run / name).symlink_to(tmp_path / "outside")
-    resume_and_check(run, "--total-timesteps", 1100)
-    assert not (tmp_path / "outside").exists()
+    main("--resume", run, "--total-timesteps", 1100)
+    assert logged_steps(run)[-1] > 1100 and not (tmp_path / "outside").exists()
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,13 @@ def test_later_bars_change_no_earlier_position_and_the_best_checkpoint_trades(tm
 
 def test_a_stopped_run_has_no_model_and_ends_as_an_unbroken_one(tmp_path, monkeypatch, capsys):
     whole, explore, calls = train(tmp_path / "whole")[0], dqn_btc.explore, iter(range(-16, 99))
-    monkeypatch.setattr(dqn_btc, "explore", lambda *x: explore(*x) if next(calls) else exit(130))
+
+    def explore_or_stop(*args):
+        if next(calls) == 0:
+            signal.raise_signal(signal.SIGINT)
+        return explore(*args)
+
+    monkeypatch.setattr(dqn_btc, "explore", explore_or_stop)
     with pytest.raises(SystemExit):
         train(tmp_path / "broken")
     (tmp_path / "broken.csv").unlink()  # the checkpoint has the candles

@@ -36,8 +36,7 @@ def test_a_time_limit_bootstraps_and_a_termination_does_not(train, flags, expect
 
 def step(value, reward=1.0, explored=False, done=False):
     obs, no, mask = np.float32([[value]]), np.array([False]), np.ones((1, 2), bool)
-    taken = np.array([0]), no | explored, np.array([reward], float)
-    return Step(obs, *taken, obs + 1, mask, no, no | done)
+    return Step(obs, np.array([0]), np.float64([reward]), obs + 1, mask, no, no | done, explored)
 
 
 def test_replay_drops_its_oldest_rows_also_after_a_resume():
@@ -74,7 +73,7 @@ def test_random_actions_last_and_epsilon_is_their_share():
     [
         ([True, True], 1, 1 + 10 / 2 - 2),
         ([True, True], 0, 1 + 10 / 2 - 0.25 * 2),  # it trails the best action by 2
-        ([True, False], 0, 1 + 4 / 2),
+        ([True, False], 1, 1 + 4 / 2 - 2),
     ],
 )
 def test_the_target_by_hand(legal, action, error):
@@ -93,6 +92,9 @@ def test_advantage_learning_comes_in_after_the_start(train, monkeypatch):
     monkeypatch.setattr(dqn_cartpole, "update", lambda *given: alphas.append(given[-1]) or {})
     train("--learning-starts 0 --num-envs 4 --total-timesteps 400")
     assert alphas[0] == 0 and alphas == sorted(alphas) and set(alphas[25:]) == {0.8}
+    alphas.clear()
+    train("--env-id Masked-v0", "masked")
+    assert set(alphas) == {0}
 
 
 def test_it_learns_the_chains_q_values_and_beats_random_actions(train):
