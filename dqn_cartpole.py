@@ -58,7 +58,7 @@ from filelock import FileLock, Timeout
 from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -631,6 +631,7 @@ REPLAY_ROWS = 100_000
 REPLAY_BYTES = 1_000_000_000
 SMALLEST_PICTURE = 5  # pixels on a side
 LONGEST_VIDEO = 1000  # frames
+VIDEO_HEIGHT = 150  # pixels, at least
 
 Words = Sequence[str] | None  # as argparse hands them over
 
@@ -760,9 +761,8 @@ class Flat(gym.Wrapper):
         self.first_action = task.spaces["action"][0]
         self.has_mask_method = env.has_wrapper_attr("action_masks")
         row = gym.spaces.Box(0, 1, (task.obs_size,), task.obs_dtype)  # its bounds are never read
-        self.observation_space = gym.spaces.Tuple(
-            [row, gym.spaces.Box(0, 1, (task.num_actions,), bool)]
-        )
+        mask = gym.spaces.Box(0, 1, (task.num_actions,), bool)
+        self.observation_space = gym.spaces.Tuple([row, mask])
 
     def look(self, obs: Observation, info: Info, terminated: bool = False) -> None:
         """Note what the agent sees."""
@@ -791,7 +791,7 @@ class Flat(gym.Wrapper):
         }
         for key, value in info.items():
             if isinstance(value, numbers.Real | np.bool_) and math.isfinite(value):
-                episode.setdefault(str(key), float(value))
+                episode[f"info_{key}" if key in episode else str(key)] = float(value)
         # In a list, since a vector environment would take a dict apart.
         return self.view, reward, terminated, truncated, {"episode": [episode]}
 
@@ -879,7 +879,7 @@ def inspect_task(args: Namespace) -> Task:
 def describe(env: gym.Env, args: Namespace) -> Task:
     """The task's spaces. A saved policy goes on seeing them as it was trained to."""
     if not isinstance(env.action_space, gym.spaces.Discrete):
-        raise UsageError("DQN needs discrete actions")
+        raise UsageError(f"DQN needs Discrete actions, not {env.action_space}: wrap it in make_env")
     if env.has_wrapper_attr("obs_rms"):
         raise UsageError("a policy cannot keep NormalizeObservation, and needs none: remove it")
     space = env.observation_space
@@ -911,10 +911,14 @@ def fill_in_flags(args: Namespace, env: gym.Env, task: Task) -> None:
     """Refuse flags that cannot work together, and give a value to those left to the task."""
     spec = env.spec or gym.envs.registration.EnvSpec("Own")
     is_cartpole = spec.entry_point == gym.spec("CartPole-v1").entry_point
+    modes = env.metadata.get("render_modes", [])
+    can_draw = "rgb_array" in modes or ("human" in modes and not args.capture_video)
     if args.shape_reward and not is_cartpole:
         raise UsageError("--shape-reward needs CartPole")
     if args.selective_replay and args.num_envs > 1:
         raise UsageError("--selective-replay needs --num-envs 1")
+    if (args.capture_video or args.render) and not can_draw:
+        raise UsageError("--capture-video and --render need a task that can draw itself")
     if args.start_e < args.end_e:
         raise UsageError("--start-e must be at least --end-e")
     if args.total_timesteps <= max(args.learning_starts, args.n_step * args.num_envs):
@@ -939,12 +943,22 @@ def generous_limit(env: Flat) -> int:
 
 
 def seed_decides(args: Namespace, task: Task) -> bool:
-    """Whether a used copy and a new one, stepped side by side, play the very same episode."""
-    with Flat(make_env(args), task) as used, Flat(make_env(args), task) as new:
+    """Whether a copy that has been used, a little and then a lot, still plays as a new one does."""
+    used = Flat(make_env(args), task)
+    new = Flat(make_env(args), task)
+    with closing(used), closing(new):
         for _ in walk(used):
             pass
-        agree = all(a == b for a, b in itertools.zip_longest(walk(used), walk(new)))
-    return agree
+        if not play_alike(used, new):
+            return False
+        for seed in range(args.eval_episodes):  # a curriculum may move on only after many
+            used.reset(seed=seed)
+        return play_alike(used, new)
+
+
+def play_alike(first: Flat, second: Flat) -> bool:
+    """Whether two copies play the same episode. They step by turns, to reveal a shared engine."""
+    return all(a == b for a, b in itertools.zip_longest(walk(first), walk(second)))
 
 
 def walk(env: Flat, act: Actor | None = None, seed: int = 0) -> Iterator[tuple[bytes, float]]:
@@ -1007,16 +1021,19 @@ def watch(args: Namespace, task: Task, render_mode: str) -> None:
     with Flat(make_env(args), task) as env:
         for _ in walk(env, agent.act, args.seed):
             if render_mode == "rgb_array":
-                pixels = ScalarMappable().to_rgba(np.array(env.render()), bytes=True)  # or floats
-                frames.append(Image.fromarray(pixels).convert("RGB"))
+                frames.append(as_image(np.array(env.render())))
             if len(frames) == LONGEST_VIDEO:
                 break
     if frames:
-        pause = max(1000 / env.metadata.get("render_fps", 50), 20)  # in ms; viewers go no faster
-        first, *rest = frames
-        first.save(
-            args.folder / "policy.gif", save_all=True, append_images=rest, duration=pause, loop=0
-        )
+        pause = max(1000 / env.metadata.get("render_fps", 15), 20)  # in ms; viewers go no faster
+        path = args.folder / "policy.gif"
+        frames[0].save(path, save_all=True, append_images=frames[1:], duration=pause, loop=0)
+
+
+def as_image(frame: np.ndarray) -> Image.Image:
+    """A frame of bytes or of floats up to 1, enlarged if it is as tiny as MinAtar's."""
+    image = Image.fromarray(ScalarMappable().to_rgba(frame, bytes=True)).convert("RGB")
+    return ImageOps.scale(image, math.ceil(VIDEO_HEIGHT / image.height), Image.Resampling.NEAREST)
 
 
 # ---- The run folder: the same text in every trainer, from here to main ----

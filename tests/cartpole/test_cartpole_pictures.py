@@ -91,7 +91,7 @@ def test_a_picture_beside_a_number_and_a_text(train, capsys):
     policy, env = load_policy(folder), Sign()
     assert all(policy(env.reset(seed=seed)[0]) == env.answer for seed in range(20))
     with Image.open(folder / "policy.gif") as gif:
-        assert np.array(gif.convert("L")).max() == 200
+        assert np.array(gif.convert("L")).max() == 200 and gif.size == (150, 150)
 
 
 def test_a_large_pictures_replay_fits_and_no_pixel_is_huge(train):

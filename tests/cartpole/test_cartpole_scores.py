@@ -48,6 +48,20 @@ class Days(Paying):
 
 
 @task
+class Curriculum(Paying):
+    """Pays in a copy's first thirty episodes, and then no more."""
+
+    episodes = 0
+
+    def reset(self, seed=None, options=None):
+        self.episodes += 1
+        return super().reset()
+
+    def pay(self, action, ended):
+        return 10 * (ended and self.episodes <= 30)
+
+
+@task
 class OwnDice(Paying):
     """Seeds itself, and pays a draw at each episode's end."""
 
@@ -178,6 +192,7 @@ class Process(Counter):
     [
         ("Days", 4.5),
         ("OwnDice", np.random.default_rng(0).normal(0, 10, 100).mean()),
+        ("Curriculum", 3),
         ("OneEngine", 20),
         ("ArrayReward", 3),
         ("MaskMethod", 0),
@@ -187,7 +202,7 @@ def test_both_scores_are_true(train, name, right, copies):
     flags = "--eval-episodes 100 --total-timesteps 300 --check-episodes 10"
     scores = results(train(f"--env-id {name}-v0 --num-envs {copies} {flags}"))
     assert scores["eval_return"] == scores["random_return"] == pytest.approx(right)
-    assert name == "OwnDice" or scores["best_check_return"] == right
+    assert name in ("OwnDice", "Curriculum") or scores["best_check_return"] == right
 
 
 def test_side_by_side_gives_the_episodes_that_one_copy_plays_in_turn(train, capsys):
@@ -242,7 +257,7 @@ def test_numbers_in_the_last_info_reach_the_metrics_and_the_results(train):
         3,
         4.5,
     )
-    assert 0 <= last.episodic_day <= 9
+    assert 0 <= last.episodic_day <= 9 and scores["eval_info_return"] == 99
     assert not {"eval_odd", "eval_list", "eval_name"} & set(scores)
 
 
