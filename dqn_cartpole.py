@@ -70,8 +70,9 @@ ALPHA_RAMP = [0.1, 0.25]
 SCALING_ROWS = 1024  # observations from which the inputs' scale is measured
 FILTERS = 8  # in each convolution of a picture
 LARGEST_MAP = 12  # a picture is halved until its shorter side is at most this
-LONGEST_HOLD = 100  # a random action is held for a Zipf(2) number of steps, at most this many
-MEAN_HOLD = 3.8  # the mean of that distribution
+LONGEST_HOLD = 20  # a random action is held for a Zipf(2) number of steps, at most this many
+MEAN_HOLD = 2.78  # the mean of that distribution
+ENOUGH_REWARDS = 15  # epsilon cannot fall all the way until this many steps have paid something
 BORROWED = 0.75  # the share of the copies on which a check may play
 FIRST_LOOK = 10  # a check ends after this many episodes if they miss --target-return
 TOLERANCE = 3  # standard errors by which a check may trail the highest and still count as a tie
@@ -389,6 +390,7 @@ class State:
     unit: float  # rewards are divided by this; it is 0 until one has been seen
     steps: int = 0
     updates: int = 0
+    rewards_seen: int = 0  # steps whose reward was not 0
     checked_at: int = 0  # the step of the latest check
     has_masks: bool = False  # some action has been illegal
     best: float = -math.inf  # the mean return in the check that chose the kept policy
@@ -434,7 +436,8 @@ def train(args: Namespace, task: Task, envs: Envs) -> dict[str, float]:
             recent.extend(ended)
             state.steps += args.num_envs
             state.has_masks |= not envs.mask.all()  # it is all true unless the task gives one
-            if state.unit or state.updates == 0:  # once learning starts, epsilon waits for a reward
+            state.rewards_seen += np.count_nonzero(step.reward)
+            if state.epsilon > 1 - state.rewards_seen / ENOUGH_REWARDS:  # or else explore on
                 state.epsilon = max(state.epsilon - epsilon_drop, args.end_e)
 
             # Remember. A check cuts episodes short, so no n-step sum may run on across one.

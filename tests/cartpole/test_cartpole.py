@@ -65,7 +65,7 @@ def test_random_actions_last_and_epsilon_is_their_share():
     actions = np.array([explorer.choose(never, mask, 0.2) for _ in range(400)])[99:]
     assert (actions >= 0).mean() == pytest.approx(0.2, abs=0.015)
     lasted = (actions[1:] == actions[:-1])[actions[:-1] >= 0]
-    assert lasted.mean() == pytest.approx(1 - 1 / 3.8, abs=0.03)
+    assert lasted.mean() == pytest.approx(1 - 1 / 2.78, abs=0.03)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_a_last_check_that_failed_is_made_on_the_resume(train, tmp_path, monkeyp
 
 def test_exploration_waits_for_a_reward_and_never_rises(train):
     flags = "--env-id Chain-v0 --exploration-fraction 1 --check-every 512 "
-    assert checkpoint(train(flags + "--env-kwargs reward_unit=0", "none"))["state"]["epsilon"] > 0.7
+    assert checkpoint(train(flags + "--env-kwargs reward_unit=0", "none"))["state"]["epsilon"] == 1
     folder = train(flags)
     dqn_cartpole.main(["--resume", str(folder), "--total-timesteps", "2048"])
     assert pd.read_csv(folder / "metrics.csv").epsilon.is_monotonic_decreasing
