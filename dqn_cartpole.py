@@ -13,7 +13,7 @@ Papers: DQN (Mnih et al. 2015), advantage learning (Bellemare et al. 2016), and 
 that last (Dabney et al. 2021).
 
 It steps many parallel environments, called copies. Now and then it makes a check, which is a few
-greedy episodes, and the checks choose the policy that is kept and scored.
+greedy episodes, and the checks choose which state of the target network is kept and scored.
 
 To change it, start at `QNetwork` for the network, `update` for the loss, or `make_env` for the
 task. `train` ties them together.
@@ -62,7 +62,7 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 from tqdm import tqdm
 
-LARGEST_REWARD = 100  # rewards are divided by a measured unit, which keeps them all below this
+LARGEST_REWARD = 100  # rewards are divided by a unit; if it is measured, none then passes this
 Q_SCALE = 10  # multiplies the network's output, so that a few updates reach values near 100
 LAST_RATE = 0.03  # the learning rate falls to this share of its first value
 # Advantage learning slows the start, so its alpha rises from 0 between these shares of the budget.
@@ -71,7 +71,7 @@ SCALING_ROWS = 1024  # observations from which the inputs' scale is measured
 FILTERS = 8  # in each convolution of a picture
 LARGEST_MAP = 12  # a picture is halved until its shorter side is at most this
 LONGEST_HOLD = 20  # a random action is held for a Zipf(2) number of steps, at most this many
-MEAN_HOLD = 2.78  # the mean of that distribution
+MEAN_HOLD = 2.78  # the mean of that distribution: change the two together
 ENOUGH_REWARDS = 15  # epsilon cannot fall all the way until this many steps have paid something
 BORROWED = 0.75  # the share of the copies on which a check may play
 FIRST_LOOK = 10  # a check ends after this many episodes if they miss --target-return
@@ -96,7 +96,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     flag = parser.add_argument_group("checks and scores").add_argument
     flag("--total-timesteps", type=count, default=256_000, help="steps to train for, in all copies")
-    flag("--target-return", type=number(float), help="stop at this mean; CartPole's is 500")
+    flag("--target-return", type=number(float), help="stop at this mean; only CartPole has one")
     flag("--check-every", type=count, default=32_000, help="steps between checks of the policy")
     flag("--check-episodes", type=count, help="episodes in a check: 10, or 50 with a target")
     flag("--eval-episodes", type=count, default=100, help="unseen episodes in the final score")
@@ -112,7 +112,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("--n-step", type=count, default=4, help="rewards summed in each target")
     flag("--gap-penalty", type=share, default=0.8, help="advantage learning's alpha; 0 is none")
     flag("--reward-unit", type=positive, help="divides the rewards; measured unless it is given")
-    flag("--tau", type=share, default=0.2, help="share that the target moves after every update")
+    flag("--tau", type=number(float, 1e-6, 1), default=0.2, help="Polyak rate, for every update")
     flag("--start-e", type=share, default=1.0, help="the first share of random actions")
     flag("--end-e", type=share, default=0.07, help="the last share of random actions")
     flag(
@@ -241,7 +241,7 @@ class Batch(NamedTuple):
 def update(
     batch: Batch, online: Agent, target: Agent, optimizer: torch.optim.Optimizer, alpha: float
 ) -> dict[str, Tensor]:
-    """One gradient step towards the TD target. Each figure that it returns is logged."""
+    """One gradient step towards the TD target. A check logs the latest figures that it returned."""
     online.train()
     values = online(batch.obs)  # (batch, num_actions)
     online.eval()
@@ -279,7 +279,7 @@ class Step(NamedTuple):
     next_obs: np.ndarray  # the episode's real last observation, if it ended
     next_mask: np.ndarray  # (num_envs, num_actions), true where an action is legal
     terminated: np.ndarray
-    done: np.ndarray  # terminated, or cut by a time limit or a check
+    done: np.ndarray  # an n-step sum ends here: terminated, or cut by a time limit or a check
     explored: np.ndarray | bool = False  # the action was not the greedy one
 
 
@@ -292,9 +292,8 @@ def fold(window: list[Step], gamma: float) -> Batch:
     next_mask = first.next_mask.copy()
     going = ~first.done
     for step in later:
-        going &= np.logical_not(
-            step.explored
-        )  # what follows a random action says nothing of the policy
+        # What follows a random action says nothing of the greedy policy.
+        going &= np.logical_not(step.explored)
         reward += going * discount * step.reward
         discount[going] *= gamma * ~step.terminated[going]
         next_obs[going] = step.next_obs[going]
@@ -342,7 +341,10 @@ class ReplayBuffer:
         return Batch(**{name: values.to(device) for name, values in picked.items()})
 
     def reward_unit(self, unit: float) -> float:
-        """The mean size of the first n-step sums. It grows if a later sum dwarfs them."""
+        """The mean absolute reward, measured once, and raised if one would pass LARGEST_REWARD.
+
+        When it is raised, the values learnt so far are too large until the updates mend them.
+        """
         sizes = self.columns["reward"][: len(self)].abs()
         return max(unit or sizes.mean().item(), sizes.max().item() / LARGEST_REWARD)
 
@@ -388,32 +390,33 @@ class State:
 
     epsilon: float
     unit: float  # rewards are divided by this; it is 0 until one has been seen
-    steps: int = 0
+    steps: int = 0  # it rises by num_envs at a time, so time anything periodic by `updates`
     updates: int = 0
     rewards_seen: int = 0  # steps whose reward was not 0
     checked_at: int = 0  # the step of the latest check
     has_masks: bool = False  # some action has been illegal
     best: float = -math.inf  # the mean return in the check that chose the kept policy
     highest: float = -math.inf  # the highest mean of the earlier checks, which `best` may trail
-    spread: float = 0  # the standard deviation of that check's returns
+    spread: float = 0  # the standard deviation of the highest check's returns
 
 
 def train(args: Namespace, task: Task, envs: Envs) -> dict[str, float]:
     """Act, remember, learn and check, until the budget is spent or the target is met."""
-    shape = task.obs_size, task.num_actions, args.hidden_size, task.picture
-    online = Agent(*shape).to(args.device)
+    # policy.pt keeps these, to build the agent again, so put any new argument here.
+    agent_args = task.obs_size, task.num_actions, args.hidden_size, task.picture
+    online = Agent(*agent_args).to(args.device)
     target = copy.deepcopy(online)
-    kept = copy.deepcopy(online)  # the policy that the checks choose
+    kept = copy.deepcopy(online)  # the target network, as it was at the chosen check
     optimizer = torch.optim.Adam(online.parameters(), lr=args.learning_rate, fused=True)
     first_rates = [group["lr"] for group in optimizer.param_groups]
     replay = make_replay(args)  # a ReplayBuffer
     state = State(epsilon=args.start_e, unit=args.reward_unit or 0)
 
     # A Run saves `state` and `parts`, and on a resume has loaded them by the time that it returns.
-    # Add anything with a state_dict. The optimiser's key is its class: no other may resume it.
+    # Add anything with a state_dict. Keyed by its class, another optimiser cannot resume.
     parts = {"online": online, "target": target, "policy": kept, "replay": replay}
     parts[type(optimizer).__name__] = optimizer
-    run = Run(args, state, parts, about={"shape": shape, "spaces": task.spaces})
+    run = Run(args, state, parts, about={"shape": agent_args, "spaces": task.spaces})
 
     seed_everything(hash((args.seed, state.steps)))  # a resume meets new episodes
     explorer = Explorer(args.num_envs, np.random.default_rng([args.seed, state.steps]))
@@ -422,7 +425,7 @@ def train(args: Namespace, task: Task, envs: Envs) -> dict[str, float]:
     goal = math.inf if args.target_return is None else args.target_return
     losses: dict[str, Tensor] = {}
     recent: deque[Episode] = deque(maxlen=100)  # of training, for the log
-    envs.reset_first(args.num_envs, seed=random.randrange(TEST_SEED))
+    envs.reset_first_n(args.num_envs, seed=random.randrange(TEST_SEED))
 
     with run.training(args.total_timesteps):
         while state.checked_at < args.total_timesteps and state.best < goal:
@@ -431,13 +434,14 @@ def train(args: Namespace, task: Task, envs: Envs) -> dict[str, float]:
             # Act.
             greedy = online.act(envs.obs, envs.mask)
             action = explorer.choose(greedy, envs.mask, state.epsilon)
-            step, ended = envs.step(action)
+            step, ended = envs.step(action)  # a Step, and the Episodes that it ended
             envs.reset_ended()
             recent.extend(ended)
             state.steps += args.num_envs
             state.has_masks |= not envs.mask.all()  # it is all true unless the task gives one
             state.rewards_seen += np.count_nonzero(step.reward)
-            if state.epsilon > 1 - state.rewards_seen / ENOUGH_REWARDS:  # or else explore on
+            floor = 1 - state.rewards_seen / ENOUGH_REWARDS  # while rewards are rare, explore on
+            if state.epsilon > floor:
                 state.epsilon = max(state.epsilon - epsilon_drop, args.end_e)
 
             # Remember. A check cuts episodes short, so no n-step sum may run on across one.
@@ -471,7 +475,7 @@ def train(args: Namespace, task: Task, envs: Envs) -> dict[str, float]:
                     kept.load_state_dict(target.state_dict())
                 state.checked_at = state.steps
                 figures = averages(episodes, "greedy_") | averages(recent, "episodic_")
-                figures["completed"] = figures.pop("episodic_completed", [])  # [] logs a blank
+                figures["completed"] = figures.pop("episodic_completed", [])  # its column's name
                 run.log(figures | losses | {"epsilon": state.epsilon})
 
     results = {"best_check_return": state.best, "reward_unit": state.unit or 1}
@@ -480,10 +484,10 @@ def train(args: Namespace, task: Task, envs: Envs) -> dict[str, float]:
 
 def check_is_due(args: Namespace, state: State) -> bool:
     """Early checks come four times as often, so that an easy task ends soon."""
-    gap = args.check_every
+    interval = args.check_every
     if state.steps < 2 * args.check_every:
-        gap /= 4
-    is_time = state.updates > 0 and state.steps // gap > state.checked_at // gap
+        interval /= 4
+    is_time = state.updates > 0 and state.steps // interval > state.checked_at // interval
     return is_time or state.steps >= args.total_timesteps
 
 
@@ -495,7 +499,7 @@ def check(agent: Agent, args: Namespace, task: Task, envs: Envs) -> list[Episode
     episodes = play(agent.act, envs, first, seed, borrowed)
     if args.target_return is None or averages(episodes)["return"] >= args.target_return:
         episodes += play(agent.act, envs, args.check_episodes - first, seed + first, borrowed)
-    envs.reset_first(min(borrowed, len(episodes)))  # hand them back with new episodes
+    envs.reset_first_n(min(borrowed, len(episodes)))  # hand them back with new episodes
     return episodes
 
 
@@ -573,7 +577,7 @@ def play(act: Actor, envs: Envs, count: int, seed: int, at_once: int) -> list[Ep
     episodes: list[Episode] = []
     for played in range(0, count, at_once):
         players = min(at_once, count - played)
-        envs.reset_first(players, seed + played)
+        envs.reset_first_n(players, seed + played)
         playing = np.arange(envs.count) < players
         while playing.any():
             envs.reset_ended()
@@ -810,7 +814,7 @@ class Envs:
         self.count = count
         self.ended = np.ones(count, bool)  # which have no episode under way
 
-    def reset_first(self, count: int, seed: int | None = None) -> None:
+    def reset_first_n(self, count: int, seed: int | None = None) -> None:
         """Start new episodes in the first few copies, ended or not. Copy i gets seed + i."""
         self.ended[:count] = True
         self.reset_ended(seed)
@@ -836,7 +840,9 @@ class Envs:
 
     def close(self) -> None:
         """Close every copy, and end its process."""
-        self.vector.close()
+        with suppress(OSError, EOFError):  # a signal may have ended the processes already
+            self.vector.close(timeout=STOP_SECONDS)
+        self.vector.closed = True  # or else it would try again when it is deleted
 
 
 def make_copy(args: Namespace, task: Task, parent: int, seed: int) -> Flat:
@@ -869,9 +875,10 @@ def register_tasks(env_id: str) -> None:
 def inspect_task(args: Namespace) -> Task:
     """Refuse a task that DQN cannot play, and fill in the flags that depend on the task."""
     register_tasks(args.env_id)
+    bad_keyword = (KeyError, TypeError, ValueError) if args.env_kwargs else ()
     try:
         env = make_env(args)
-    except (gym.error.Error, KeyError, TypeError, ValueError) as error:  # as a bad flag causes
+    except (gym.error.Error, *bad_keyword) as error:
         raise UsageError(f"cannot make {args.env_id}: {error!r}") from error
     with env:
         task = describe(env, args)

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-PATIENCE = 6  # the peer is stopped at this many times our seconds, which can only flatter it
+PATIENCE = 12  # the peer is stopped at this many times our seconds, which can only flatter it
 
 
 def timed(*words: object) -> tuple[float, str]:

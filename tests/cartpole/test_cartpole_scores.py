@@ -330,3 +330,8 @@ def test_each_process_draws_its_own_numbers_from_the_seed(train):
     first, second = (replay(train(flags, name))["obs"] for name in "ab")
     assert len(set(first[:, 0].tolist()) - {os.getpid()}) == 3
     assert first[:, 1].equal(second[:, 1]) and len(first[:3, 1].unique()) == 3
+
+
+def test_a_mistake_in_make_env_keeps_its_traceback(train, tmp_path):
+    with pytest.raises(TypeError, match="stack_size"):
+        train("", script=wrapped(tmp_path, "FrameStackObservation(env)"))
