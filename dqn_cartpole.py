@@ -439,7 +439,7 @@ def train(args: Namespace, task: Task, envs: Envs) -> dict[str, float]:
             recent.extend(ended)
             state.steps += args.num_envs
             state.has_masks |= not envs.mask.all()  # it is all true unless the task gives one
-            state.rewards_seen += np.count_nonzero(step.reward)
+            state.rewards_seen += int(np.count_nonzero(step.reward))
             floor = 1 - state.rewards_seen / ENOUGH_REWARDS  # while rewards are rare, explore on
             if state.epsilon > floor:
                 state.epsilon = max(state.epsilon - epsilon_drop, args.end_e)
@@ -768,7 +768,7 @@ class Flat(gym.Wrapper):
         self.first_action = task.spaces["action"][0]
         self.has_mask_method = env.has_wrapper_attr("action_masks")
         row = gym.spaces.Box(0, 1, (task.obs_size,), task.obs_dtype)  # its bounds are never read
-        mask = gym.spaces.Box(0, 1, (task.num_actions,), bool)
+        mask = gym.spaces.Box(0, 1, (task.num_actions,), bool)  # type: ignore[arg-type]
         self.observation_space = gym.spaces.Tuple([row, mask])
 
     def look(self, obs: Observation, info: Info, terminated: bool = False) -> None:

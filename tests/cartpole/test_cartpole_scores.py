@@ -285,8 +285,8 @@ def test_a_reward_wrapper_changes_what_is_learnt_and_not_what_is_reported(train,
 
 def test_stacked_frames_keep_their_one_hots_and_the_newest_mask(train, tmp_path):
     mine = wrapped(tmp_path, "FrameStackObservation(env, 2)")
-    obs = replay(train("--env-id Taxi-v4", "taxi", script=mine))["obs"]
-    assert obs.shape[1] == 1000 and (obs.sum(dim=1) == 2).all()
+    obs = replay(train("--env-id FrozenLake-v1", "lake", script=mine))["obs"]
+    assert obs.shape[1] == 32 and (obs.sum(dim=1) == 2).all()
     scores = results(train("--env-id DictMask-v0", script=mine))
     assert scores["eval_return"] == scores["random_return"] == 0
 
@@ -315,7 +315,7 @@ def test_another_optimisers_own_rate_counts(train, tmp_path):
 def test_a_smoke_run_takes_few_steps_beyond_its_training(tmp_path, monkeypatch):
     steps, step = itertools.count(), dqn_cartpole.OwnReturn.step
     monkeypatch.setattr(dqn_cartpole.OwnReturn, "step", lambda *x: (next(steps), step(*x))[1])
-    dqn_cartpole.main(["--smoke", "--env-id", "Taxi-v4", "--run-dir", str(tmp_path)])
+    dqn_cartpole.main(["--smoke", "--env-id", "Taxi", "--run-dir", str(tmp_path)])
     assert 1024 < next(steps) < 7000
 
 
