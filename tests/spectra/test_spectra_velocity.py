@@ -59,7 +59,7 @@ def test_simulations(count):
 @pytest.mark.slow
 def test_real_spectra_measured_blind(real_data):
     trusted = 0
-    for path in real_data.glob("[sv]*/truth.json"):
+    for path in real_data / "spectra/truth.json", real_data / "velocities/truth.json":
         for truth in json.loads(path.read_text()):
             if (cz := truth["catalogue_cz"]) is not None:
                 assert result(path.parent / truth["file"])["VREL"] == pytest.approx(cz, abs=0.1)
