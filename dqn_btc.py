@@ -543,6 +543,7 @@ OWN_FILES = ["backtest.csv", "trades.csv", "report.png", "evaluation"]
 CURVES, SAVE_EVERY = ["return", "loss", "q_values"], 30  # seconds
 SMOKE, MAY_CHANGE = {"epochs": 2, "folds": 2, "num_envs": 2, "hidden_size": 8}, ["epochs"]
 THIS_CALL = ["folder", "run_dir", "resume", "evaluate", "predict", "device"]
+FORMAT_VERSION = 2  # of this script's run folders
 MIN_BARS, MIN_TEST_BARS, MAX_BARS, MAX_BYTES = 520, 20, 5_000_000, 2**30
 SIMULATED, TIMEOUT = "SIMULATED market", 15  # Binance allows itself 10 s for a reply
 LABELS = {"dqn": "DQN", "buy_and_hold": "Buy and hold", "kdj": "KDJ crossover", "random": "Random"}
@@ -1055,7 +1056,6 @@ def report(market: Market, results: dict, table: DataFrame, folder: Path | None)
 
 # ---- The run folder: the same text in every trainer, from here to main ----
 
-FORMAT_VERSION = 2
 RUN_FILES = ["checkpoint.pt", "policy.pt", "config.json", "results.json", "script.py"]
 RUN_FILES += ["metrics.csv", "curves.png"]
 CLOCKS = {"train_seconds": time.perf_counter, "cpu_seconds": time.process_time}

@@ -630,6 +630,7 @@ SAVE_EVERY = 30  # seconds
 SMOKE = {"total_timesteps": 1024, "learning_starts": 256, "check_episodes": 5, "eval_episodes": 10}
 MAY_CHANGE = ["total_timesteps", "target_return", "check_episodes", "eval_episodes", "processes"]
 THIS_CALL = ["folder", "run_dir", "resume", "evaluate", "device", "render", "capture_video"]
+FORMAT_VERSION = 2  # of this script's run folders
 
 SMOKE_CUT = 200  # steps, for a task with no time limit
 USUAL_CUT = 10_000
@@ -1048,7 +1049,6 @@ def as_image(frame: np.ndarray) -> Image.Image:
 
 # ---- The run folder: the same text in every trainer, from here to main ----
 
-FORMAT_VERSION = 2
 RUN_FILES = ["checkpoint.pt", "policy.pt", "config.json", "results.json", "script.py"]
 RUN_FILES += ["metrics.csv", "curves.png"]
 CLOCKS = {"train_seconds": time.perf_counter, "cpu_seconds": time.process_time}

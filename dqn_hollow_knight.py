@@ -529,6 +529,7 @@ SMOKE |= {"eval_episodes": 2, "channels": 4, "batch_size": 8, "train_frequency":
 MAY_CHANGE = ["total_timesteps", "hours", "eval_episodes"]
 MAY_CHANGE += ["window_title", "keys", "masks", "hud_offset"]
 THIS_CALL = ["folder", "run_dir", "resume", "evaluate", "device", "render"]
+FORMAT_VERSION = 2  # of this script's run folders
 THIS_CALL += ["capture_video", "record", "fights", "calibrate"]
 
 
@@ -1044,7 +1045,6 @@ def open_game(args: Namespace, stream: int = 0) -> Window | Arena:
 
 # ---- The run folder: the same text in every trainer, from here to main ----
 
-FORMAT_VERSION = 2
 RUN_FILES = ["checkpoint.pt", "policy.pt", "config.json", "results.json", "script.py"]
 RUN_FILES += ["metrics.csv", "curves.png"]
 CLOCKS = {"train_seconds": time.perf_counter, "cpu_seconds": time.process_time}

@@ -544,6 +544,7 @@ SMOKE = {"total_timesteps": 200, "learning_starts": 64, "check_every": 100}
 SMOKE |= {"num_envs": 4, "train_frequency": 4, "hidden_size": 16, "eval_episodes": 4}
 MAY_CHANGE = ["total_timesteps", "eval_episodes"]
 THIS_CALL = ["folder", "run_dir", "resume", "evaluate", "device", "render"]
+FORMAT_VERSION = 2  # of this script's run folders
 THIS_CALL += ["capture_video", "agents", "batched", "same_opponent"]
 MASK, NO_TURNS = "action_mask", "all must act at every step, until they leave"
 
@@ -948,7 +949,6 @@ def watch(args: Namespace, players: Players, mode: str) -> None:
 
 # ---- The run folder: the same text in every trainer, from here to main ----
 
-FORMAT_VERSION = 2
 RUN_FILES = ["checkpoint.pt", "policy.pt", "config.json", "results.json", "script.py"]
 RUN_FILES += ["metrics.csv", "curves.png"]
 CLOCKS = {"train_seconds": time.perf_counter, "cpu_seconds": time.process_time}
