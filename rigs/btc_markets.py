@@ -5,6 +5,8 @@ import itertools
 import numpy as np
 import pandas as pd
 
+PRICES = ["open", "high", "low", "close"]
+
 
 def from_returns(returns: np.ndarray, seed: int, bar: str = "D") -> pd.DataFrame:
     above, below, activity = np.random.default_rng([seed, 1]).normal(size=(3, len(returns)))
@@ -32,6 +34,50 @@ def planted(bars: int, seed: int, fit: float = 0.25) -> pd.DataFrame:
     mood, noise = np.random.default_rng(seed).normal(size=(2, bars + 1))
     returns = 0.03 * (fit * mood[:-1] + (1 - fit**2) ** 0.5 * noise[1:])
     return from_returns(returns, seed).assign(mood=mood[1:])
+
+
+def rounded(bars: int, seed: int) -> pd.DataFrame:
+    """A random walk about ten ticks above zero, as a small coin is when it has six decimals."""
+    candles = from_returns(np.random.default_rng(seed).normal(0, 0.02, bars), seed)
+    ticks = (10 * candles[PRICES] / candles.close.median()).round().clip(lower=3)
+    return candles.assign(**(ticks / 1e6))
+
+
+def thin(bars: int, seed: int, spread: float = 0.01) -> pd.DataFrame:
+    """A random walk whose hours have one trade, at the bid or the ask, or in 30% of them none."""
+    rng = np.random.default_rng(seed)
+    middle = 100 * np.exp(rng.normal(0, 0.003, bars).cumsum())
+    traded = np.append(True, rng.random(bars - 1) > 0.3)
+    close = pd.Series(middle * (1 + spread * rng.choice([-0.5, 0.5], bars))).where(traded).ffill()
+    candles = pd.DataFrame({"open": close.shift().bfill(), "close": close})
+    volume = traded * rng.integers(1, 50, bars)
+    candles = candles.assign(high=candles.max(axis=1), low=candles.min(axis=1), volume=volume)
+    times = pd.date_range("2015-01-01", periods=bars, freq="h", tz="UTC", name="time")
+    return candles.set_axis(times)[[*PRICES, "volume"]]
+
+
+def with_day_range(hourly: pd.DataFrame) -> pd.DataFrame:
+    """The whole day's high and low, on each of its hours."""
+    day = hourly.groupby(hourly.index.date)
+    day_high = day.high.transform("max") / hourly.close
+    return hourly.assign(day_high=day_high, day_low=day.low.transform("min") / hourly.close)
+
+
+def with_label(daily: pd.DataFrame) -> pd.DataFrame:
+    """A classifier's target: 1 before a rise of 7% in five bars, 2 before such a fall, else 0."""
+    change = daily.close.shift(-5) / daily.close - 1
+    return daily.assign(label=np.select([change > 0.07, change < -0.07], [1, 2], 0))
+
+
+def swing_low(candles: pd.DataFrame) -> pd.Series:
+    """An edit to `make_features` that looks two bars ahead."""
+    return (candles.low == candles.low.rolling(5, center=True).min()).astype(float)
+
+
+def four_hour_close(candles: pd.DataFrame) -> pd.Series:
+    """An edit to `make_features` that gives each hour the close of its four hours."""
+    closes = candles.close.resample("4h").last()
+    return closes.reindex(candles.index, method="ffill") / candles.close
 
 
 def leaks(hourly: pd.DataFrame) -> dict[str, pd.Series]:

@@ -13,6 +13,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from trainers import ROOT, SCRIPTS, TRAINERS, finish, read_json, start, weights
 
+from tools import upgrade_run
+
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
@@ -68,7 +70,7 @@ def test_the_same_seed_gives_the_same_run_in_another_process(script, tmp_path):
     (folder,) = (tmp_path / "runs").iterdir()
     assert f"__{script}__3__" in folder.name and folder.name in output
     config, results = read_json(folder / "config.json"), read_json(folder / "results.json")
-    assert config["format_version"] == 2 and "torch" in config["versions"]
+    assert config["format_version"] == upgrade_run.FORMATS[script] and "torch" in config["versions"]
     assert results["train_seconds"] > 0
     importlib.import_module(script).main(["--smoke", "--seed", "3", "--run-dir", str(tmp_path)])
     assert weights(tmp_path / "policy.pt").equal(weights(folder / "policy.pt"))

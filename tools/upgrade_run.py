@@ -1,11 +1,11 @@
-"""Bring run folders of format 1 up to format 2.
+"""Bring the run folders of earlier releases up to today's format.
 
     python tools/upgrade_run.py runs/NAME
     python tools/upgrade_run.py runs                           # every run inside
     python tools/upgrade_run.py runs/NAME --env-id my_module:MyEnv-v0
 
-The files that it replaces are kept in the run's `format1` folder. It is for runs of the
-scripts as they were released: a run of an edited copy belongs to that copy.
+The files that it replaces are kept in the run's `format1` or `format2` folder. It is for runs
+of the scripts as they were released: a run of an edited copy belongs to that copy.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import filecmp
 import importlib.util
 import itertools
 import json
+import re
 import runpy
 import shutil
 import sys
@@ -31,17 +32,18 @@ CONVERTERS = {
     "dqn_hollow_knight": "hollow_knight.py",
     "maddpg_mpe": "maddpg.py",
 }
+FORMATS = {"dqn_btc": 3, "dqn_cartpole": 2, "dqn_hollow_knight": 2, "maddpg_mpe": 2}  # today's
 TORCH_FILES = ["policy.pt", "checkpoint.pt"]  # in the order that they are replaced
-KEPT_FILES = [*TORCH_FILES, "config.json", "results.json", "metrics.csv"]
+KEPT_FILES = [*TORCH_FILES, "config.json", "results.json", "metrics.csv", "script.py"]
 
 
 def old_files(folder: Path) -> dict[str, Any]:
-    """The content of each of the folder's torch files that has format 1."""
+    """The content of each of the folder's torch files whose format is an earlier one."""
     found = {}
     for name in TORCH_FILES:
         if (folder / name).is_file():
             content = torch.load(folder / name, "cpu", weights_only=True)
-            if content["format_version"] == 1:
+            if content["format_version"] < FORMATS[content["script"]]:
                 found[name] = content
     return found
 
@@ -61,10 +63,10 @@ def load_script(name: str, recipes: list[str]) -> Any:
     return module
 
 
-def place_of_originals(folder: Path, names: list[str]) -> Path:
+def place_of_originals(folder: Path, names: list[str], version: int) -> Path:
     """The folder that keeps these very files, or a free one if they have changed since."""
     for number in itertools.count(1):
-        place = folder / ("format1" if number == 1 else f"format1-{number}")
+        place = folder / (f"format{version}" if number == 1 else f"format{version}-{number}")
         same, _, _ = filecmp.cmpfiles(folder, place, names, shallow=False)
         if same == names or not place.exists():
             break
@@ -73,7 +75,7 @@ def place_of_originals(folder: Path, names: list[str]) -> Path:
 
 def keep_originals(folder: Path, place: Path) -> None:
     """Copy the run's files. The place appears only once it holds them all."""
-    draft = folder / "format1.partial"
+    draft = place.with_suffix(".partial")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
     for name in KEPT_FILES:
@@ -88,24 +90,25 @@ def upgrade(folder: Path, env_id: str | None = None) -> str:
     if not stale:
         return "is up to date"
     first = next(iter(stale.values()))
-    converter = runpy.run_path(str(HERE / "format1" / CONVERTERS[first["script"]]))
+    version = first["format_version"]
+    converter = runpy.run_path(str(HERE / f"format{version}" / CONVERTERS[first["script"]]))
     recipes = converter["recipes"](first["settings"]) if "recipes" in converter else []
     script = load_script(first["script"], recipes)
     stored_id = first["settings"].get("env_id", "")
     may_import = ":" not in stored_id or stored_id == env_id
     script.refuse_links(folder)
     with script.locked(folder):
-        convert(folder, script, converter["upgrade"], may_import)
+        convert(folder, script, converter["upgrade"], version, may_import)
     return f"is upgraded: open it with {folder / 'script.py'}" if recipes else "is upgraded"
 
 
-def convert(folder: Path, script: Any, converter: Callable, may_import: bool) -> None:
-    """Replace the files of format 1, and no others. After a stop, the same call goes on."""
-    if (folder / "script.py").exists() and not (folder / "format1").exists():
+def convert(folder: Path, script: Any, converter: Callable, version: int, may_import: bool) -> None:
+    """Replace the files of earlier formats, and no others. After a stop, the same call goes on."""
+    if version == 1 and (folder / "script.py").exists() and not (folder / "format1").exists():
         raise ValueError("it holds a script.py, which would be replaced: move that away")
     old = old_files(folder)
     stale = list(old)
-    originals = place_of_originals(folder, stale)
+    originals = place_of_originals(folder, stale, version)
     if "checkpoint.pt" in old:  # its converter may need the policy that a stopped call replaced
         old = old_files(originals) | old
     new = converter(old, script, folder, may_import)
@@ -138,7 +141,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--env-id", help="allows a run's module:ID to be imported, if need be")
     args = parser.parse_args(argv)
     found = (path for top in args.folders for name in TORCH_FILES for path in top.rglob(name))
-    runs = sorted({x.parent for x in found if not x.parent.name.startswith("format1")})
+    runs = sorted({x.parent for x in found if not re.match(r"format\d", x.parent.name)})
     if not runs:
         parser.error("found no checkpoint.pt or policy.pt: name a run's folder")
     failures = 0

@@ -35,17 +35,18 @@ TUNED: dict[str, Any] = {
 
 
 def ours(market: dqn_btc.Market, seed: int, goes_on: Callable) -> None:
-    args, rng = dqn_btc.parse_args([]), np.random.default_rng(seed)
+    args = dqn_btc.parse_args([])
+    rng = np.random.default_rng(seed)
     torch.manual_seed(seed)
-    agent = dqn_btc.Agent(args, market, HALF)
-    for epsilon in np.linspace(args.start_e, args.end_e, args.epochs):
-        agent.epsilon = epsilon
-        rows, _ = dqn_btc.explore(agent, market, args.num_envs, rng)
-        agent.replay = torch.cat([agent.replay, rows])[-args.buffer_size :]
+    history = dqn_btc.try_every_action(market)
+    replay = dqn_btc.ReplayBuffer([history], market.candles.index[HALF], None)
+    learner = dqn_btc.Learner(args, replay)
+    for epoch in range(args.epochs):
+        learner.schedule(epoch / args.epochs)
         for _ in range(args.updates):
-            batch = dqn_btc.sample(agent, market.inputs, args.batch_size, rng)
-            dqn_btc.update(batch, agent, args.gamma, args.tau)
-        if not goes_on(lambda: dqn_btc.trade(agent.online, market, HALF, BARS)):
+            dqn_btc.update(replay.sample(args.batch_size, rng, "cpu"), learner, args.gamma)
+            dqn_btc.follow(learner.target, learner.online, args.tau)
+        if not goes_on(lambda: dqn_btc.trade(learner.online, market, HALF, BARS)):
             break
 
 
@@ -71,7 +72,7 @@ def seconds(player: Callable, seed: int) -> float:
     market = dqn_btc.Market(candles, "", 0.001, 0.0005)
 
     def sharpe(held: np.ndarray) -> float:
-        return dqn_btc.measure(market.equity(HALF, held), held, 365)["sharpe"]
+        return dqn_btc.measure([dqn_btc.open_account(market, HALF, held)])["sharpe"]
 
     goal = 0.8 * sharpe((candles.close > candles.open).to_numpy(int)[HALF - 1 : -1])
     spent, reached, since = 0.0, False, time.process_time()

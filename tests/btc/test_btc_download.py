@@ -32,7 +32,8 @@ class Binance(BaseHTTPRequestHandler):
         body = json.dumps({"hello": 1} if fault == "junk" else rows).encode()
         self.send_response(fault if isinstance(fault, int) else 200)
         self.send_header("Content-Length", str(len(body)))
-        self.send_header("Retry-After", "7")
+        if fault == 429:
+            self.send_header("Retry-After", "7")
         self.end_headers()
         self.wfile.write(body[:99] if fault else body)
 
@@ -50,12 +51,12 @@ def binance(monkeypatch):
 
 
 def get(*flags):
-    candles, source = dqn_btc.get_candles(dqn_btc.parse_args(["--seed=1", *flags]))
+    ((source, candles),) = dqn_btc.get_candles(dqn_btc.parse_args(["--seed=1", *flags])).items()
     return source if source == dqn_btc.SIMULATED else candles.index.as_unit("ms").asi8.tolist()
 
 
 @pytest.mark.parametrize(
-    ("fault", "wait"), [(429, 7), (503, 7), ("cut", 0), ("junk", 0), ("hang", 0)]
+    ("fault", "wait"), [(429, 7), (503, 1), ("cut", 1), ("junk", 1), ("hang", 1)]
 )
 def test_a_passing_fault_is_tried_again(binance, monkeypatch, fault, wait):
     assert dqn_btc.TIMEOUT > 10
@@ -68,8 +69,29 @@ def test_a_stop_keeps_the_newest_bars_and_a_later_run_closes_the_hole(binance, c
     start, end = (f"{pd.Timestamp(TIMES[i], unit='ms'):%F}" for i in (100, 700))
     assert get("--start", start, "--end", end) == TIMES[100:701] and binance.asked == 1
     binance.faults = [None, 418]
-    assert get() == TIMES[:701] + TIMES[1301:-1] and "418" in capsys.readouterr().err
+    with pytest.raises(dqn_btc.UsageError, match=r"broke off .*418"):
+        get()
+    binance.faults = [403]
+    assert get() == TIMES[:701] + TIMES[1301:-1] and "403" in capsys.readouterr().err
     assert get() == TIMES[:-1]
+
+
+def test_a_brief_outage_is_waited_out(binance):
+    binance.faults = [None, 503, 503, 503, 503]
+    assert get() == TIMES[:-1] and binance.waits == [1, 2, 4, 8]
+
+
+def test_a_damaged_cache_is_named_and_a_huge_one_is_read(binance, tmp_path, capsys, monkeypatch):
+    (home := tmp_path / "cache/onefile-rl").mkdir(parents=True)
+    (home / "BTCUSDT-1d.csv").touch()
+    assert get() == TIMES[:-1] and "BTCUSDT-1d.csv is damaged" in capsys.readouterr().err
+    monkeypatch.setattr(dqn_btc, "MAX_BARS", 2000)
+    assert get() == TIMES[-2001:-1]
+
+
+def test_several_symbols_are_each_downloaded(binance):
+    assets = dqn_btc.get_candles(dqn_btc.parse_args(["--symbol", "a", "b", "--symbol", "c"]))
+    assert {name[0]: len(each) for name, each in assets.items()} == dict.fromkeys("ABC", 2300)
 
 
 def test_the_caches_of_both_releases_serve_offline_and_are_not_fetched_again(binance, tmp_path):
@@ -83,10 +105,12 @@ def test_the_caches_of_both_releases_serve_offline_and_are_not_fetched_again(bin
     assert get() == TIMES[:-1] and binance.asked == 1 + 3  # the newest, the oldest, and none
 
 
-def test_only_the_default_source_gives_way_to_a_simulated_one(binance):
+def test_only_the_default_source_gives_way_to_a_simulated_one(binance, capsys):
     assert get("--smoke") == dqn_btc.SIMULATED and binance.asked == 0
     binance.faults = [451, 400]
-    assert get() == dqn_btc.SIMULATED
+    assert get() == dqn_btc.SIMULATED and "BINANCE_API_URL" in capsys.readouterr().err
+    with pytest.raises(dqn_btc.UsageError, match="no --interval 10m"):
+        get("--interval", "10m")
     with pytest.raises(dqn_btc.UsageError, match="no such candles of NOPE"):
         get("--symbol", "nope")
     with pytest.raises(dqn_btc.UsageError, match="past the limit"):
@@ -95,5 +119,5 @@ def test_only_the_default_source_gives_way_to_a_simulated_one(binance):
 
 def test_a_cache_of_format_2_opens_offline(tmp_path):
     shutil.copytree(ROOT / "tests/stored_runs/v2_54cf093/cache", tmp_path / "cache")
-    candles = dqn_btc.download("BTCUSDT", "1d", pd.Timedelta("1D"), slice("2024-01", "2024-01"))
+    candles = dqn_btc.download("BTCUSDT", "1d", slice("2024-01", "2024-01"))
     assert candles.close.tolist() == [10.5] * 30

@@ -1,8 +1,11 @@
 import gzip
 import itertools
 import json
+import tracemalloc
+import zipfile
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 
@@ -37,6 +40,7 @@ ROWS = [[t.value // 10**6, *values] for t, *values in CANDLES.itertuples()]
 TIMES = ["%m/%d/%Y", "%d/%m/%y %H:%M", "%m/%d/%Y %I:%M:%S %p", "%b %d %Y", "%d-%b-%y", "%Y%m%d"]
 TIMES += ["%Y%m%d%H%M", "%a %b %d %Y 02:00:00 GMT+0200 (EET)", "%Y-%m-%dT08:00:00+08:00"]
 TIMES += ["%d.%m.%Y 00:00:00.000 GMT+0300", "%Y-%m-%d 00:00:00+09:00"]  # local midnight
+TIMES += ["%Y-%m-%d 23:59:59", "%Y-%m-%dT23:59:59.999Z", "%Y-%m-%d 23:59"]  # stamped at the close
 EXPORTS = {pattern: export("{t:" + pattern + "}") for pattern in TIMES} | {
     "utf-8 mark and CRLF": "\ufeff" + PLAIN.replace("\n", "\r\n"),
     "old Mac line ends": PLAIN.replace("\n", "\r"),
@@ -69,6 +73,8 @@ EXPORTS = {pattern: export("{t:" + pattern + "}") for pattern in TIMES} | {
     "json rows": json.dumps(ROWS),
     "json records": CANDLES.reset_index().to_json(orient="records", date_format="iso"),
     "pandas' numbers for rows and columns": pd.DataFrame(ROWS).to_csv(),
+    "a ticker of six digits": export("{t:%Y-%m-%d},005930", "날짜,code,O,H,L,C,V"),
+    "sorted as text": "\n".join([HEADER, *sorted(export("{t:%d.%m.%Y}").splitlines()[1:])]),
     "a blank adjusted close": CANDLES.assign(AdjClose=None).to_csv(),
     "columns that only sound adjusted": CANDLES.assign(SPY_adj_close=1, split_adjusted=2).to_csv(),
     "a lagged close first": CANDLES.assign(close_1=7).iloc[:, ::-1].to_csv(),
@@ -93,6 +99,41 @@ def test_other_kinds_of_file(tmp_path, kind):
     writer = {"xlsx": "excel", "csv.gz": "csv", "zip": "csv"}.get(kind, kind)
     getattr(CANDLES.tz_localize(None).reset_index(), f"to_{writer}")(tmp_path / f"a.{kind}")
     assert_same(load_candles(tmp_path / f"a.{kind}"))
+
+
+def test_a_zip_made_on_a_mac(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("a.csv", PLAIN)
+        archive.writestr("__MACOSX/._a.csv", "")
+    assert_same(load_candles(tmp_path / "a.zip"))
+
+
+def test_a_workbook_keeps_its_types_and_a_far_cell_takes_no_memory(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Prices"])
+    book.active.append([*HEADER.split(","), "mood"])
+    for i, (t, *values) in enumerate(CANDLES.tz_localize(None).itertuples()):
+        book.active.append([t, *values, 1.234 if i else "2,5"])  # one cell is German text
+    book.active["XFD20000"] = "a note"
+    book.save(tmp_path / "a.xlsx")
+    tracemalloc.start()
+    candles = load_candles(tmp_path / "a.xlsx", ["mood"])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_same(candles)
+    assert candles["feature:mood"].tolist() == [2.5] + [1.234] * 39 and peak < 2e7
+
+
+def test_years_of_dates_sorted_as_text(tmp_path):
+    days = walk(800, seed=1)
+    lines = days.to_csv(date_format="%d.%m.%Y", header=False).splitlines()
+    assert list(read(tmp_path, "\n".join(sorted(lines))).index) == list(days.index)
+
+
+@pytest.mark.parametrize("zeros", [10, 25])
+def test_early_opens_of_zero_are_dropped(zeros):
+    raw = CANDLES.assign(open=CANDLES.open * (np.arange(40) >= zeros))
+    np.testing.assert_allclose(load_candles(raw), CANDLES[zeros:])
 
 
 def test_data_frames():
@@ -181,10 +222,12 @@ REFUSED = {
     "no candles": HEADER,
     "which price is which": export(header="Data,A,B,D,E,F", row="{c},{h},{l},{c},{v}"),
     "unclear which": export(header="Data,A,B,D,E,F", row="{o},{h},{l},{c},{c}1"),
-    "one symbol": "Price,Close,Close,High,High,Low,Low,Open,Open\n2020-01-01" + ",1" * 8,
+    "a file of its own": "Price,Close,Close,High,High,Low,Low,Open,Open\n2020-01-01" + ",1" * 8,
     "outside low and high": PLAIN.replace("High,Low", "Low,High"),
     "decimal mark": "time;open;high;low;close\n2020-01-01;1,234;1,236;1,231;1,235\n",
     "does not move with its close": CANDLES.assign(**{"Adj Close (SPY)": 400}).to_csv(),
+    "below zero": (CANDLES - CANDLES.low.quantile(0.1)).to_csv(),
+    "below zero, as adjusting": CANDLES.assign(adj_close=CANDLES.close - 10_000).to_csv(),
     "Renko": CANDLES.assign(open=STAIRS, high=STAIRS + 1, low=STAIRS, close=STAIRS + 1).to_csv(),
     "Heikin-Ashi": heikin_ashi(CANDLES).round(2).to_csv(),
 }
@@ -212,4 +255,6 @@ def test_real_exports(real_data):
         assert candles.index[-1].date() == pd.Timestamp(truth["last_date"]).date()
         assert candles.close.iloc[-1] == pytest.approx(truth["last_close"])
         assert candles.volume.notna().mean() > 0.99
-        assert not dqn_btc.Market(candles, "", 0, 0).suspects
+        assert not dqn_btc.foretells(candles.volume, candles.close.pct_change())
+        costs_more = candles.index[dqn_btc.half_spread(candles) > 0.0005]
+        assert (costs_more.year <= 2013).all()  # when one site's prices had ticks of up to 50%

@@ -1,74 +1,161 @@
 import itertools
 import os
+import shutil
 import signal
+import sys
 import time
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from btc_runs import CANDLES, outputs, refusal, run, train
+from btc_runs import CANDLES, broker, outputs, refusal, run, train
 from trainers import ROOT, edited, read_json, stored_run, weights, with_recipe
 
 import dqn_btc
 from rigs.btc_markets import planted, walk
+from tools import upgrade_run
+
+MARKET = dqn_btc.Market(CANDLES, "", 0.001, 0.0005)
 
 
-def make_agent(*flags):
-    market = dqn_btc.Market(CANDLES, "", 0.001, 0.0005, "--short" in flags)
-    return dqn_btc.Agent(dqn_btc.parse_args(["--seed=1", *flags]), market, 320), market
+def replay_before(edge, size=None, markets=(MARKET,)):
+    return dqn_btc.ReplayBuffer([*map(dqn_btc.try_every_action, markets)], edge, size)
 
 
-def test_replay_holds_whole_episodes_of_training_bars_and_what_they_earned():
-    agent, market = make_agent("--short")
-    rows, returns = dqn_btc.explore(agent, market, 20, np.random.default_rng(0))
-    t, held, action = rows.reshape(20, 200, 4).numpy().transpose(2, 0, 1)[:3].astype(int)
-    after = dqn_btc.NEXT_POSITION[held, action]
-    assert (np.diff(t) == 1).all() and t.max() + 1 < 320 and (held[:, 1:] == after[:, :-1]).all()
-    assert 1000 * np.exp(returns[0]) == pytest.approx(market.equity(t[0, 0] + 1, after[0])[-1])
+def test_replay_holds_every_choice_at_every_bar_that_had_closed():
+    rows = replay_before(CANDLES.index[320]).rows
+    np.testing.assert_allclose(rows.next_features, MARKET.features[1:320], rtol=1e-6)
+    earned = np.log(CANDLES.close).diff()[1:320]
+    np.testing.assert_allclose(rows.rewards[:, 1, dqn_btc.HOLD], earned / earned.std(ddof=0), 1e-4)
+    assert not rows.rewards[:, 0, dqn_btc.SELL].any()
+    assert replay_before(CANDLES.index[320], 50).rows.rewards.shape == (50, 2, 3)
+    # A bar of another asset that opens before the edge, but closes after it, is left out.
+    assert len(replay_before(CANDLES.index[320] + pd.Timedelta(hours=14))) == 319
 
 
-def test_double_target_by_hand():
-    batch = dqn_btc.Batch(None, None, None, torch.tensor([1.0]), None, None)
-    online, target = torch.tensor([[[0.0, 5, 1]]]), torch.tensor([[[9.0, 2, 7]]])
-    assert dqn_btc.td_target(batch, lambda *_: online, lambda *_: target, 0.5).item() == 2
+def test_the_target_by_hand():
+    learner = dqn_btc.Learner(dqn_btc.parse_args([]), replay := replay_before(CANDLES.index[320]))
+    next_values = torch.tensor([[[0.0, 1, 0], [0, 2, 1]]])  # so a long is worth 1 more than cash
+    learner.target.forward = lambda features: next_values
+    batch = replay.sample(1, np.random.default_rng(0), "cpu")
+    batch = batch._replace(rewards=torch.full((1, 2, 3), 0.25))
+    targets = 0.25 + 0.5 * np.array([[1, 0, 0], [1, 1, 0]])
+    assert dqn_btc.update(batch, learner, 0.5)["td_loss"] == pytest.approx(np.mean(targets**2))
 
 
 def test_no_tensor_stays_behind_on_the_cpu():
-    agent, market = make_agent()
-    agent = dqn_btc.Agent(
-        dqn_btc.Namespace(**vars(dqn_btc.parse_args([])) | {"device": "meta"}), market, 320
-    )
-    agent.replay = torch.zeros(1, 4)
-    batch = dqn_btc.sample(agent, market.inputs, 8, np.random.default_rng(0))
-    assert dqn_btc.td_target(batch, agent.online, agent.target, 0.9).is_meta
+    args = dqn_btc.Namespace(**vars(dqn_btc.parse_args([])) | {"device": "meta"})
+    learner = dqn_btc.Learner(args, replay := replay_before(CANDLES.index[320]))
+    learner.optimizer.step = lambda: None  # a fused step needs a real device
+    batch = replay.sample(8, np.random.default_rng(0), "meta")
+    assert dqn_btc.update(batch, learner, 0.9)["td_loss"].is_meta
 
 
-def test_later_bars_change_no_earlier_position_and_the_best_checkpoint_trades(tmp_path):
-    later = walk(800, seed=9, echo=-0.5)[517:]
-    changed = pd.concat([CANDLES[:517], later * CANDLES.open.iloc[517] / later.open.iloc[0]])
-    flags = ["--epochs", "20", "--learning-rate", "0.02"]
-    before, after = (
-        train(tmp_path / x, c, *flags)[0].position for x, c in [("a", CANDLES), ("b", changed)]
-    )
-    assert before[:118].equals(after[:118]) and not before.equals(after)
-    agent, market = make_agent("--ensemble", "2")
-    agent.load_state_dict(torch.load(tmp_path / "a/checkpoint.pt")["parts"]["agent0"])
-    earned = market.equity(320, dqn_btc.trade(agent.best, market, 320, 400))[-1]
-    log = pd.read_csv(tmp_path / "a/metrics.csv").query("fold == 1")
-    assert np.log(earned / 1000) == pytest.approx(log.validation_return.max())
-    assert before[:200].tolist() == dqn_btc.trade(agent.best, market, 400, 600).tolist()
+def test_later_bars_of_another_asset_change_no_earlier_position(tmp_path):
+    other = walk(800, seed=8, echo=0.3)
+    later = walk(800, seed=9, echo=-0.5)[400:]
+    changed = pd.concat([other[:400], later * other.open.iloc[400] / later.open.iloc[0]])
+    held = []
+    for name, candles in ("a", other), ("b", changed):
+        candles.to_csv(tmp_path / "other.csv")
+        backtest, _ = train(tmp_path / name, CANDLES, "--data", tmp_path / "other.csv")
+        held.append(backtest.position[:400])
+    assert held[0][:200].equals(held[1][:200]) and not held[0].equals(held[1])
+
+
+def test_the_ledger_of_several_assets_agrees_with_a_broker(tmp_path, capsys):
+    assets = {
+        "run.csv": CANDLES,
+        "late/run.csv": walk(800, seed=6, echo=0.3)[650:],
+        "./=weekdays.csv": walk(500, seed=7, echo=0.3, bar="B").drop(columns="volume"),
+    }
+    (tmp_path / "late").mkdir()
+    for name, candles in assets.items():
+        candles.to_csv(tmp_path / name)
+    files = [tmp_path / name for name in assets]
+    backtest, results = train(folder := tmp_path / "run", CANDLES, "--short", "--data", *files)
+    assert backtest.asset.unique().tolist() == [*assets] == [*results["assets"]]
+    total = pd.Series(0.0, CANDLES.index[400:])
+    for name, rows in backtest.groupby("asset"):
+        bars = assets[name].loc[pd.to_datetime(rows.time)]
+        rate = 0.05 * 365 / dqn_btc.bars_per_year(assets[name].index)
+        equity = broker(bars, rows.position, 0.001, 0.0005, rate)
+        assert rows.position.nunique() > 1 and rows.equity.tolist() == pytest.approx(equity)
+        assert results["assets"][name]["dqn"]["total_return"] == pytest.approx(equity[-1] / 1e3 - 1)
+        total += pd.Series(equity, bars.index).reindex(total.index).ffill().fillna(1000)
+    returns = total / total.shift(fill_value=3000) - 1
+    whole = results["strategies"]["dqn"]
+    assert whole["total_return"] == pytest.approx(total.iloc[-1] / 3000 - 1)
+    assert whole["sharpe"] == pytest.approx(returns.mean() / returns.std() * 365**0.5)
+
+    run("--predict", folder)
+    assert pd.read_csv(folder / "predictions.csv").asset.tolist() == [*assets]
+    assert "name one of" in refusal(capsys, "--data", *files, "--split", "2016-01-01=2")
+    walk(800, seed=1, bar="h").to_csv(files[1])
+    assert "differ in length" in refusal(capsys, "--data", *files)
+
+
+def test_a_split_applies_to_the_asset_that_it_names(tmp_path):
+    raw = CANDLES.copy()
+    raw.loc[:"2015-12-31", dqn_btc.PRICES] *= 2
+    raw.to_csv(tmp_path / "a.csv")
+    CANDLES.to_csv(tmp_path / "b.csv")
+    flags = ["--data", f"{tmp_path}/a.csv", f"{tmp_path}/b.csv", "--split", "a.csv:2016-01-01=2"]
+    np.testing.assert_allclose(*dqn_btc.get_candles(dqn_btc.parse_args(flags)).values())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is a file's name any bytes")
+def test_a_file_name_in_latin_1_is_reported_and_drawn(tmp_path):
+    CANDLES.to_csv(data := tmp_path / os.fsdecode(b"$pr\xe9cio$.csv"))
+    dqn_btc.main(["--smoke", "--data", str(data), "--run-dir", str(folder := tmp_path / "run")])
+    assert outputs(folder)[1]["source"] == "$pr\ufffdcio$.csv" and (folder / "report.png").exists()
+
+
+def test_calls_are_logged_and_scored_once_their_bars_have_closed(tmp_path, monkeypatch):
+    train(folder := tmp_path / "run", CANDLES, "--end", "2016")
+    data = folder.with_suffix(".csv")
+
+    def at(bar, hours, *flags):
+        """Run when this bar is this old, on a file that ends with it."""
+        now = (CANDLES.index[bar] + pd.Timedelta(hours=hours)).timestamp()
+        CANDLES[: bar + 1].to_csv(data)
+        os.utime(data, (now, now))
+        monkeypatch.setattr(dqn_btc.time, "time", lambda: now)
+        run(*flags)
+
+    for bar in 732, 733, 733, 735, 736, 737:
+        at(bar, 6, "--predict", folder)
+    at(737, 12, "--evaluate", folder)  # whose bar is still forming
+    forward = read_json(folder / "evaluation/forward.json")
+    assert (forward["logged_calls"], forward["scored_calls"], forward["mean_delay"]) == (6, 4, 0.25)
+    calls = pd.read_csv(folder / "predictions.csv").drop_duplicates("last_bar")[:4]
+    held = [0]
+    for call in calls.itertuples():
+        action = call.from_long if held[-1] else call.from_cash
+        held.append({"buy": 1, "sell": 0, "hold": held[-1]}[action])
+    held.insert(3, held[2])  # for the day with no call
+    equity = broker(CANDLES[732:737], held[1:], 0.001, 0.0005)
+    assert any(held) and forward["total_return"] == pytest.approx(equity[-1] / 1000 - 1)
+
+    CANDLES[:760].to_csv(data)
+    monkeypatch.setattr(dqn_btc.time, "time", lambda: 2e9)
+    run("--predict", folder)  # years too late
+    CANDLES.to_csv(data)
+    run("--evaluate", folder)
+    assert read_json(folder / "evaluation/forward.json")["scored_calls"] == 5
+    assert outputs(folder / "evaluation")[1]["test_bars"] == 69
 
 
 def test_a_stopped_run_has_no_model_and_ends_as_an_unbroken_one(tmp_path, monkeypatch, capsys):
-    whole, explore, calls = train(tmp_path / "whole")[0], dqn_btc.explore, iter(range(-16, 99))
+    whole, check, calls = train(tmp_path / "whole")[0], dqn_btc.latest_return, iter(range(-16, 99))
 
-    def explore_or_stop(*args):
+    def check_or_stop(*args):
         if next(calls) == 0:
             signal.raise_signal(signal.SIGINT)
-        return explore(*args)
+        return check(*args)
 
-    monkeypatch.setattr(dqn_btc, "explore", explore_or_stop)
+    monkeypatch.setattr(dqn_btc, "latest_return", check_or_stop)
     with pytest.raises(SystemExit):
         train(tmp_path / "broken")
     (tmp_path / "broken.csv").unlink()  # the checkpoint has the candles
@@ -78,7 +165,7 @@ def test_a_stopped_run_has_no_model_and_ends_as_an_unbroken_one(tmp_path, monkey
     calls = iter([1, 0])
     with pytest.raises(SystemExit):
         run("--resume", tmp_path / "broken", "--epochs", "20")
-    assert dqn_btc.load_model(tmp_path / "broken")[1]["until"].startswith("2017-03-10")
+    assert dqn_btc.load_agent(tmp_path / "broken")[1]["until"].startswith("2017-03-10")
 
 
 @pytest.mark.parametrize("is_slow", [False, True])
@@ -150,7 +237,7 @@ def test_a_leak_is_no_win_anywhere(tmp_path, capsys):
 def test_an_interval_resamples_a_file(tmp_path):
     (hours := walk(100, seed=1, bar="h").assign(mood=range(100))).to_csv(tmp_path / "a.csv")
     flags = ["--data", str(tmp_path / "a.csv"), "--features", "mood", "--interval"]
-    days, day = dqn_btc.get_candles(dqn_btc.parse_args([*flags, "1d"]))[0], hours[24:48]
+    days, day = dqn_btc.get_candles(dqn_btc.parse_args([*flags, "1d"]))["a.csv"], hours[24:48]
     ohlc = [day.open.iloc[0], day.high.max(), day.low.min(), day.close.iloc[-1]]
     assert days.loc["2015-01-02"].tolist() == pytest.approx([*ohlc, day.volume.sum(), 47])
     assert len(days) == 4  # the fifth is unfinished
@@ -185,7 +272,7 @@ def test_a_copy_with_other_features_is_refused(tmp_path, capsys):
 
 def test_any_module_serves_as_the_network(tmp_path, monkeypatch):
     class Plain(torch.nn.Sequential):
-        def __init__(self, features, hidden, ensemble, actions):
+        def __init__(self, features, actions, width):
             super().__init__(torch.nn.BatchNorm1d(features), torch.nn.Linear(features, actions))
 
         def forward(self, features, position):
@@ -193,37 +280,49 @@ def test_any_module_serves_as_the_network(tmp_path, monkeypatch):
 
     monkeypatch.setattr(dqn_btc, "QNetwork", Plain)
     train(tmp_path / "run")
-    assert dqn_btc.load_model(tmp_path / "run")[0].network[0].num_batches_tracked == 10 * 2
+    assert dqn_btc.load_agent(tmp_path / "run")[0].network[0].num_batches_tracked == 10 * 2
 
 
 def test_the_recipes_do_what_they_say(tmp_path):
     rising = CANDLES.assign(close=np.arange(800.0) + 1)
     assert with_recipe("new_indicator", tmp_path).make_features(rising).rsi.iloc[-1] == 1
+    window = with_recipe("past_bars", tmp_path).make_features(CANDLES)
+    assert window["close 3 bars ago"].iloc[10] == window.close.iloc[7]
     market = with_recipe("drawdown_reward", tmp_path).Market(CANDLES, "", 0, 0)
-    held = np.ones(200, int)
-    wealth = np.log(np.append(1000, market.equity(1, held)))
-    paid = market.reward(np.arange(200), np.append(0, held[1:]), held).sum()
-    deepest = (np.maximum.accumulate(wealth) - wealth).max()
-    assert paid == pytest.approx(wealth[-1] - wealth[0] - deepest / 2)
+    wealth = np.log(CANDLES.close[:200])
+    paid = market.reward(np.arange(199), 1, 1).sum()
+    deepest = (wealth.cummax() - wealth).max()
+    assert paid == pytest.approx(wealth.iloc[-1] - wealth.iloc[0] - deepest / 2)
 
 
 @pytest.mark.parametrize("name", ["v1/dqn_btc", "v1_ad84416/btc_shorts"])
-def test_an_upgraded_run_acts_and_goes_on_as_its_release_did(tmp_path, name):
+def test_an_upgraded_run_acts_as_its_release_did_and_goes_on(tmp_path, name):
     then = read_json(ROOT / "tests/stored_runs/v1_ad84416/btc_shorts.json")[name.split("/")[1]]
-    model, _ = dqn_btc.load_model(folder := stored_run(name, tmp_path))
-    rows = torch.tensor(np.random.RandomState(0).normal(0, 0.3, (30, len(model.mean)))).float()
-    assert "".join(map(str, dqn_btc.greedy(model, rows.numpy()).ravel())) == then["actions"]
-    q = model(rows[:2], torch.tensor([0, 1])).mean(dim=0).ravel().tolist()
+    agent, _ = dqn_btc.load_agent(folder := stored_run(name, tmp_path))
+    rows = torch.tensor(np.random.RandomState(0).normal(0, 0.3, (30, len(agent.mean)))).float()
+    assert "".join(map(str, agent.act(rows.numpy()).ravel())) == then["actions"]
+    q = agent(rows[:2])[[0, 1], [0, 1]].ravel().tolist()
     assert q == pytest.approx(then["mean_q_of_rows_0_in_cash_and_1_long"], abs=1e-5)
     old = pd.read_csv(folder / "metrics.csv").td_loss.tolist()
     run("--resume", folder, "--epochs", 13)
-    losses = pd.read_csv(folder / "metrics.csv").td_loss[: len(old) + 2].tolist()
-    assert losses == pytest.approx(old + then["td_loss_on_resume"], rel=1e-4)
+    losses = pd.read_csv(folder / "metrics.csv").td_loss.tolist()
+    assert losses[: len(old)] == pytest.approx(old) and len(losses) > len(old)
+
+
+def test_a_run_of_format_2_repeats_its_backtest_unless_it_is_an_edited_copys(tmp_path, capsys):
+    stored = ROOT / "tests/stored_runs/v2_54cf093/btc_shorts"
+    run("--resume", folder := stored_run("v2_54cf093/btc_shorts", tmp_path))
+    assert read_json(stored / "results.json")["verdict"].split(",")[0] in capsys.readouterr().out
+    assert (folder / "format2/policy.pt").read_bytes() == (stored / "policy.pt").read_bytes()
+    (shutil.copytree(stored, tmp_path / "mine") / "script.py").write_text("an edited copy")
+    with pytest.raises(SystemExit, match=r"^2$"):
+        upgrade_run.main([str(tmp_path / "mine")])
+    assert (tmp_path / "mine/policy.pt").read_bytes() == (stored / "policy.pt").read_bytes()
 
 
 @pytest.mark.slow
 def test_it_learns_an_honest_signal_and_shorts_add_to_it(tmp_path):
-    flags = "--features mood --folds 1 --epochs 60 --num-envs 8 --updates 5 --ensemble 5"
+    flags = "--features mood --folds 1 --epochs 60"
     candles = planted(3000, seed=101, fit=0.3)
     long, both = (
         train(tmp_path / x, candles, *flags.split(), x)[1] for x in ("--fee=0.001", "--short")

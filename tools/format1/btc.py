@@ -1,7 +1,7 @@
-"""Format 1 of dqn_btc.py, as both releases wrote it."""
+"""Format 1 of dqn_btc.py, as both releases wrote it. It goes by way of format 2."""
 
 import math
-from argparse import Namespace
+import runpy
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+FORMAT2 = runpy.run_path(str(Path(__file__).parent.parent / "format2/btc.py"))
 LATER_FLAGS = {"short": False, "borrow_rate": 0.05, "features": [], "start": None, "end": None}
 
 
@@ -19,64 +20,58 @@ def settings_of(old: dict) -> dict:
     return {key: x for key, x in settings.items() if key not in ("predict", "last_train_share")}
 
 
-def renamed(weights: dict) -> dict:
-    return {key if key in ("mean", "std") else f"network.{key}": x for key, x in weights.items()}
+def renamed(weights: dict, prefix: str = "") -> dict:
+    """The layers were the model's own, and not its network's."""
+    new = {}
+    for key, value in weights.items():
+        new[prefix + (key if key in ("mean", "std") else f"network.{key}")] = value
+    return new
 
 
-def with_rewards(rows: torch.Tensor, market: Any, train_end: int, script: Any) -> torch.Tensor:
-    """Release 9530d0b stored (bar, position, action), and worked the reward out later."""
-    if rows.shape[1] == 4:
-        return rows
-    t, held, action = rows.numpy().T
-    reward = market.reward(t, held, script.NEXT_POSITION[held, action])
-    unit = max(market.move[: train_end - 1].std(), 1e-4)
-    return torch.tensor(np.c_[rows, reward / unit]).float()
-
-
-def upgrade_checkpoint(old: dict, script: Any) -> tuple[dict, list[str]]:
-    """Returns it, and the suspect inputs among its candles."""
-    args = Namespace(**settings_of(old), device="cpu")
+def checkpoint_of_format_2(old: dict) -> dict:
+    """As much of it as the next step reads."""
     saved = old["state"]["candles"]
-    times = pd.to_datetime(saved["us"].numpy(), unit="us", utc=True)
-    candles = pd.DataFrame({name: x.numpy() for name, x in saved["columns"].items()}, times)
-    market = script.Market(candles, "", args.fee, args.slippage, args.short, args.borrow_rate)
-    edges = np.linspace(len(candles) // 2, len(candles), args.folds + 1).astype(int)
-    rows = torch.tensor(np.c_[saved["us"], candles])
-    stored = {"source": saved["source"], "names": ["time", *candles], "rows": rows}
-    parts: dict[str, Any] = {"candles": Namespace(state_dict=stored.copy)}
-    for fold, edge in enumerate(edges):
-        was, agent = old["parts"][f"agent{fold}"], script.Agent(args, market, int(0.8 * edge))
-        agent.epoch, agent.epsilon, score = was["progress"]
-        agent.best_score = -math.inf if score is None else score
-        agent.online.load_state_dict(renamed(was["online"]))
-        agent.target.load_state_dict(renamed(was["target"]))
-        agent.best.load_state_dict(renamed(was["online" if score is None else "best"]))
-        agent.optimizer.load_state_dict(was["optimizer"])
-        # In release 9530d0b, the last agent trained on every bar.
-        share = old["settings"].get("last_train_share", 1) if fold == args.folds else 0.8
-        agent.replay = with_rewards(was["replay"], market, int(share * edge), script)
-        parts |= {f"agent{fold}": agent, f"AdamW{fold}": agent.optimizer, "policy": agent.best}
+    rows = torch.tensor(np.column_stack([saved["us"], *saved["columns"].values()]))
+    candles = {"source": saved["source"], "names": ["time", *saved["columns"]], "rows": rows}
+    parts = {"candles": candles}
+    for fold in range(old["settings"]["folds"] + 1):
+        was = old["parts"][f"agent{fold}"]
+        epoch, epsilon, score = was["progress"]
+        if score is None:
+            agent = renamed(was["online"], "online.")
+            score = -math.inf
+        else:
+            agent = renamed(was["best"], "best.")
+        parts[f"agent{fold}"] = agent | {"_extra_state": (None, epoch, epsilon, score)}
     state = {key: old["state"][key] for key in ("steps", "updates")}
-    new = {"settings": settings_of(old), "state": state, **script.snapshot(parts)}
-    return new, market.suspects
+    return {"settings": settings_of(old), "state": state, "parts": parts}
+
+
+def suspects_in(checkpoint: dict, script: Any) -> list[str]:
+    """Format 1 did not look for inputs that know the future."""
+    candles = checkpoint["parts"]["candles"]
+    _, (market,) = FORMAT2["stored_markets"](candles, checkpoint["settings"], script)
+    holding = np.ones(len(market.candles) - 1, int)
+    return script.find_suspects([script.open_account(market, 1, holding)])
 
 
 def upgrade(old: dict, script: Any, folder: Path, allowed: bool) -> dict:
-    new: dict[str, dict] = {}
-    suspects: list[str] = []
+    new = {}
+    suspects = []
     if "checkpoint.pt" in old:
-        new["checkpoint.pt"], suspects = upgrade_checkpoint(old["checkpoint.pt"], script)
-    if policy := old.get("policy.pt"):
-        settings = settings_of(policy)
-        model = script.Model(Namespace(**settings), pd.DataFrame(0, [0], policy["features"]))
-        model.load_state_dict(renamed(policy["q"]))
-        new["policy.pt"] = {
-            "settings": settings,
-            "features": policy["features"],
+        checkpoint = checkpoint_of_format_2(old["checkpoint.pt"])
+        suspects = suspects_in(checkpoint, script)
+        new["checkpoint.pt"] = FORMAT2["upgrade_checkpoint"](checkpoint, script)
+    if "policy.pt" in old:
+        was = old["policy.pt"]
+        policy = {
+            "settings": settings_of(was),
+            "features": was["features"],
             "suspects": suspects,
-            "until": policy["trained_until"],
-            "bar": str(pd.Timedelta(seconds=policy["bar_seconds"])),
-            "simulated": policy["simulated"],
-            **script.snapshot({"policy": model}),
+            "until": was["trained_until"],
+            "bar": str(pd.Timedelta(seconds=was["bar_seconds"])),
+            "simulated": was["simulated"],
+            "parts": {"policy": renamed(was["q"])},
         }
+        new["policy.pt"] = FORMAT2["upgrade_policy"](policy, script)
     return new
