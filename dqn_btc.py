@@ -71,11 +71,11 @@ from pandas import DataFrame, DatetimeIndex, Series, Timedelta, Timestamp
 from torch import Tensor, nn
 from tqdm import tqdm
 
-BUY, HOLD, SELL, SHORT = 0, 1, 2, 3  # the actions; the last needs --short
-# In cash, long and short. In this order a position is also its own index, since -1 is the last.
-POSITIONS = [0, 1, -1]
+BUY, HOLD, SELL, GO_SHORT = 0, 1, 2, 3  # the actions; the last needs --short
+IN_CASH, LONG, SHORT = 0, 1, -1  # the positions
+POSITIONS = [IN_CASH, LONG, SHORT]  # a position also indexes arrays, where -1 picks the last row
 NEXT_POSITION = np.array(
-    [  # BUY, HOLD, SELL, SHORT
+    [  # BUY, HOLD, SELL, GO_SHORT
         [1, 0, 0, -1],  # from cash
         [1, 1, 0, -1],  # from long
         [1, -1, 0, -1],  # from short
@@ -130,7 +130,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("--epochs", type=count, default=100, help="rounds of updates for each agent")
     flag("--updates", type=count, default=3, help="gradient steps in an epoch")
     flag("--hidden-size", type=count, default=32, help="width of both hidden layers")
-    flag("--learning-rate", type=number(float, 1e-12), default=0.01, help="Adam's first rate")
+    flag("--learning-rate", type=number(float, 1e-12), default=0.01, help="Adam's rate at first")
     flag("--buffer-size", type=count, help="learn from only this many of each asset's latest bars")
     flag("--batch-size", type=count, default=384, help="bars in each update")
     flag("--gamma", type=share, default=0.99, help="the discount factor")
@@ -163,7 +163,7 @@ class QNetwork(nn.Module):
 
 def moves(short: bool) -> Array:
     """The part of NEXT_POSITION that is allowed, of shape (num_positions, num_actions)."""
-    return NEXT_POSITION if short else NEXT_POSITION[:2, :SHORT]
+    return NEXT_POSITION if short else NEXT_POSITION[:-1, :-1]  # the last of each is for shorts
 
 
 class Agent(nn.Module):
@@ -189,7 +189,7 @@ class Agent(nn.Module):
         """From rows of `make_features` to values of shape (bars, num_positions, num_actions)."""
         inputs = (features - self.mean) / self.std
         inputs = inputs.nan_to_num().clamp(-LARGEST_INPUT, LARGEST_INPUT)  # a blank is the mean
-        positions = self.next_position[:, HOLD]  # (num_positions,)
+        positions = self.next_position[:, HOLD]  # (num_positions,): holding leaves each as it is
 
         worth_of_long = inputs @ self.weights + self.drift  # (bars,)
         fills = (self.next_position - positions[:, None]).abs()  # (num_positions, num_actions)
@@ -246,16 +246,19 @@ class Learner(nn.Module):
         self.online = Agent(args, num_features).to(args.device)
         self.online.standardise_on(replay.rows.features)
         self.target = copy.deepcopy(self.online)
-        groups = [
-            {"params": self.online.parameters(recurse=False)},
-            {"params": self.online.network.parameters(), "weight_decay": WEIGHT_DECAY * self.noise},
+        # Only the QNetwork's weights decay. `Agent.penalty` looks after the linear part.
+        decayed = list(self.online.network.parameters())
+        others = [weights for weights in self.online.parameters() if weights not in set(decayed)]
+        groups: list[Saved] = [
+            {"params": others},
+            {"params": decayed, "weight_decay": WEIGHT_DECAY * self.noise},
         ]
         self.optimizer = torch.optim.Adam(groups, lr=args.learning_rate, fused=True)
         self.first_rates = [group["lr"] for group in self.optimizer.param_groups]
         self.ramp = 0.0  # the share of the penalty that is in force
 
     def schedule(self, progress: float) -> None:
-        """Bring in the penalty, and let the rate fall, as progress goes from 0 to 1."""
+        """Bring in the penalty, and let the learning rate fall, as progress goes from 0 to 1."""
         self.ramp = min(progress / PENALTY_RAMP, 1)  # at first, every input gets its chance
         for group, rate in zip(self.optimizer.param_groups, self.first_rates, strict=True):
             group["lr"] = rate * min(2 * (1 - progress), 1)  # it falls over the later half
@@ -270,9 +273,10 @@ def update(batch: Batch, learner: Learner, gamma: float) -> dict[str, Tensor]:
 
     with torch.no_grad():
         next_value = learner.target(batch.next_features).amax(dim=2)  # (bars, num_positions)
-        # Count values from that of being in cash. This shifts all of a bar's targets alike, so
+        # Subtract the value of being in cash. This shifts all of a bar's targets alike, so
         # it changes no choice, and it leaves much less to learn.
-        next_value = next_value - next_value[:, :1]
+        next_value = next_value - next_value[:, IN_CASH, None]
+        # Look up the position that each action leads to: (bars, num_positions, num_actions).
         td_target = batch.rewards + gamma * next_value[:, online.next_position]
 
     td_loss = 2 * nn.functional.huber_loss(q, td_target, delta=OUTLIER)  # 2: as a squared error
@@ -302,8 +306,9 @@ class ReplayBuffer:
             start = max(end - size, 0) if size else 0
             pieces.append([column[start:end] for column in history.transitions])
         features, rewards, next_features = map(torch.cat, zip(*pieces, strict=True))
-        # In this unit a bar's noise is about 1, as the penalties assume, whatever your reward is.
-        unit = rewards[:, 1, HOLD].std(correction=0).item() or 1
+        # Scale the rewards so that long less cash has a deviation of 1, as the penalties assume.
+        long_less_cash = rewards[:, LONG, HOLD] - rewards[:, IN_CASH, HOLD]
+        unit = long_less_cash.std(correction=0).item() or 1
         self.rows = Batch(features, rewards / unit, next_features)
 
     def __len__(self) -> int:
@@ -326,6 +331,8 @@ def try_every_action(market: Market) -> History:
     """What each action would have been paid, from each position, at each close."""
     t = np.flatnonzero(market.traded[1:])  # an order does nothing if the next bar has no trade
     rewards = market.for_every_move(market.reward, t)
+    if not np.isfinite(rewards).all():
+        raise ValueError("Market.reward must be finite at every bar, even at the first few")
     features = market.features.to_numpy()
     columns = features[t], rewards, features[t + 1]
     transitions = Batch(*(torch.tensor(column, dtype=torch.float32) for column in columns))
@@ -346,10 +353,9 @@ class State:
     epochs_done: list[int]  # by each fold's agent
     steps: int = 0  # transitions that have been replayed
     updates: int = 0
-    has_policy: bool = False  # training has reached its end at least once
 
 
-def train(args: Namespace, markets: list[Market], parts: Saved) -> Outcome:
+def train(args: Namespace, markets: list[Market], candles: object) -> Outcome:
     """Walk forward: train an agent for each test period, and a last one for the bars to come."""
     edges = fold_edges(markets, args.folds)
 
@@ -358,16 +364,16 @@ def train(args: Namespace, markets: list[Market], parts: Saved) -> Outcome:
     replays = [ReplayBuffer(histories, edge, args.buffer_size) for edge in edges]
 
     # A Run saves `state` and `parts`, and on a resume has loaded them by the time that it returns.
-    # Add anything with a state_dict. Keyed by its class, another optimiser cannot resume.
+    # Add anything with a state_dict. The optimiser's class is in its key, so that a resume with
+    # another kind of optimiser is refused.
     learners = [Learner(args, replay) for replay in replays]
+    parts = {"candles": candles}  # so that a resume sees the same bars
     for fold, learner in enumerate(learners):
         parts[f"learner{fold}"] = learner
         parts[f"{type(learner.optimizer).__name__}{fold}"] = learner.optimizer
     policy = parts["policy"] = copy.deepcopy(learners[-1].online)
     state = State(epochs_done=[0] * len(edges))
-    run = Run(args, state, parts, about={})
-    if state.has_policy:  # which stays usable while a resume adds epochs
-        run.about = describe(markets, suspects=saved_suspects(args.folder))
+    run = Run(args, state, parts, about=saved_description(args.folder))
 
     # A resume must give the same backtest, so an epoch that is cut short is never saved.
     epoch_steps = args.updates * args.batch_size
@@ -395,8 +401,7 @@ def train(args: Namespace, markets: list[Market], parts: Saved) -> Outcome:
         accounts = [walk_forward(agents, market, edges) for market in markets]
         suspects = find_suspects(accounts)
         policy.load_state_dict(agents[-1].state_dict())
-        state.has_policy = True
-        run.about = describe(markets, suspects)
+        run.about = describe(markets, suspects)  # policy.pt keeps this, for --predict
 
     outcome = judge(accounts, edges, suspects, args.seed)
     outcome.results.update(steps=state.steps, updates=state.updates, **run.clock())
@@ -416,25 +421,33 @@ def kdj(candles: DataFrame) -> DataFrame:
     return DataFrame({"K": k, "D": d, "J": 3 * k - 2 * d})
 
 
+def log_ratio(top: Series, bottom: Series) -> Series:
+    """It is blank where the ratio is not above 0."""
+    ratio = top / bottom
+    return np.log(ratio.where(ratio > 0))
+
+
 def make_features(candles: DataFrame) -> DataFrame:
-    """The agent's inputs, free of scale. A row may use its own bar and earlier ones."""
-    bar = candles.reindex(columns=COLUMNS)  # what the file lacks is NaN
+    """The agent's inputs, free of scale. A row may use its own bar and earlier ones.
+
+    A blank counts as the input's mean, and an input that is always blank is left out.
+    """
+    bar = candles.reindex(columns=COLUMNS)  # what the file lacks is blank
     usual = bar.rolling(20, min_periods=1).mean()
-    ratios = {
-        "open": bar.open / bar.close.shift(),
-        "high": bar.high / bar.close,
-        "low": bar.low / bar.close,
-        "close": bar.close / bar.close.shift(),
-        "mean_price": (usual.high + usual.low) / 2 / bar.close,
-        "volume": bar.volume / usual.volume,
-        "quote_volume": bar.quote_volume / bar.volume / bar.close,
-        "count": bar["count"] / usual["count"],
-        "taker_buy_volume": bar.taker_buy_volume / bar.volume,
-        "taker_buy_quote_volume": bar.taker_buy_quote_volume / bar.quote_volume,
+    inputs = {
+        "open": log_ratio(bar.open, bar.close.shift()),
+        "high": log_ratio(bar.high, bar.close),
+        "low": log_ratio(bar.low, bar.close),
+        "close": log_ratio(bar.close, bar.close.shift()),
+        "mean_price": log_ratio((usual.high + usual.low) / 2, bar.close),
+        "volume": log_ratio(bar.volume, usual.volume),
+        "quote_volume": log_ratio(bar.quote_volume / bar.volume, bar.close),
+        "count": log_ratio(bar["count"], usual["count"]),
+        "taker_buy_volume": log_ratio(bar.taker_buy_volume, bar.volume),
+        "taker_buy_quote_volume": log_ratio(bar.taker_buy_quote_volume, bar.quote_volume),
+        "weekend": (bar.index.day_of_week >= 5).astype(float),  # Monday is 0
     }
-    features = DataFrame(ratios)
-    features = np.log(features.where(features > 0))  # so add an input that may be negative below
-    features["weekend"] = (bar.index.day_of_week >= 5).astype(float)  # Monday is 0
+    features = DataFrame(inputs)
     features[["K", "D", "J"]] = kdj(bar) / 100  # from percent
     features = features.join(candles.filter(like=EXTRA))
     return features.replace([np.inf, -np.inf], np.nan).dropna(axis=1, how="all")
@@ -458,21 +471,29 @@ class Market:
         self.features = make_features(self.candles)
         self.bar = self.candles.index.diff().median()  # the length of one
         self.open, self.high, _, self.close = self.candles[PRICES].to_numpy().T
-        self.traded = has_trades(self.candles).to_numpy()
+        self.traded = has_trades(self.candles).to_numpy()  # nothing fills where this is false
         # A file of rounded prices, or of a thin market, shows that fills were worse than that.
-        self.slip = np.maximum(self.slippage, half_spread(self.candles))
+        self.slip = np.maximum(self.slippage, least_slippage(self.candles))
         self.ask = self.open * (1 + self.slip)
         self.bid = self.open * (1 - self.slip)
         rate = self.borrow_rate / bars_per_year(self.candles.index)
         self.interest = rate * np.append(0, self.close).cumsum()  # on a coin, by each bar's open
 
     def reward(self, t: Array, before: int, after: int) -> Array:
-        """The pay for a move at each close in t. Shape it freely: a backtest counts only money."""
+        """The pay, at each close in t, for going from position `before` to position `after`.
+
+        Those are IN_CASH, LONG or SHORT, and not actions such as BUY.
+        Shape it as you like, since a backtest counts only money. Read no bar later than t + 1,
+        or the last training rewards will hold something of the test period.
+        """
         return self.growth(t, before, after).clip(min=WORST_REWARD)
 
     @np.errstate(divide="ignore", invalid="ignore")
     def growth(self, t: Array, before: int, after: int) -> Array:
-        """The log change in equity from close t to the next, if `before` was entered in bar t."""
+        """The log change in equity from close t to the next, after costs.
+
+        It takes a short to have been entered in bar t, so only `equity` is exact for an older one.
+        """
         if after == before:
             later = self.worth(before, t, t + 1)
         else:
@@ -485,15 +506,16 @@ class Market:
         table = []
         for before, row in zip(POSITIONS, moves(self.short), strict=False):
             table.append([pay(t, before, after) for after in row])
-        return np.moveaxis(table, 2, 0)
+        return np.moveaxis(np.array(table), 2, 0)
 
     def holdings(self, position: Array | int, entry: Array, bar: Array) -> tuple[Array, Array]:
         """The cash and coins, at a bar's open, from 1 of equity put into a position at `entry`."""
         bought = (1 - self.fee) / self.ask[entry]
         borrowed = 1 / self.bid[entry]  # a short sells coins worth its equity, and owes them
         interest = borrowed * (self.interest[bar] - self.interest[entry])
-        cash = np.where(position < 0, 2 - self.fee - interest, position == 0)
-        coins = position * np.where(position < 0, borrowed, bought)
+        cash_if_short = 1 + (1 - self.fee) - interest  # its equity, and what the sale brought
+        cash = np.where(position == SHORT, cash_if_short, 1 - position)  # a long has none
+        coins = position * np.where(position == SHORT, borrowed, bought)
         return cash, coins
 
     def worth(self, position: Array | int, entry: Array, bar: Array) -> Array:
@@ -571,8 +593,8 @@ def walk_forward(agents: list[Agent], market: Market, edges: list[Timestamp]) ->
     """One account, which agent i trades from edge i to the next."""
     bars = market.candles.index.searchsorted(edges).clip(min=1)  # a decision needs a bar before
     held = [0]
-    for agent, start, end in zip(agents, bars, bars[1:], strict=False):
-        held += trade(agent, market, start, end, held[-1])
+    for i, (start, end) in enumerate(itertools.pairwise(bars)):
+        held += trade(agents[i], market, start, end, held[-1])
     return open_account(market, bars[0], held[1:])
 
 
@@ -591,7 +613,8 @@ def latest_return(agent: Agent, markets: list[Market], edge: Timestamp) -> list[
 def baselines(account: Account, rng: Generator) -> dict[str, Account]:
     """The agent's account, and the strategies that it is set against. All pay the same costs."""
     market = account.market
-    lines = kdj(market.candles)[account.start - 1 : -1]  # as known at the close before each bar
+    # Entry i is held in bar start + i, so it must be decided from the bar before that.
+    lines = kdj(market.candles)[account.start - 1 : -1]
     wishes = {
         "buy_and_hold": np.ones_like(account.held),
         "kdj": np.where(lines.K > lines.D, 1, -1 if market.short else 0),
@@ -618,10 +641,11 @@ def judge(
     outside = outside_columns(accounts[0].market)
 
     held = np.concatenate([account.held for account in accounts])
+    final_equity = total_equity(accounts).iloc[-1]
     wins = False
     if suspects:
         finding = f"No win, since {', '.join(suspects)} may know the future"
-    elif total_equity(accounts).iloc[-1] == 0:
+    elif final_equity == 0:
         finding = "The agent lost everything"
     elif not held.any():
         finding = "No evidence of an edge, since it stayed in cash"
@@ -633,6 +657,8 @@ def judge(
         finding = "No evidence of an edge over holding"
     elif p > SIGNIFICANT:
         finding = "No evidence of an edge, since its timing may be luck"
+    elif final_equity <= CASH:
+        finding = "No evidence of an edge, since staying in cash did better"
     else:
         wins = True
         finding = "The agent beat holding on these bars"
@@ -675,9 +701,12 @@ TINY = 1e-300  # stands in for the equity of a ruined account, in a log or a div
 
 # ---- What the candles show about trading ----
 
-MEMORY = 500  # a bar's tick and spread are measured on this many bars up to it
-THIN_SHARE = 0.2  # a market is thin if more of its bars than this close at their high or low
-BOUNCE_SIGMAS = 3  # by how many standard errors a bounce must stand out
+TICK_MEMORY = 500  # a bar's tick is measured on this many bars up to it
+BOUNCE_MEMORY = 1000
+BOUNCE_SIGMAS = 2.5  # by how many standard errors a bounce must stand out
+# Shares of the bars that close at their very high or low.
+FEW_TRADES = 0.2  # with a handful of trades in a bar
+SOME_TRADES = 0.02  # with up to some hundreds
 WORST_SLIP = 0.5
 REGULAR = 14 * DAY  # breaks that come more often than this are part of a market's timetable
 OUTAGE = YEAR / 12  # and a break longer than this never is
@@ -690,17 +719,13 @@ def has_trades(candles: DataFrame) -> Series:
     return ~(is_idle & (volume > 0).cummax())
 
 
-def half_spread(candles: DataFrame) -> Array:
+def least_slippage(candles: DataFrame) -> Array:
     """The share by which a fill in each bar must be worse than its open, as the prices show."""
     traded = candles[has_trades(candles)]
     spread = np.fmax(tick_size(traded) / traded.open, bounce(traded))
-    return (
-        (spread / 2)
-        .reindex(candles.index, method="ffill")
-        .fillna(0)
-        .clip(upper=WORST_SLIP)
-        .to_numpy()
-    )
+    # An open that copies the last close may be a trade on the far side of the spread.
+    slip = spread.where(traded.open == traded.close.shift(), spread / 2)
+    return slip.reindex(candles.index, method="ffill").fillna(0).clip(upper=WORST_SLIP).to_numpy()
 
 
 def tick_size(candles: DataFrame) -> Series:
@@ -709,7 +734,7 @@ def tick_size(candles: DataFrame) -> Series:
     It shows as the smallest difference between a bar's four prices, which many bars then share.
     """
     steps = DataFrame(np.diff(np.sort(candles[PRICES])), candles.index)
-    smallest = steps.where(steps > 0).min(axis=1).rolling(MEMORY, MIN_TEST_BARS)
+    smallest = steps.where(steps > 0).min(axis=1).rolling(TICK_MEMORY, MIN_TEST_BARS)
     rare = smallest.quantile(0.02)  # and not the least, which one odd bar would spoil
     common = smallest.quantile(0.15)
     return common.where(np.isclose(rare, common, rtol=0.05, atol=0))
@@ -719,16 +744,20 @@ def bounce(candles: DataFrame) -> Series:
     """The spread between bid and ask, as a share of the price, or NaN where none shows.
 
     Closes that jump between the two make each move undo the last (Roll 1984). So does a true
-    reversal, but a market with many trades in a bar seldom closes at its very high or low.
+    reversal, so the bars must also look as a spread makes them look.
     """
+    recent = partial(Series.rolling, window=BOUNCE_MEMORY, min_periods=MIN_TEST_BARS)
     move = np.log(candles.close).diff()
     undone = -move * move.shift()
-    recent = undone.rolling(MEMORY, MIN_TEST_BARS)
-    chance = np.sqrt((undone**2).rolling(MEMORY, MIN_TEST_BARS).sum().clip(lower=0))
-    at_an_end = (candles.close == candles.high) | (candles.close == candles.low)
-    is_thin = at_an_end.rolling(MEMORY, MIN_TEST_BARS).mean() > THIN_SHARE
-    shows = is_thin & (recent.sum() > BOUNCE_SIGMAS * chance)
-    return 2 * np.sqrt(recent.mean().clip(lower=0)).where(shows)
+    spread = 2 * np.sqrt(recent(undone).mean().clip(lower=0))
+    chance = np.sqrt(recent(undone**2).sum().clip(lower=0))
+    stands_out = recent(undone).sum() > BOUNCE_SIGMAS * chance
+
+    at_an_end = recent((candles.close == candles.high) | (candles.close == candles.low)).mean()
+    # A bar with trades on both sides spans the spread, so even the narrow ones must.
+    is_spanned = recent(np.log(candles.high / candles.low)).quantile(0.1) > spread
+    is_plausible = (at_an_end > FEW_TRADES) | ((at_an_end > SOME_TRADES) & is_spanned)
+    return spread.where(stands_out & is_plausible)
 
 
 def calendar(markets: list[Market]) -> DatetimeIndex:
@@ -869,7 +898,7 @@ def shifted_returns(account: Account, times: DatetimeIndex, shifts: list[int]) -
     bars = np.arange(len(account.held))
     table = np.expm1(account.market.for_every_move(account.market.growth, account.start - 1 + bars))
     places = times.get_indexer(account.equity.index)
-    action_for = np.array([SELL, BUY, SHORT])  # by the position that it leads to
+    action_for = np.array([SELL, BUY, GO_SHORT])  # by the position that it leads to
     for shift in shifts:
         held = np.roll(account.held, shift)
         returns = np.zeros(len(times))
@@ -922,7 +951,7 @@ def find_suspects(accounts: list[Account]) -> list[str]:
             if foretells(column, returns):
                 suspects.append(name.removeprefix(EXTRA))
     if not suspects and max(map(foresight, accounts)) > MAX_FORESIGHT:
-        suspects = outside_columns(accounts[0].market) or ["an input"]
+        suspects = outside_columns(accounts[0].market) or ["the candles"]
     return list(dict.fromkeys(suspects))
 
 
@@ -1128,15 +1157,15 @@ def sheet_table(path: Path) -> Table:
     width = len(headings or top[first])
     if top[first] is headings:
         first += 1
-    cells = DataFrame([row[:width] for row in rows[first:]])
-    return Table(cells.reindex(columns=range(width)), headings)
+    blanks = [None] * width
+    return Table(DataFrame([[*row, *blanks][:width] for row in rows[first:]]), headings)
 
 
 def text_table(text: str) -> Table:
     """Rows of text, with whichever delimiter shows candles first."""
     within(MAX_BARS, text.count("\n") - 1, "bars")
     lines = text[:100_000].splitlines(keepends=True)[:TOP_ROWS]
-    readings = []
+    readings: list[list[str]] = []
     for line, mark in itertools.product(lines, DELIMITERS):
         readings += csv.reader([line], delimiter=mark, skipinitialspace=True)
     found, headings = find_candles(readings)
@@ -1172,7 +1201,7 @@ def match_headings(row: list[str]) -> dict[str, list[int]]:
     words = [re.sub(r"\(.*?\)|\[.*?\]|\b\d\w*|[\W\d_]", "", cell.lower()) for cell in row]
     # "Close" is a better match than "close_1" or "Adj Close".
     order = sorted(range(len(row)), key=lambda i: bool(re.search(r"(?i)[\d(\[]|adj", row[i])))
-    found = {}
+    found: dict[str, list[int]] = {}
     for name, patterns in HEADINGS.items():
         free = [i for i in order if "time" in name or "time" not in words[i]]  # not "timeHigh"
         for pattern in patterns.split():
@@ -1201,13 +1230,24 @@ def pick_columns(table: Table, features: Sequence[str]) -> DataFrame:
         named = name_by_behaviour(parse_numbers(cells[cells.index.notna()].tail(5000))) | named
     elif missing:
         raise UsageError(f"no {missing[0]} prices, so no honest fill")
-    elif headings.count(headings[named["open"]]) > 1:
+    elif has_several_symbols(headings, named):
         raise UsageError("has several columns of open prices: give each symbol a file of its own")
     for name in features:
         if headings.count(name) != 1:
             raise UsageError(f"--features {name} must head one of the columns {headings}")
         named[EXTRA + name] = headings.index(name)
-    return parse_numbers(DataFrame({name: cells[i] for name, i in named.items()}))
+    numbers = parse_numbers(DataFrame({name: cells[i] for name, i in named.items()}))
+    for name in features:
+        if not numbers[EXTRA + name].count():  # as with formulas that Excel has never worked out
+            raise UsageError(f"{name} must hold numbers, and is empty")
+    return numbers
+
+
+def has_several_symbols(headings: list[str], named: dict[str, int]) -> bool:
+    """Whether the prices' headings repeat, or each spans more columns, as merged cells do."""
+    is_blank = np.array([*headings, "the end"]) == ""
+    is_merged = all(is_blank[named[name] + 1] for name in PRICES)
+    return is_merged or headings.count(headings[named["open"]]) > 1
 
 
 def without_notes(cells: DataFrame) -> DataFrame:
@@ -1292,9 +1332,7 @@ def parse_column(cells: Series, point: str) -> Series:
     numbers = pd.to_numeric(text.astype(object).where(is_text, cells), errors="coerce").astype(
         float
     )
-    unread = numbers.isna()
-    has_words = (unread & is_filled).any()
-    if EXTRA in str(cells.name) and (has_words or unread.all()):
+    if EXTRA in str(cells.name) and numbers[is_filled].isna().any():
         raise UsageError(f"{cells.name} must hold numbers, and no words")
     return numbers
 
@@ -1688,7 +1726,9 @@ def read_flags(parser: argparse.ArgumentParser, argv: list[str] | None) -> Names
     """Parse, and settle what the flags mean together with a saved run's."""
     args = parse_run(parser, argv, lambda x: Path((x.data or x.symbol or ["BTC"])[0]).stem[:40])
     typed = parser.parse_args(argv, Namespace(symbol=None, data=None, end=None, start=None))
-    args.predict = any(word.startswith("--predict") for word in argv or sys.argv)
+    args.predict = any(
+        word.startswith("--predict") for word in (sys.argv if argv is None else argv)
+    )
     if typed.symbol and typed.data:
         parser.error("give --data or --symbol, not both")
     if typed.symbol:  # in place of the run's files
@@ -1766,6 +1806,10 @@ def make_markets(args: Namespace, assets: dict[str, DataFrame]) -> list[Market]:
         markets.append(market)
         if not same_length(market.bar, markets[0].bar):
             raise UsageError("the assets' bars differ in length: join them with --interval")
+    # Bars that overlap would each count as a bar of the sum, and flatter its Sharpe ratio.
+    overlaps = calendar(markets).diff() < 0.9 * markets[0].bar
+    if len(markets) > 1 and overlaps.mean() > 0.01:  # more than a stray stamp
+        raise UsageError("the assets' bars start at different times: align them with --interval")
     names = list(dict.fromkeys(name for market in markets for name in market.features))
     for market in markets:
         market.features = market.features.reindex(columns=names)
@@ -1823,6 +1867,8 @@ def training_markets(args: Namespace) -> tuple[list[Market], StoredCandles]:
 
 # ---- A saved policy ----
 
+DESCRIBED = ["features", "suspects", "until", "bar", "simulated"]  # the keys of `describe`
+
 
 def probe_features(headings: list[str]) -> Array:
     """The last rows of `make_features` for fixed candles."""
@@ -1842,9 +1888,10 @@ def describe(markets: list[Market], suspects: list[str]) -> Saved:
     }
 
 
-def saved_suspects(folder: Path) -> list[str]:
-    """Those that the run's policy.pt names."""
-    return load_if_whole(folder / "policy.pt").get("suspects", [])
+def saved_description(folder: Path) -> Saved:
+    """That of a run which has finished once, so its policy stays usable while a resume goes on."""
+    saved = load_if_whole(folder / "policy.pt")
+    return {key: saved[key] for key in DESCRIBED if key in saved}
 
 
 def load_agent(run_dir: str | Path) -> tuple[Agent, Saved]:
@@ -1931,6 +1978,7 @@ def evaluate(args: Namespace) -> None:
 
 # ---- The forward test ----
 
+GRACE = 1 / 24  # of a bar: a call this soon after an open still fills at it
 POSITION_NAMES = ["in cash", "long", "short"]
 CALL_COLUMNS = ["from_cash", "from_long", "from_short"]  # the action, for each position
 ACTION_NAMES = ["buy", "hold", "sell", "short"]
@@ -1976,19 +2024,18 @@ def read_calls(path: Path) -> DataFrame:
     return calls
 
 
-def timely_calls(calls: DataFrame, market: Market, candles: DataFrame) -> DataFrame:
-    """The first call on each of the market's closed `candles`, if it was made before the close.
+def calls_by_bar(calls: DataFrame, market: Market, candles: DataFrame) -> DataFrame:
+    """The market's calls, by the bar at whose open each fills, among these closed `candles`.
 
-    It adds "bar", the number of the bar that was called, and "delay", the share of it then gone.
+    That is the first open after the call, give or take GRACE. So what a call knew cannot pay.
     """
     last = candles.index.get_indexer(calls.last_bar)
     # A file may have been renamed since, or its prices adjusted.
     is_ours = (calls.asset == market.name) | (calls.close.to_numpy() == market.close[last])
-    has_closed = (last >= 0) & (last + 1 < len(candles))  # -1 is a time that the candles lack
-    calls = calls.assign(bar=last + 1)[is_ours & has_closed]
-    delay = (DatetimeIndex(calls.called_at) - candles.index[calls.bar]) / market.bar
-    calls = calls.assign(delay=delay.to_numpy().clip(min=0))
-    return calls[calls.delay < 1].drop_duplicates("bar").sort_values("bar")
+    bar = candles.index.searchsorted(calls.called_at - GRACE * market.bar)
+    has_closed = (last >= 0) & (bar < len(candles))  # -1 is a time that the candles lack
+    calls = calls.assign(bar=bar, is_late=bar > last + 1)[is_ours & has_closed]
+    return calls.drop_duplicates("bar", keep="last").set_index("bar")
 
 
 def score_calls(args: Namespace, markets: list[Market]) -> Saved:
@@ -1996,21 +2043,21 @@ def score_calls(args: Namespace, markets: list[Market]) -> Saved:
     calls = read_calls(args.folder / CALLS)
     assets = {market.name: market.candles for market in markets}
     closed = closed_bars(assets, args.data, markets[0].bar)
-    ours: list[Account] = []
-    holding: list[Account] = []
-    delays = []
+    results: Saved = {"logged_calls": len(calls), "scored_calls": 0, "late_calls": 0}
+    ours = []
+    holding = []
     for market in markets:
-        timely = timely_calls(calls, market, closed[market.name])
-        if len(timely):
-            bars = range(timely.bar.min(), timely.bar.max() + 1)
-            actions = timely.set_index("bar").filter(CALL_COLUMNS).reindex(bars, fill_value=HOLD)
-            buys = np.full(actions.shape, BUY)
-            for accounts, orders in (ours, actions.to_numpy()), (holding, buys):
-                accounts.append(open_account(market, bars[0], market.obey(orders, bars[0])))
-            delays += timely.delay.tolist()
-    results: Saved = {"logged_calls": len(calls), "scored_calls": len(delays)}
-    if delays:
-        results["mean_delay"] = np.mean(delays)
+        filled = calls_by_bar(calls, market, closed[market.name])
+        if len(filled):
+            start = filled.index.min()
+            bars = range(start, filled.index.max() + 1)
+            actions = filled.filter(CALL_COLUMNS).reindex(bars, fill_value=HOLD).to_numpy()
+            buys = np.full_like(actions, BUY)
+            ours.append(open_account(market, start, market.obey(actions, start)))
+            holding.append(open_account(market, start, market.obey(buys, start)))
+            results["scored_calls"] += len(filled)
+            results["late_calls"] += int(filled.is_late.sum())
+    if ours:
         results["total_return"] = total_equity(ours).iloc[-1] / CASH - 1
         results["buy_and_hold"] = total_equity(holding).iloc[-1] / CASH - 1
         results["timing_p"] = timing_p(ours, np.random.default_rng(args.seed))
@@ -2021,12 +2068,12 @@ def report_calls(results: Saved, folder: Path) -> None:
     """Print and save the forward test."""
     folder.mkdir(parents=True, exist_ok=True)
     save_file(folder / "forward.json", results)
-    counts = "\nForward test: {scored_calls} of {logged_calls} logged calls count."
-    say(counts.format(**results), "A call counts once its bar has closed, if it was made before.")
+    text = "\nForward test: of {logged_calls} logged calls, {scored_calls} filled in a closed bar."
     if results["scored_calls"]:
-        earned = "They earned {total_return:+.1%}, and holding {buy_and_hold:+.1%}"
-        late = "They fill at the open, though {mean_delay:.0%} of the bar had gone on average."
-        say(f"{earned}; timing p {{timing_p:.3g}}. {late}".format(**results))
+        text += " {late_calls} of those came too late for their own bar, and filled in a later one."
+        text += "\nThey earned {total_return:+.1%}, and holding {buy_and_hold:+.1%}."
+        text += " Timing p is {timing_p:.3g}."
+    say(text.format(**results))
 
 
 # ---- Reports ----
@@ -2041,7 +2088,7 @@ FORMS = {
     "exposure": "{:.0%}".format,
 }
 POINTS = 4000  # in a line of the picture; more would not show
-HUGE = 1e9  # a return past this is printed as NaN
+HUGE = 1e9  # a return past this would fill the screen
 
 
 def ledger(account: Account) -> DataFrame:
@@ -2055,7 +2102,7 @@ def round_trips(account: Account) -> DataFrame:
     market, start, held, equity = account
     times = [*equity.index.astype(str), None]
     prices = np.append(market.open[start:], market.close[-1])
-    changes = np.flatnonzero(np.diff(held, prepend=0, append=0))
+    changes = np.flatnonzero(np.diff(held, prepend=0, append=0)).tolist()
     rows = []
     for first, end in itertools.pairwise(changes):
         side = held[first]
@@ -2117,7 +2164,7 @@ def draw_report(outcome: Outcome, path: Path) -> None:
 
 def draw_prices(axes: Axes, accounts: list[Account]) -> None:
     """Each asset's closes, with a dot where it is held. Several start from 1, and are named."""
-    axes.set_ylabel("Price")
+    axes.set_ylabel("Price" if len(accounts) == 1 else "Price, over the first")
     for account in accounts:
         bars = thinned(ledger(account).set_index("time"))
         close = bars.close
@@ -2133,7 +2180,7 @@ def draw_prices(axes: Axes, accounts: list[Account]) -> None:
 def figures_table(strategies: Saved) -> str:
     """A printed row for each strategy."""
     table = DataFrame(strategies).rename(columns=LABELS).T
-    return table.mask(table > HUGE).to_string(formatters=FORMS)
+    return table.mask(table > HUGE).to_string(formatters=FORMS, na_rep="huge")
 
 
 def report(outcome: Outcome, folder: Path | None) -> None:
@@ -2600,7 +2647,7 @@ def main(argv: list[str] | None = None) -> None:
     else:
         markets, stored = training_markets(args)
         with locked(args.folder):
-            outcome = train(args, markets, parts={"candles": stored})
+            outcome = train(args, markets, stored)
             took_no_step = (args.folder / "results.json").exists()  # a resume of a finished run
             report(outcome, None if took_no_step else args.folder)
         say(f"Run folder: {args.folder}")

@@ -104,15 +104,21 @@ def test_the_interval_is_as_wide_as_theory_says():
     assert high - low == pytest.approx(2 * 1.96 * (2 / 4) ** 0.5, rel=0.2)  # four years, unrelated
 
 
-def test_only_timing_that_is_no_luck_wins():
-    market = Market(falling := walk(800, seed=3, drift=-0.01), "", 0.001, 0.0005)
-    lucky = np.random.default_rng(0).random(400) < 0.7
-    rises = np.array(falling.close > falling.open)[400:] == lucky  # as sharp as an honest trader
-    words = {"stayed in cash": 0 * rises, "simply held": rises | True, "did worse": ~rises}
-    words |= {"may be luck": np.arange(400) % 97 == 50, "beat holding": rises}
-    for finding, held in words.items():
+def test_only_timing_that_is_no_luck_and_makes_money_wins():
+    falling, flat = (Market(walk(800, 3, drift=x), "", 0.001, 0.0005) for x in (-0.01, 0))
+    is_right = np.random.default_rng(0).random(400) < 0.68  # as often as an honest trader
+    calls, sharp = ((x.close > x.open)[400:] == is_right for x in (falling, flat))
+    cases = {
+        "stayed in cash": (falling, np.zeros(400)),
+        "simply held": (falling, np.ones(400)),
+        "did worse": (flat, ~sharp),
+        "may be luck": (falling, np.arange(400) % 97 == 50),
+        "cash did better": (falling, calls),
+        "beat holding": (flat, sharp),
+    }
+    for finding, (market, held) in cases.items():
         results = verdict(account(market, 400, held))
-        assert finding in results["verdict"] and results["beats_hold"] == (held is rises)
+        assert finding in results["verdict"] and results["beats_hold"] == (held is sharp)
         ours, chance = (results["strategies"][name] for name in ("dqn", "random"))
         assert (ours["trades"], ours["exposure"]) == (chance["trades"], chance["exposure"])
     assert results["timing_p"] == 1 / 400
@@ -150,9 +156,17 @@ def test_rounded_prices_and_a_bounce_pay_what_they_seem_to_give():
         fades = market.obey(1 + move.astype(int), 750)  # buy after a fall, and sell after a rise
         assert broker(candles[750:], fades, 0.001, 0.0005)[-1] > 1200
         assert market.equity(750, np.array(fades))[-1] < 1000
-    assert market.slip[500:].mean() == pytest.approx(0.005, rel=0.15)
+    assert market.slip[500:].mean() == pytest.approx(0.01, rel=0.15)
     for each in dqn_btc.baselines(account(market, 750, fades), np.random.default_rng(0)).values():
         assert (candles.volume[750:][np.diff(each.held, prepend=0) != 0] > 0).all()
+
+
+def test_a_spread_shows_with_thirty_trades_in_a_bar():
+    rng = np.random.default_rng(0)
+    trades = np.exp(rng.normal(0, 0.002, 60_000).cumsum() + rng.choice([-0.005, 0.005], 60_000))
+    candles = pd.Series(trades, pd.date_range("2020", periods=60_000, freq="2min")).resample("h")
+    candles = candles.ohlc()
+    assert dqn_btc.least_slippage(candles)[1000:].mean() == pytest.approx(0.005, rel=0.25)
 
 
 def test_a_true_reversal_and_a_source_with_no_volume_cost_no_more():

@@ -124,6 +124,17 @@ def test_a_workbook_keeps_its_types_and_a_far_cell_takes_no_memory(tmp_path):
     assert candles["feature:mood"].tolist() == [2.5] + [1.234] * 39 and peak < 2e7
 
 
+def test_two_symbols_under_merged_headings_and_unworked_formulas_are_refused(tmp_path):
+    days = CANDLES.tz_localize(None)
+    both = pd.concat({"A": days, "B": 2 * days}, axis=1).swaplevel(axis=1).sort_index(axis=1)
+    both.to_excel(tmp_path / "two.xlsx")
+    with pytest.raises(UsageError, match="a file of its own"):
+        load_candles(tmp_path / "two.xlsx")
+    days.assign(mood="=A1").to_excel(tmp_path / "formula.xlsx")
+    with pytest.raises(UsageError, match="mood must hold numbers"):
+        load_candles(tmp_path / "formula.xlsx", ["mood"])
+
+
 def test_years_of_dates_sorted_as_text(tmp_path):
     days = walk(800, seed=1)
     lines = days.to_csv(date_format="%d.%m.%Y", header=False).splitlines()
@@ -256,5 +267,5 @@ def test_real_exports(real_data):
         assert candles.close.iloc[-1] == pytest.approx(truth["last_close"])
         assert candles.volume.notna().mean() > 0.99
         assert not dqn_btc.foretells(candles.volume, candles.close.pct_change())
-        costs_more = candles.index[dqn_btc.half_spread(candles) > 0.0005]
-        assert (costs_more.year <= 2013).all()  # when one site's prices had ticks of up to 50%
+        costs_more = candles.index[dqn_btc.least_slippage(candles) > 0.0005]
+        assert (costs_more.year <= 2014).all()  # when one site's prices had ticks of up to 50%

@@ -34,6 +34,20 @@ def test_replay_holds_every_choice_at_every_bar_that_had_closed():
     assert len(replay_before(CANDLES.index[320] + pd.Timedelta(hours=14))) == 319
 
 
+def test_a_reward_over_holding_has_the_same_unit_and_a_new_layer_learns(tmp_path):
+    edits = {
+        ".clip(min=WORST_REWARD)": " - self.growth(t, 1, 1)",
+        "        self.headings =": "        self.layer = nn.Linear(1, 1)\n        self.headings =",
+    }
+    mine = edited("dqn_btc", tmp_path, edits)
+    history = mine.try_every_action(mine.Market(CANDLES, "", 0.001, 0.0005))
+    replay = mine.ReplayBuffer([history], CANDLES.index[320], None)
+    plain = replay_before(CANDLES.index[320]).rows.rewards
+    np.testing.assert_allclose(replay.rows.rewards, plain - plain[:, 1:, 1:2], atol=1e-5)
+    learner = mine.Learner(mine.parse_args([]), replay)
+    assert learner.online.layer.weight in set(learner.optimizer.param_groups[0]["params"])
+
+
 def test_the_target_by_hand():
     learner = dqn_btc.Learner(dqn_btc.parse_args([]), replay := replay_before(CANDLES.index[320]))
     next_values = torch.tensor([[[0.0, 1, 0], [0, 2, 1]]])  # so a long is worth 1 more than cash
@@ -92,6 +106,8 @@ def test_the_ledger_of_several_assets_agrees_with_a_broker(tmp_path, capsys):
     run("--predict", folder)
     assert pd.read_csv(folder / "predictions.csv").asset.tolist() == [*assets]
     assert "name one of" in refusal(capsys, "--data", *files, "--split", "2016-01-01=2")
+    CANDLES.shift(8, "h").to_csv(files[1])
+    assert "different times" in refusal(capsys, "--data", *files)
     walk(800, seed=1, bar="h").to_csv(files[1])
     assert "differ in length" in refusal(capsys, "--data", *files)
 
@@ -125,10 +141,10 @@ def test_calls_are_logged_and_scored_once_their_bars_have_closed(tmp_path, monke
         run(*flags)
 
     for bar in 732, 733, 733, 735, 736, 737:
-        at(bar, 6, "--predict", folder)
+        at(bar, 0.5, "--predict", folder)
     at(737, 12, "--evaluate", folder)  # whose bar is still forming
     forward = read_json(folder / "evaluation/forward.json")
-    assert (forward["logged_calls"], forward["scored_calls"], forward["mean_delay"]) == (6, 4, 0.25)
+    assert (forward["logged_calls"], forward["scored_calls"], forward["late_calls"]) == (6, 4, 0)
     calls = pd.read_csv(folder / "predictions.csv").drop_duplicates("last_bar")[:4]
     held = [0]
     for call in calls.itertuples():
@@ -138,12 +154,12 @@ def test_calls_are_logged_and_scored_once_their_bars_have_closed(tmp_path, monke
     equity = broker(CANDLES[732:737], held[1:], 0.001, 0.0005)
     assert any(held) and forward["total_return"] == pytest.approx(equity[-1] / 1000 - 1)
 
-    CANDLES[:760].to_csv(data)
-    monkeypatch.setattr(dqn_btc.time, "time", lambda: 2e9)
-    run("--predict", folder)  # years too late
-    CANDLES.to_csv(data)
-    run("--evaluate", folder)
-    assert read_json(folder / "evaluation/forward.json")["scored_calls"] == 5
+    at(760, 21, "--predict", folder)  # when most of that bar's move is known
+    at(799, 30, "--evaluate", folder)
+    forward = read_json(folder / "evaluation/forward.json")
+    assert (forward["scored_calls"], forward["late_calls"]) == (6, 1)
+    equity = broker(CANDLES[732:762], [1] * 30, 0.001, 0.0005)
+    assert forward["buy_and_hold"] == pytest.approx(equity[-1] / 1000 - 1)
     assert outputs(folder / "evaluation")[1]["test_bars"] == 69
 
 

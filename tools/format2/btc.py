@@ -81,14 +81,13 @@ def upgrade_checkpoint(old: dict, script: Any) -> dict:
         parts |= {f"learner{fold}": learner, f"Adam{fold}": learner.optimizer}
         epochs_done.append(epoch)
     parts["policy"] = learner.online
-    state = old["state"] | {"epochs_done": epochs_done, "has_policy": was_checked}
+    state = old["state"] | {"epochs_done": epochs_done}
     return {"settings": settings, "state": state, **script.snapshot(parts)}
 
 
 def upgrade_policy(old: dict, script: Any) -> dict:
     settings = settings_of(old["settings"])
-    about = ["features", "suspects", "until", "bar", "simulated"]  # an unfinished run has none
-    new = {key: old[key] for key in about if key in old}
+    new = {key: old[key] for key in script.DESCRIBED if key in old}  # an unfinished run has none
     agent = make_agent(old["parts"]["policy"], settings, script)
     return {"settings": settings, **new, **script.snapshot({"policy": agent})}
 
