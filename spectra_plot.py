@@ -19,8 +19,9 @@
 Wavelength axes follow Greisen et al. (2006, A&A 446, 747) and IRAF's multispec format, air and
 vacuum Morton (2000, ApJS 130, 403), and velocities Tonry and Davis (1979, AJ 84, 1511).
 
-Four parts pass a `Spectrum` along. To change one, start at `TEMPLATES` (measure),
-`LINES` or `Sheet` (draw), `ROLES` (read) or `GRADES` (review).
+Each file is read into a `Spectrum`, gets a `Velocity`, and is drawn on a `Sheet`. To change it,
+start at `Sheet.draw` for the panels, `LINES` for the marked lines, `TEMPLATES` for what can be
+measured, `doubt_of` for what is trusted, `ROLES` for column names, or `GRADES` for the review.
 """
 
 from __future__ import annotations
@@ -39,6 +40,7 @@ import shutil
 import signal
 import sys
 import warnings
+from argparse import Namespace
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -46,7 +48,7 @@ from dataclasses import dataclass, field, replace
 from glob import glob
 from itertools import chain, count, cycle, groupby, product, takewhile, zip_longest
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import charset_normalizer
 import numpy as np
@@ -54,9 +56,13 @@ from astropy import units
 from astropy.io import fits
 from astropy.table import Table
 from astropy.utils.data import get_readable_fileobj
+from matplotlib.axes import Axes
+from matplotlib.backend_bases import MouseEvent
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.polynomial import Chebyshev, Legendre
+from numpy.typing import ArrayLike
 from PIL import Image
 from scipy import fft, ndimage
 from tqdm import tqdm
@@ -64,29 +70,56 @@ from tqdm import tqdm
 __all__ = ["main", "measure_velocity", "plot_spectrum", "read_spectrum", "read_table"]
 
 Array = np.ndarray
-Row = dict[str, Any]  # one object of a results table
-Cards = Mapping[str, Any]  # what --set sets
-Header = ChainMap[str, Any]  # those, and under them the file's own
-Args = argparse.Namespace
+Span = tuple[float, float]  # from, to
+Cards = Mapping[str, Any]  # header cards by name, as --set gives them
+# One object's line of summary.csv, by column. Those that the sheet shows are ID and DETECT (its
+# name, and its number in the slit), ORIGINALFILE, Z, MEDIAN_SN, MEDIUM, FRAME, SOURCE (of the
+# velocity), READING (what the reader assumed), RELIABLE, and a `Velocity`'s fields in capitals.
+# SN1, SN2, SG and any columns of the user's own come from the --table.
+Row = dict[str, Any]
 
 C = 299_792.458  # km/s
-MAX_BYTES = 200_000_000  # of one file, once unpacked
-MIN_PIXELS = 8
+MAX_BYTES = 200_000_000  # of one file, once it is unpacked
+MIN_PIXELS = 8  # anything shorter is no spectrum
+PLACEHOLDERS = (-999, -9999)  # what some files write in place of a missing number
 
-# Angstrom at rest: in air above 2000, and in vacuum below.
+# The lines that a sheet marks, in Angstrom at rest: in air above 2000, and in vacuum below.
+# Where labels would collide, the earlier line gets its label.
+# ruff: noqa: RUF001
 LINES = (
-    *[("Hβ", 4861.33), ("Mg b", 5175.0), ("Na D", 5892.0), ("Hα", 6562.8)],  # noqa: RUF001
-    *[("Ca II", 8498.02), ("Ca II", 8542.09), ("Ca II", 8662.14)],
-    *[("Ca K", 3933.66), ("Ca H", 3968.47), ("Hδ", 4101.73), ("Hγ", 4340.46)],  # noqa: RUF001
-    *[("[O II]", 3727.4), ("[O III]", 5006.84), ("[N II]", 6583.45), ("[S II]", 6723.6)],
-    *[("Lyα", 1215.67), ("C IV", 1549.06), ("C III]", 1908.73), ("Mg II", 2798.3)],  # noqa: RUF001
-    *[("Paβ", 12818.1), ("Paα", 18751.0), ("Brγ", 21655.3)],  # noqa: RUF001
+    ("Hβ", 4861.33),
+    ("Mg b", 5175.0),
+    ("Na D", 5892.0),
+    ("Hα", 6562.8),
+    ("Ca II", 8498.02),
+    ("Ca II", 8542.09),
+    ("Ca II", 8662.14),
+    ("Ca K", 3933.66),
+    ("Ca H", 3968.47),
+    ("Hδ", 4101.73),
+    ("Hγ", 4340.46),
+    ("[O II]", 3727.4),
+    ("[O III]", 5006.84),
+    ("[N II]", 6583.45),
+    ("[S II]", 6723.6),
+    ("Lyα", 1215.67),
+    ("C IV", 1549.06),
+    ("C III]", 1908.73),
+    ("Mg II", 2798.3),
+    ("Paβ", 12818.1),
+    ("Paα", 18751.0),
+    ("Brγ", 21655.3),
 )
+# The usual zooms, in Angstrom at rest and in order of preference. A sheet shows two.
 ZOOMS = ((5800, 6700), (8400, 8750), (4800, 5300), (3680, 4400), (1170, 1320), (1470, 1700))
-GRADES = {"1": "bad", "2": "doubtful", "3": "good", "4": "certain"}  # any keys not in KEYS
+# Where the Earth's air glows, and where its oxygen and water absorb, in Angstrom.
+AIRGLOW = ((5567, 5590), (6296, 6306))
+TELLURIC = ((6862, 6925), (7590, 7690), (11100, 11600), (13400, 15000), (17800, 19700))
+
+GRADES = {"1": "bad", "2": "doubtful", "3": "good", "4": "certain"}  # by their key in the review
 TRUSTED = ("3", "4")  # the grades with which a velocity can be RELIABLE
 
-# What a column, HDU or image row holds, by its name. The first match wins.
+# What a column, HDU or image row holds, by the words of its name. The first match wins.
 ROLES = {
     "other": r"(sky|back|bkg)(?!\w* ?sub)\w*|model|cont|continuum|resolution|waven\w*"
     r"|(wav|lam)\w* ?(err|sig|unc)\w*|(and|or|line) ?mask|delta \w+",
@@ -99,43 +132,84 @@ ROLES = {
     "flux": r"flux\w*|flam\w*|fnu|f (lam|lambda|nu)|spec|spectrum|intensity|counts|sci|(sci)?data"
     r"|surf\w* ?bright\w*",
 }
-FIBRE_NAMES = ("NAME", "OBJECT", "OBJNAME", "TARGNAME", "TARGET", "TARGETID", "OBJID", "ID")
 
 
-def parse_args(argv: list[str] | None = None) -> Args:
-    style: Any = {"usage": argparse.SUPPRESS, "formatter_class": argparse.RawTextHelpFormatter}
-    parser = argparse.ArgumentParser(description=__doc__, **style)
+def parse_args(argv: list[str] | None = None) -> Namespace:
+    """The flags, checked against each other."""
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        usage=argparse.SUPPRESS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
 
-    def line(text: str) -> tuple[str, float]:
-        label, _, wavelength = text.rpartition("=")
-        return label or wavelength, float(wavelength)
+    flag = parser.add_argument_group("which spectra to read, and how").add_argument
+    flag("paths", nargs="*", type=Path, help="files or folders of spectra, ahead of any flags")
+    flag("--table", type=Path, help="read the files that this CSV names under ORIGINALFILE")
+    flag("--index", metavar="N|all", help="which spectrum of each file to read, counted from 0")
+    flag("--medium", choices=["air", "vacuum"], help="what wavelengths are in, if a file is silent")
+    flag(
+        "--set",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="[HDU:]KEY=VALUE",
+        help="read every file as if its header had these cards, such as CUNIT1=nm",
+    )
 
-    flag = parser.add_argument
-    flag("paths", nargs="*", type=Path, help="files or folders, ahead of any flags")
-    flag("--table", type=Path, help="a results table that names the files")
-    flag("--index", help="which spectrum of a file, from 0, or all")
-    flag("--set", nargs="+", action="extend", default=[], help="cards: [HDU:]KEY=VALUE")
-    flag("--medium", choices=["air", "vacuum"], help="for files that do not say")
-    flag("--measure", action="store_true", help="even where a velocity is given")
-    flag("--smooth", type=float, default=1.0, help="sigma in pixels (%(default)s)")
-    flag("--zoom", nargs=2, type=float, action="append", dest="zooms", help="from, to")
-    flag("--lines", nargs="*", type=line, default=LINES, help="[NAME=]ANGSTROM, in air")
-    flag("--no-correct", action="store_false", dest="correct", help="do not shift to rest")
-    flag("--out", type=Path, help="a folder for PNGs (sheets), or NAME.pdf")
-    flag("--workers", type=int, help="processes that draw PNGs (one a core)")
-    flag("--review", action="store_true", help="grade the sheets in a window")
-    flag("--grades", type=Path, default="grades.csv", help="their file (%(default)s)")
-    flag("--smoke", action="store_true", help="run every stage on synthetic spectra")
+    flag = parser.add_argument_group("velocities").add_argument
+    flag("--measure", action="store_true", help="measure even if the table or file has a velocity")
+
+    flag = parser.add_argument_group("the sheets").add_argument
+    flag("--out", type=Path, help="a folder for PNGs (sheets by default), or NAME.pdf for one PDF")
+    flag("--smooth", type=float, default=1.0, help="the smoothing's sigma in pixels (%(default)s)")
+    flag(
+        "--zoom",
+        nargs=2,
+        type=float,
+        action="append",
+        default=[],
+        dest="zooms",
+        metavar=("FROM", "TO"),
+        help="zoom on these Angstroms of the sheet's axis; give it once or twice",
+    )
+    flag(
+        "--lines",
+        nargs="*",
+        type=named_line,
+        default=LINES,
+        metavar="[NAME=]ANGSTROM",
+        help="mark these lines in place of the usual ones; give them at rest and in air",
+    )
+    flag("--no-correct", action="store_false", dest="correct", help="do not shift spectra to rest")
+    flag("--workers", type=int, help="how many processes draw PNGs (one for each core)")
+    flag("--smoke", action="store_true", help="test the script on synthetic spectra")
+
+    flag = parser.add_argument_group("grading").add_argument
+    flag("--review", action="store_true", help="grade the sheets and correct them in a window")
+    flag("--grades", type=Path, default="grades.csv", help="where to keep grades (%(default)s)")
 
     args = parser.parse_args(argv)
-    args.cards = dict(text.partition("=")[::2] for text in args.set)
+    args.cards = {}
+    for text in args.set:
+        key, _, value = text.partition("=")
+        args.cards[key] = value
     if bool(args.paths) + bool(args.table) + args.smoke > 1:
         parser.error("give only one of files, --table and --smoke")
     if not re.fullmatch(r"\d+|all", args.index or "all") or not 0 <= args.smooth <= 1000:
         parser.error("--index takes a whole number or all, and --smooth 0 to 1000")
-    if args.zooms and (args.zooms[2:] or not all(low < high for low, high in args.zooms)):
+    zooms_rise = all(low < high for low, high in args.zooms)
+    if len(args.zooms) > 2 or not zooms_rise:
         parser.error("--zoom takes two rising wavelengths, at most twice")
     return args
+
+
+def named_line(text: str) -> tuple[str, float]:
+    """An entry like those of LINES, from "He I=5875.6" or "5875.6"."""
+    label, _, wavelength = text.rpartition("=")
+    return label or wavelength, float(wavelength)
+
+
+# ---- A spectrum and its velocity ----
 
 
 @dataclass
@@ -144,69 +218,399 @@ class Spectrum:
 
     wavelength: Array  # Angstrom, ascending, in `medium`
     flux: Array
-    noise: Array | None = None  # one sigma
+    noise: Array | None = None  # one sigma, if the file has errors
     flux_unit: str = ""
-    medium: str = "air"
-    medium_stated: bool = False  # by the file or the user
-    frame: str = "unknown"  # of its velocities
-    correction: float = 0.0  # km/s that bring a velocity from `wavelength` to `frame`
-    masked: Array | None = None
-    seams: Any = ()  # where arms or orders meet
+    medium: str = "air"  # or "vacuum"
+    medium_stated: bool = False  # by the file or the user, and not merely assumed
+    frame: str = "unknown"  # of its velocities, such as "heliocentric", or "rest"
+    correction: float = 0.0  # km/s to add to a velocity from `wavelength`, to reach `frame`
+    masked: Array | None = None  # true where the file's masks reject a pixel
+    seams: ArrayLike = ()  # the wavelengths at which joined arms or orders meet
     notes: list[str] = field(default_factory=list)  # what the reader assumed
-    doubt: str = ""  # of any measurement of it
-    header: Header = field(default_factory=ChainMap)
-    strip: Array | None = None
-    thumbnail: Array | None = None
+    doubt: str = ""  # why no measurement of it can be trusted, if that is so
+    header: Header = field(default_factory=lambda: Header())  # its cards: header.get("EXPTIME")
+    strip: Array | None = None  # (rows, pixels): the 2D spectrum of the slit
+    thumbnail: Array | None = None  # a picture of the sky
 
     @property
     def good(self) -> Array:
+        """True for each pixel that holds a real measurement."""
         flux = self.flux
-        good = np.isfinite(flux) & ~np.isin(flux, (-999, -9999))
-        good &= ~ndimage.binary_opening(flux == 0, np.ones(8))  # runs of zeros are padding
-        if np.any(good & (flux != 0)):  # placeholders such as -2.5e30
-            good &= abs(flux) < 1e15 * np.percentile(abs(flux[good & (flux != 0)]), 10)
+        is_padding = ndimage.binary_opening(flux == 0, np.ones(8))  # 8 or more zeros in a row
+        good = np.isfinite(flux) & ~np.isin(flux, PLACEHOLDERS) & ~is_padding
+        sizes = abs(flux[good & (flux != 0)])
+        if sizes.size:
+            good &= abs(flux) < 1e15 * np.percentile(sizes, 10)  # not a filler such as -2.5e30
         if self.noise is not None:
             good &= np.isfinite(self.noise) & (self.noise > 0)
-        return good if self.masked is None else good & ~self.masked
+        if self.masked is not None:
+            good &= ~self.masked
+        return good
 
 
-def refractive_index(vacuum: Any) -> Any:
-    """Vacuum wavelength / air wavelength."""
-    s2 = (1e4 / np.maximum(vacuum, 2000)) ** 2
-    n = 1 + 8.34254e-5 + 2.406147e-2 / (130 - s2) + 1.5998e-4 / (38.9 - s2)
-    return np.where(vacuum > 2000, n, 1.0)
+class Velocity(NamedTuple):
+    """How fast an object recedes, and whether to believe it."""
+
+    vrel: float = np.nan  # cz in km/s, in the spectrum's frame
+    verr: float = np.nan  # its error, as one sigma in km/s
+    tdr: float = np.nan  # Tonry and Davis's r: the correlation peak's height over its noise
+    doubt: str = ""  # why it may be wrong
+    template: str = ""  # the name of the one that matched
+    line: float = np.nan  # the key line, which counted most, with a wavelength as in LINES
+
+    @property
+    def reliable(self) -> bool:
+        """Whether nothing casts doubt on it."""
+        return not self.doubt
 
 
-def to_vacuum(air: Any) -> Any:
-    return air * refractive_index(air * refractive_index(air))
+def refractive_index(vacuum: Array | float) -> Array:
+    """Vacuum wavelength over air wavelength. Below 2000 Angstrom nobody uses air, so it is 1."""
+    s2 = (1e4 / np.maximum(vacuum, 2000)) ** 2  # the wavenumber squared, in microns^-2
+    index = 1 + 8.34254e-5 + 2.406147e-2 / (130 - s2) + 1.5998e-4 / (38.9 - s2)  # Morton (2000)
+    return np.where(vacuum > 2000, index, 1.0)  # Angstrom
+
+
+def to_vacuum(air: Array | float) -> Array:
+    """Convert from air. The index depends on the vacuum wavelength, so that is first estimated."""
+    estimate = air * refractive_index(air)
+    return air * refractive_index(estimate)
 
 
 def roughness(flux: Array) -> Array:
-    """Its median size is the noise (Stoehr et al. 2008)."""
-    return 0.6052 * ndimage.convolve1d(flux, [-1, 0, 2, 0, -1], mode="mirror")
+    """How far each pixel is from its neighbours. Its median size is the noise (Stoehr 2008)."""
+    differences = ndimage.convolve1d(flux, [-1, 0, 2, 0, -1], mode="mirror")
+    return 0.6052 * differences  # the factor that makes it one sigma, for Gaussian noise
 
 
-def inside(wavelength: Array, bands: Iterable[tuple[float, float]]) -> Array:
+def inside(wavelength: Array, bands: Iterable[Span]) -> Array:
+    """True for each wavelength that lies in any of the bands."""
     return np.any([(low < wavelength) & (wavelength < high) for low, high in bands], axis=0)
 
 
-# ---- Measure ----
+# ---- The sheet ----
+
+SIZE = (40 / 3, 7.5)  # inches
+DPI = 120  # which makes 1600 x 900 pixels
+# Places are fractions of the sheet, from its lower left corner.
+LEFT = 0.06  # where the spectrum's panels begin
+RIGHT = 0.79  # and end
+SIDE = 0.82  # where the column of facts begins
+EDGE = 0.975  # and ends
+GAP = 0.045  # between the zooms
+INK = "#14213d"
+GREY = "#5f6b7a"
+FAINT = "#c3cad4"
+AMBER = "#e9a03b"
+TINT = "#eaf3f7"
+ACCENT = "#12809b"
+WARNING = "#c2410c"
 
 
-@dataclass
+def plot_spectrum(
+    result: str | Path | Row, correct: bool = True, interactive: bool = False, **flags: object
+) -> Figure:
+    """The sheet for a path, or for a row of results from `read_table`, pandas or astropy.
+
+    `correct` shifts it to rest, and `interactive` shows it in a window. `flags` have the names
+    that `parse_args` gives them: smooth=3, index=2, cards={"CUNIT1": "nm"}.
+    """
+    from matplotlib import pyplot  # slow to import, and batches do without it
+
+    args = parse_args([])
+    vars(args).update(flags, correct=correct)
+    row, spectrum = complete(as_row(result, args.index), args)  # read it, and find its velocity
+    sheet = Sheet(pyplot.figure(figsize=SIZE) if interactive else None)
+    figure = sheet.draw(row, spectrum, args)
+    if interactive:
+        pyplot.show()
+    return figure
+
+
+class Curve(NamedTuple):
+    """A spectrum's good pixels, ready to plot. NaNs break the line at each gap."""
+
+    wavelength: Array  # as the sheet's axis shows it
+    flux: Array  # smoothed
+    noise: Array  # NaN if the file has no errors
+    calm: Array  # the flux without spikes or stretches of mere noise, to set the y range by
+
+
+class Sheet:
+    """The page for one object. A batch draws every object on the same one, to save time."""
+
+    def __init__(self, figure: Figure | None = None) -> None:
+        self.figure = figure or Figure(SIZE, DPI)
+        self.panels: dict[str, Axes] = {}  # by name
+        self.stretch = 1.0  # the file's wavelengths over those on the axis
+
+    def draw(self, row: Row, spectrum: Spectrum, args: Namespace) -> Figure:
+        """Draw one object. To add a panel, call `self.panel` here and plot on what it returns."""
+        self.clear()
+        shift = doppler_factor(row, spectrum)
+        at_rest = args.correct and row["RELIABLE"]  # an untrusted velocity moves only the marks
+        self.stretch = shift if at_rest else 1.0
+        curve = make_curve(spectrum, args.smooth, self.stretch)
+        limits = (curve.wavelength[0], curve.wavelength[-1])
+
+        def on_axis(air: float) -> float:
+            """Where a line falls. It goes to the file's medium, so the data need not move."""
+            seen = to_vacuum(air) * shift
+            if spectrum.medium == "air":
+                seen = seen / refractive_index(seen)
+            return float(seen / self.stretch)
+
+        marks = [(label, on_axis(air)) for label, air in args.lines]
+        key_line = on_axis(row["LINE"])
+        zooms = [zoom for zoom in args.zooms or () if inside(curve.wavelength, [zoom]).any()]
+        if not zooms:
+            usual = np.array(ZOOMS) * shift / self.stretch
+            zooms = choose_zooms(curve.wavelength, usual, [at for _, at in marks], key_line)
+
+        top = 0.825 if spectrum.strip is None else 0.735
+        main = self.panel("main", LEFT, 0.44 if zooms else 0.11, RIGHT, top)
+        self.draw_whole(main, curve, limits)
+        self.mark_lines(main, marks)
+        frame = "Rest" if at_rest or spectrum.frame == "rest" else "Observed"
+        main.set_xlabel(f"{frame} wavelength in Å, {row['MEDIUM']}", color=INK)
+        main.set_ylabel(f"Flux  {spectrum.flux_unit:.40}", color=INK, parse_math=False)
+
+        self.draw_zooms(curve, zooms, marks, key_line)
+        self.draw_images(spectrum, limits)
+        self.write_heading(row, spectrum, args.smooth)
+        self.write_facts(row, top=0.86 if spectrum.thumbnail is None else 0.585)
+        return self.figure
+
+    def panel(self, name: str, left: float, bottom: float, right: float, top: float) -> Axes:
+        """Empty axes at this place. Making axes is slow, so those of each name are kept."""
+        if name not in self.panels:
+            ax = self.figure.add_axes((0, 0, 1, 1), label=name)
+            ax.tick_params(labelsize=9, colors=GREY, length=3)
+            ax.ticklabel_format(useOffset=False)
+            ax.spines[:].set_color(FAINT)
+            ax.locator_params(nbins=7, steps=[1, 2, 5])
+            ax.set_title("", y=1)  # fixed places spare matplotlib a slow search for them
+            ax.yaxis.set_label_coords(-0.052, 0.5)
+            ax.yaxis.offsetText.set_x(-0.06)
+            self.panels[name] = ax
+        ax = self.panels[name]
+        height = top - bottom
+        ax.set(position=(left, bottom, right - left, height), visible=True)
+        ax.xaxis.set_label_coords(0.5, -0.036 / height)  # just below the numbers
+        return ax
+
+    def clear(self) -> None:
+        """Remove the last object's text and plots, and hide the panels."""
+        self.figure.texts.clear()
+        for ax in self.figure.axes:
+            ax.set_visible(False)
+            for artist in chain(ax.lines, ax.collections, ax.patches, ax.images):
+                artist.remove()
+
+    def write(
+        self, x: float, y: float, text: str, size: float = 10, color: str = GREY, **style: str
+    ) -> None:
+        """Put text on the sheet. A $ in it is only a $."""
+        self.figure.text(x, y, text, style, size=size, color=color, va="center", parse_math=False)
+
+    def draw_whole(self, ax: Axes, curve: Curve, limits: Span) -> None:
+        """The whole spectrum, over its noise."""
+        low, high = flux_range(curve, reach=3)
+        if low < 3 * (high - low):  # show zero, unless that would flatten the spectrum
+            low = min(low, 0)
+        ax.plot(curve.wavelength, curve.noise, color=AMBER, lw=0.7)
+        plot_flux(ax, curve)
+        ax.set(xlim=limits, ylim=(low, high))
+
+    def draw_zooms(
+        self, curve: Curve, zooms: list[Span], marks: list[tuple[str, float]], key_line: float
+    ) -> None:
+        """One or two panels side by side, each with its range tinted on the main panel."""
+        for i, zoom in enumerate(zooms):
+            width = (RIGHT - LEFT + GAP) / len(zooms)
+            left = LEFT + i * width
+            ax = self.panel("red zoom" if i else "blue zoom", left, 0.085, left + width - GAP, 0.31)
+            first, last = np.searchsorted(curve.wavelength, zoom)
+            shown = slice(max(first - 1, 0), last + 1)  # with a pixel beyond each edge
+            part = Curve._make(values[shown] for values in curve)
+            lower = part.flux - part.noise
+            upper = part.flux + part.noise
+            ax.fill_between(part.wavelength, lower, upper, color=AMBER, alpha=0.3, lw=0)
+            plot_flux(ax, part)
+            ax.set(xlim=zoom, ylim=flux_range(part, reach=50))
+            self.mark_lines(ax, marks)
+            ax.plot(key_line, 0.03, "^", color=ACCENT, transform=ax.get_xaxis_transform())
+            self.panels["main"].axvspan(*zoom, color=TINT, lw=0, zorder=0)
+
+    def mark_lines(self, ax: Axes, marks: list[tuple[str, float]]) -> None:
+        """A vertical line for each mark, and its label in the first of two rows that has room."""
+        first, last = ax.get_xlim()
+        marks = [(label, at) for label, at in marks if first < at < last]
+        ax.vlines([at for _, at in marks], *ax.get_ylim(), ACCENT, alpha=0.4, lw=0.8, zorder=1)
+        box = ax.get_position()
+        taken: dict[float, list[float]] = {0.014: [], 0.036: []}  # by height above the panel
+        for label, at in marks:
+            x = float(np.interp(at, (first, last), box.intervalx))
+            for height, others in taken.items():
+                if all(abs(x - other) > 0.03 for other in others):  # a label's width
+                    others.append(x)
+                    self.write(x, box.y1 + height, label, 8.5, ACCENT, ha="center")
+                    break
+
+    def draw_images(self, spectrum: Spectrum, limits: Span) -> None:
+        """The picture of the sky, and the slit on the main panel's axis, if the file has them."""
+        if spectrum.thumbnail is not None:
+            show_image(self.panel("thumbnail", SIDE, 0.62, EDGE, 0.89), spectrum.thumbnail, "equal")
+        if spectrum.strip is not None:
+            rows, pixels = spectrum.strip.shape
+            even_steps = np.linspace(limits[0] * self.stretch, limits[1] * self.stretch, pixels)
+            columns = np.searchsorted(spectrum.wavelength[:-1], even_steps)
+            ax = self.panel("strip", LEFT, 0.79, RIGHT, 0.88)
+            show_image(ax, spectrum.strip[:, columns], "auto")
+            for y in (4.5, rows - 5.5):  # the object lies between five rows of sky on each side
+                ax.axhline(y, color="#5fd4f0", lw=0.9, ls="--")
+
+    def write_heading(self, row: Row, spectrum: Spectrum, smooth: float) -> None:
+        """The object's name, how it was read, and any doubt about its velocity."""
+        title = f"{row['ID']:.100}_{row['DETECT']}"
+        size = min(18, 1050 / len(title))  # a long name shrinks to fit
+        self.write(LEFT, 0.965, title, size, INK, weight="bold")
+        file = Path(row["ORIGINALFILE"]).name
+        errors = "no error array" if spectrum.noise is None else "noise in amber"
+        self.write(LEFT, 0.929, f"{file:.80}  ·  smoothed by {smooth:g} px  ·  {errors}")
+        self.write(LEFT, 0.903, row["READING"], 9, WARNING)
+        if row["DOUBT"]:
+            self.write(SIDE, 0.96, "UNTRUSTED VELOCITY", 13, WARNING, weight="bold")
+            self.write(SIDE, 0.925, row["DOUBT"], 9, WARNING)
+
+    def write_facts(self, row: Row, top: float) -> None:
+        """The velocity, and under it each fact that is known."""
+        cz = f"{row['VREL']:z.1f} km/s"  # the format z turns -0.0 into 0.0
+        z = f"{row['Z']:z.5f}"
+        if row["Z"] > 0.05:  # far enough that people speak of a redshift
+            headline = f"z = {z}"
+            facts = {"error": f"{row['VERR'] / C:.5f}", "cz": cz}
+        else:
+            headline = "no velocity" if z == "nan" else cz
+            facts = {"error": f"{row['VERR']:.1f} km/s", "z": z}
+        facts |= {name.lower(): row[name] for name in ("MEDIUM", "FRAME", "SOURCE", "TEMPLATE")}
+        facts |= {"▲ key line": f"{row['LINE']:.0f} Å", "median S/N": f"{row['MEDIAN_SN']:.1f}"}
+        facts |= {name: f"{row[name]:.1f}" for name in ("TDR", "SN1", "SN2", "SG")}
+
+        self.write(SIDE, top, headline, 17, WARNING if row["DOUBT"] else INK, weight="bold")
+        y = top - 0.05  # below the headline
+        for name, text in facts.items():
+            if text and "nan" not in text:
+                self.write(SIDE, y, name)
+                self.write(EDGE, y, text, color=INK, ha="right")
+                y -= 0.034
+
+
+def doppler_factor(row: Row, spectrum: Spectrum) -> float:
+    """A line's wavelength in the file over its wavelength at rest; 1 if there is no velocity."""
+    already_shifted = spectrum.frame == "rest" and row["SOURCE"] == "table"
+    if already_shifted or math.isnan(row["VREL"]):
+        return 1.0
+    return (C + row["VREL"]) / (C + spectrum.correction)
+
+
+def make_curve(spectrum: Spectrum, sigma: float, stretch: float) -> Curve:
+    """Smooth the good pixels by `sigma` pixels, and divide their wavelengths by `stretch`."""
+    good = spectrum.good
+    wave = spectrum.wavelength[good]
+    flux = spectrum.flux[good]
+    if spectrum.noise is None:
+        noise = np.full_like(flux, np.nan)
+        scatter = ndimage.maximum_filter1d(ndimage.median_filter(abs(roughness(flux)), 51), 25)
+    else:
+        noise = scatter = spectrum.noise[good]
+
+    calm = ndimage.median_filter(flux, 5)
+    is_noisy = scatter > 3 * np.median(scatter)
+    is_faint = calm < 5 * scatter  # a bright line is noisy too, and must stay in view
+    calm[(is_noisy & is_faint) | inside(wave, AIRGLOW)] = np.nan
+    flux, calm = ndimage.gaussian_filter1d([flux, calm], max(sigma, 0.01))
+
+    steps = np.diff(wave)
+    usual_steps = ndimage.percentile_filter(steps, 70, size=11)
+    gaps = 1 + np.flatnonzero(steps > 3 * usual_steps)
+    flux, noise, calm = np.insert([flux, noise, calm], gaps, np.nan, axis=1)
+    return Curve(np.insert(wave, gaps, wave[gaps]) / stretch, flux, noise, calm)
+
+
+def flux_range(curve: Curve, reach: float) -> Span:
+    """A y range that holds most pixels, and emission lines up to `reach` times their spread."""
+    calm = curve.calm if np.isfinite(curve.calm).any() else curve.flux
+    least, low, middle, high, most = np.nanpercentile(calm, (0, 2, 50, 98, 100))
+    spread = (high - low) or abs(high) or 1
+    # Calming the flux halved real lines too, so allow twice their distance from the middle.
+    top = min(np.nanmax(curve.flux), 2 * most - middle, high + reach * spread)
+    below_zero = min(low, 0) - spread / 4  # no line is much darker than black
+    bottom = max(np.nanmin(curve.flux), 2 * least - middle, below_zero)
+    margin = max(top - bottom, spread) / 10  # above and below
+    return bottom - margin, top + margin
+
+
+def choose_zooms(wave: Array, usual: Array, lines: list[float], key_line: float) -> list[Span]:
+    """Two ranges that do not overlap: one with the key line, then usual ones, then any line's."""
+    first = wave[0]
+    last = wave[-1]
+    # A zoom about a line shows a sixth of the spectrum, or 2,000 pixels if that is less.
+    half = min((last - first) / 12, 1000 * np.median(np.diff(wave)))
+    windows = []
+    for low, high in usual:
+        if first < low and high < last and high - low < 6 * half:  # it is covered, and is a zoom
+            windows.append((low, high))
+    windows += [(line - half, line + half) for line in [key_line, *lines]]
+
+    with_key_line = [(low, high) for low, high in windows if low < key_line < high]
+    zooms: list[Span] = []
+    for low, high in with_key_line + windows:
+        is_free = all(high < start or low > end for start, end in zooms)
+        if is_free and inside(wave, [(low, high)]).any():
+            zooms.append((max(low, first), min(high, last)))
+    return sorted(zooms[:2])
+
+
+def plot_flux(ax: Axes, curve: Curve) -> None:
+    """Draw the smoothed flux."""
+    width = 0.6 if curve.flux.size > 1200 else 0.9  # thinner where there are many pixels
+    ax.plot(curve.wavelength, curve.flux, color=INK, lw=width, label="flux")
+
+
+def show_image(ax: Axes, image: Array, aspect: Literal["equal", "auto"]) -> None:
+    """Fill a panel with an image, at a contrast that a few hot pixels do not spoil."""
+    low, high = np.percentile(np.nan_to_num(image), (2, 99.5))
+    shown = ax.imshow(image, "magma", vmin=low, vmax=high, origin="lower", interpolation="none")
+    ax.set_aspect(aspect)
+    ax.axis(shown.get_extent())
+    ax.set_axis_off()
+
+
+# ---- Measuring a velocity ----
+#
+# Positions here are x = c ln(vacuum wavelength), in km/s, so a redshift is a plain shift along x.
+
+
+@dataclass(frozen=True)
 class Template:
-    lines: str  # wavelength:strength, with wavelengths as in LINES
-    widths: tuple[float, ...]  # sigmas to try, in km/s
+    """What one kind of object looks like. Each list has words of the form wavelength:strength."""
+
+    name: str
+    lines: str  # with wavelengths as in LINES
+    widths: tuple[float, ...]  # the lines' sigmas to try, in km/s
     max_redshift: float
-    wings: str = ""  # 450 km/s wide or more; left out when centring
-    bands: str = ""  # heads that fade to the red
-    emission: bool = False
-    cell: float = 30  # km/s: its step in ln(wavelength), where a redshift is a shift
-    floor: float = 15  # km/s by which any one real line is off
+    wings: str = ""  # lines 450 km/s wide or more, which help to find a peak but not to centre it
+    bands: str = ""  # molecular bands, which start sharply and fade to the red
+    emission: bool = False  # its lines are bright, not dark
+    broad: bool = False  # its lines are thousands of km/s wide
+    cell: float = 30  # km/s between the shifts that are tried
+    floor: float = 15  # km/s by which any one real line may be off
 
 
-TEMPLATES = {
-    "cool": Template(  # F, G and K stars, clusters and old galaxies
+TEMPLATES = (
+    Template(  # F, G and K stars, clusters and old galaxies
+        "cool",
         """3734.87:1.0 3749.49:0.8 3820.43:0.7 3825.88:0.6 3832.30:1.0 3838.29:1.1 3859.91:0.7
         3886.28:0.6 3933.66:1.0 3968.47:1.0 4045.81:0.9 4063.59:0.6 4071.74:0.5 4077.71:0.4
         4101.73:1.2 4132.06:0.4 4143.87:0.5 4226.73:1.3 4250.50:0.4 4260.47:0.4 4271.60:0.8
@@ -219,7 +623,8 @@ TEMPLATES = {
         max_redshift=1.1,
         wings="3933.66:7 3968.47:6 4304:2.5 5175:1.5",
     ),
-    "hot": Template(  # B and A stars, and young galaxies
+    Template(  # B and A stars, and young galaxies
+        "hot",
         """3797.90:0.6 3835.38:0.8 3889.05:1 3933.66:0.8 3968.47:0.6 3970.07:1 4101.73:1
         4340.46:1 4861.33:1 6562.80:1 8498.02:0.15 8542.09:0.3 8662.14:0.3""",
         widths=(100,),
@@ -227,7 +632,8 @@ TEMPLATES = {
         wings="""3797.90:2 3835.38:3 3889.05:3.5 3970.07:4 4101.73:3.5 4340.46:3.5 4861.33:3
         6562.80:1.5""",
     ),
-    "M star": Template(
+    Template(
+        "M star",
         """4226.73:2 5206.04:1 5208.42:1 5889.95:2 5895.92:2 6102.72:0.4 6122.22:0.7
         6162.17:0.7 7698.96:1 8183.26:0.8 8194.82:1 8498.02:0.3 8542.09:0.7 8662.14:0.5""",
         widths=(75,),
@@ -236,504 +642,408 @@ TEMPLATES = {
         bands="""4761:0.2 4954.6:0.3 5166.7:0.3 5448.2:0.2 6158.5:0.2 6651.3:0.07 6680.8:0.07
         6714.5:0.07 7054.2:0.2 7087.6:0.17 7125.5:0.17 8432:0.07 8859.6:0.06""",
     ),
-    "emission": Template(
+    Template(
+        "emission",
         """3726.03:1.2 3728.82:1.5 3868.76:0.2 4101.73:0.2 4340.46:0.4 4861.33:1 4958.91:0.5
         5006.84:1.4 6548.05:0.3 6562.80:3 6583.45:1 6716.44:0.7 6730.82:0.5""",
         widths=(75, 180),
         max_redshift=10,
         emission=True,
     ),
-    "quasar": Template(
+    Template(
+        "quasar",
         """1304:0.05 1398:0.13 1549.06:0.6 1640:0.08 1664:0.05 1860:0.04 1906:0.27 2798:0.3
         4101.73:0.05 4340.46:0.13 4861.33:0.35 6562.80:1""",
         wings="1033:0.15 1218:1.2 1240:0.35",  # the forest makes these lopsided
         widths=(1800,),
         max_redshift=7.5,
         emission=True,
+        broad=True,
         cell=240,
         floor=500,
     ),
-}
-AIRGLOW = ((5567, 5590), (6296, 6306))  # Angstrom; never used
-OXYGEN = ((6862, 6925), (7590, 7690))  # in our air's bands, only narrow emission counts
-WATER = ((11100, 11600), (13400, 15000), (17800, 19700))
+)
 MIN_VELOCITY = -3000  # km/s
-CORE_WIDTHS = (2, 3.3, 5.3, 8.7, 14, 23)  # cells: the sigmas that centre a peak
+STAR_SPEED = 600  # km/s: hardly any star of our Galaxy is faster
+NARROW_WINDOW = 10_000  # km/s over which the continuum is found, under narrow lines
+BROAD_WINDOW = 50_000  # and under broad ones
+BROAD_PIXEL = 240  # km/s: broad lines are sought in pixels binned to this
+CORE_WIDTHS = (2, 3.3, 5.3, 8.7, 14, 23)  # the sigmas that centre a peak, in cells
+REACH = 8  # cells by which centring may move a peak
 
 
-class Velocity(NamedTuple):
-    vrel: float = np.nan  # cz in km/s, in the spectrum's frame
-    verr: float = np.nan
-    tdr: float = np.nan
-    doubt: str = ""
-    template: str = ""
-    line: float = np.nan  # the one that counted most
+class Pixels(NamedTuple):
+    """A spectrum without its continuum."""
 
-    @property
-    def reliable(self) -> bool:
-        return not self.doubt
+    x: Array
+    residual: Array  # flux - continuum, in sigmas
+    weight: Array  # the signal to noise with which a line would show here
+
+
+class Profile(NamedTuple):
+    """A template on an even grid, cut into features. A feature is a line or a blend of lines."""
+
+    x: Array
+    values: Array
+    starts: Array  # the first cell of each feature
+    lines: list[float]  # the strongest line of each
 
 
 class Peak(NamedTuple):
-    score: float  # in sigmas
-    support: float  # without the strongest features
+    """A redshift at which a template matches."""
+
+    score: float  # the mean of its height and its support, in sigmas
+    support: float  # its height without the strongest features
     tdr: float
     velocity: float  # c ln(1 + z)
-    name: str
-    shift: int  # in cells, of the template along the spectrum
-    line: float
+    template: Template
+    shift: int  # the spectrum's cell on which the template's first cell lies
+    line: float  # the one that counted most
 
 
-def strengths(text: str) -> dict[float, float]:
-    return {float(air): float(value) for air, value in re.findall(r"(\S+):(\S+)", text)}
+def measure_velocity(spectrum: Spectrum) -> Velocity:
+    """The best velocity from a blind cross-correlation with every template."""
+    return next(rank_velocities(spectrum), Velocity(doubt="nothing to measure"))
 
 
-@functools.cache
-def build_profile(name: str, width: float, cores_only: bool = False) -> tuple[Any, ...]:
-    """A template's grid and values, and each feature's first cell and strongest line."""
-    template = TEMPLATES[name]
-    lines, wings, bands = map(strengths, (template.lines, template.wings, template.bands))
-    every = lines | wings | bands
-    air, cell = np.array(sorted(every)), template.cell
-    grid = np.arange(C * np.log(air[0]) - 300 * cell, C * np.log(air[-1]) + 300 * cell, cell)
-
-    values = np.zeros_like(grid)
-    for group, sigma in ((lines, width), ({} if cores_only else wings, math.hypot(width, 450))):
-        for line, strength in group.items():
-            offset = grid - C * np.log(to_vacuum(line))
-            values += strength * cell / sigma * np.exp(-0.5 * (offset / sigma) ** 2)
-    for head, depth in bands.items():
-        offset = grid - C * np.log(to_vacuum(head))
-        values += depth * (1 + np.tanh(offset / width)) / 2 * np.exp(-abs(offset) / 4000)
-    # With no mean, it is blind to what is left of the continuum.
-    values -= ndimage.gaussian_filter1d(values, 5 * width / cell if cores_only else 50)
-
-    cuts = 1 + np.flatnonzero(C * np.diff(np.log(air)) > max(700, 4 * width))  # not in a blend
-    starts = np.searchsorted(grid, [0, *C * np.log(air[cuts - 1] * air[cuts]) / 2])
-    keys = [float(max(blend, key=every.__getitem__)) for blend in np.split(air, cuts)]
-    return grid, values if template.emission else -values, starts, keys
+def rank_velocities(spectrum: Spectrum) -> Iterator[Velocity]:
+    """Each velocity that might be right, best first."""
+    pixels = prepare(spectrum)
+    peaks: list[Peak] = []
+    for template in TEMPLATES if pixels else ():
+        for width in template.widths:
+            peaks += find_peaks(pixels[template.broad], template, width)
+    peaks.sort(key=lambda peak: -peak.score)
+    while peaks:
+        peak, doubt = choose_peak(peaks)
+        template = peak.template
+        velocity, error = centre_peak(pixels[template.broad], peak)
+        doubt = spectrum.doubt or doubt
+        if error > 3.33 * template.floor:  # the lines disagree
+            doubt = doubt or "its error is large"
+        stretch = math.exp(velocity / C)  # 1 + z
+        yield Velocity(
+            C * (stretch - 1), error * stretch, peak.tdr, doubt, template.name, peak.line
+        )
+        peaks = [other for other in peaks if apart(other, peak)]
 
 
-def running_median(values: Array, window: float) -> Array:
-    size = int(np.clip(window, 15, values.size)) | 1
-    return ndimage.uniform_filter1d(ndimage.median_filter(values, size), size // 2 | 1)
+def choose_peak(peaks: list[Peak]) -> tuple[Peak, str]:
+    """The likeliest of these peaks, which come best first, and any doubt about it."""
+    narrow = [peak for peak in peaks if not peak.template.broad] or peaks
+    broad = [peak for peak in peaks if peak.template.broad] or peaks
+    best = narrow[0]
+    quasar = broad[0]
+    doubt = doubt_of(best, narrow)
+    quasar_doubt = doubt_of(quasar, peaks)
+    if not doubt and (quasar_doubt or not apart(quasar, best)):
+        return best, ""  # narrow lines are the more exact
+    if not quasar_doubt or quasar.score > max(1.3 * best.score, 7):  # sure, or clearly better
+        return quasar, quasar_doubt
+    for peak in narrow:  # as a guess, a star is likelier than a galaxy that fits little better
+        if abs(peak.velocity) < STAR_SPEED and peak.score > 0.8 * best.score:
+            return peak, doubt
+    return best, doubt
 
 
-def flatten(x: Array, flux: Array, noise: Array, window: float) -> Array:
-    """Each pixel's x, which is c ln(wavelength), (flux - continuum) / noise, and weight."""
+def doubt_of(best: Peak, peaks: list[Peak]) -> str:
+    """Why a peak may be false, or "" if it can be trusted. Every limit is in sigmas, or a ratio."""
+    rivals = [peak for peak in peaks if apart(peak, best)]
+    rival = max((peak.score for peak in rivals), default=0)
+    if best.template.broad:  # its weaker lines decide
+        support = max((peak.support for peak in rivals if peak.template.broad), default=0)
+        is_weak = best.score < 7 or best.tdr < 4
+        has_few_lines = best.support < 5
+        is_tied = best.score < 1.3 * rival or best.support < 1.6 * support
+    else:  # in a Lyman forest, chance makes higher peaks
+        is_far_absorber = abs(best.velocity) > STAR_SPEED and not best.template.emission
+        is_crowded = is_far_absorber and rival > max(4, best.score / 2.1)
+        is_weak = best.score < 6 or best.tdr < (8.5 if is_crowded else 6)
+        has_few_lines = best.support < 3
+        is_tied = best.score < 1.6 * rival
+    if is_weak:
+        return "the peak is weak"
+    if has_few_lines:
+        return "too few lines agree"
+    return "another z fits too" if is_tied else ""
+
+
+def apart(one: Peak, other: Peak) -> bool:
+    """Whether two peaks are different redshifts, and not two views of one."""
+    cell = max(one.template.cell, other.template.cell)
+    return abs(one.velocity - other.velocity) > 20 * cell  # 600 km/s for narrow lines
+
+
+def prepare(spectrum: Spectrum) -> dict[bool, Pixels]:
+    """The pixels in which to seek narrow lines (False) and broad ones (True), if there are any."""
+    wave = spectrum.wavelength
+    x = C * np.log(wave if spectrum.medium == "vacuum" else to_vacuum(wave)) + spectrum.correction
+    flux = spectrum.flux
+    noise = np.ones_like(x) if spectrum.noise is None else spectrum.noise
+    usable = np.flatnonzero(spectrum.good & ~inside(wave, AIRGLOW))[3:-3]  # the ends are often bad
+    arms = np.split(usable, np.searchsorted(wave[usable], spectrum.seams))
+    arms = [arm for arm in arms if arm.size >= 100]  # enough to find a continuum
+    if not arms:
+        return {}
+
+    window = NARROW_WINDOW
+    if len(arms) > 1:  # each has its own continuum, and an echelle order's bends quickly
+        window = min(window, np.ptp(x) / len(arms) / 5)
+    flat_arms = [flatten(x[arm], flux[arm], noise[arm], window) for arm in arms]
+    narrow = Pixels._make(np.hstack(flat_arms))
+    kept = np.hstack(arms)[narrow.weight > 0]
+    return {False: narrow, True: flatten_broadly(x[kept], flux[kept], noise[kept])}
+
+
+def flatten(x: Array, flux: Array, noise: Array, window: float) -> Pixels:
+    """Take away the continuum, which is the running median over `window` km/s."""
     pixel = max(np.percentile(np.diff(x, prepend=x[0]), 75), 0.01)  # km/s
     continuum = running_median(flux, window / pixel)
     residual = flux - continuum
 
-    # Errors are often off by a factor, so the local scatter sets their level.
-    noise = noise * 1.4826 * running_median(abs(residual / noise), max(40_000 / pixel, 101))
+    # Errors are often off by a factor, so the scatter within 40,000 km/s sets their level.
+    scatter = running_median(abs(residual / noise), max(40_000 / pixel, 101))
+    noise = noise * 1.4826 * scatter  # from a median deviation to a sigma
     level = np.hypot(continuum, np.median(noise))
     noise = np.maximum(noise, 1e-3 * level) + 1e-300  # a model spectrum has none
-
-    weight = np.minimum(level / noise, 2 * np.median(level / noise))
-    weight[flux < np.minimum(continuum, 0) - 4 * noise] = 0  # no line is darker than black
     residual /= noise
-    weight[residual > 8] = np.median(weight)  # or lines would be hollow
+
+    weight = level / noise
+    weight = np.minimum(weight, 2 * np.median(weight))
+    weight[flux < np.minimum(continuum, 0) - 4 * noise] = 0  # no line is darker than black
+    weight[residual > 8] = np.median(weight)  # or a bright line's own noise would hollow it
     beside = ndimage.maximum_filter(abs(residual), footprint=[1, 0, 1])
-    weight[abs(residual) > 3 + 4 * beside] = 0  # cosmic rays
-    return np.array([x, residual, weight])
+    weight[abs(residual) > 3 + 4 * beside] = 0  # a cosmic ray is far above both its neighbours
+    return Pixels(x, residual, weight)
 
 
-def prepare(spectrum: Spectrum) -> dict[str, Array]:
-    """The flattened pixels for each template."""
-    wave = spectrum.wavelength
-    x = C * np.log(wave if spectrum.medium == "vacuum" else to_vacuum(wave)) + spectrum.correction
-    flux, noise = spectrum.flux, np.ones_like(x) if spectrum.noise is None else spectrum.noise
-    usable = np.flatnonzero(spectrum.good & ~inside(wave, AIRGLOW))[3:-3]
-    arms = np.split(usable, np.searchsorted(wave[usable], spectrum.seams))
-    if not (arms := [arm for arm in arms if arm.size >= 100]):
-        return {}
-
-    # Each arm has its own continuum, and an order's bends quickly.
-    window = min(10_000, np.ptp(x) / len(arms) / 5) if arms[1:] else 10_000
-    fine = np.hstack([flatten(x[arm], flux[arm], noise[arm], window) for arm in arms])
-
-    x, flux, noise = np.array([x, flux, noise])[:, np.hstack(arms)[fine[2] > 0]]
-    cells = np.unique(x // TEMPLATES["quasar"].cell, return_inverse=True)[1]
-    weight, x, flux = (np.bincount(cells, values / noise**2) for values in (1, x, flux))
-    coarse = flatten(x / weight, flux / weight, weight**-0.5, window=50_000)
-    smooth = ndimage.median_filter(coarse[1], 9)  # without narrow lines
-    coarse[1] = np.where(abs(coarse[1] - smooth) > 3, smooth, coarse[1])
-    return {name: coarse if name == "quasar" else fine for name in TEMPLATES}
+def flatten_broadly(x: Array, flux: Array, noise: Array) -> Pixels:
+    """Bin the pixels, and take away both the continuum and any narrow lines."""
+    _, bins = np.unique(x // BROAD_PIXEL, return_inverse=True)
+    weight = noise**-2
+    total = np.bincount(bins, weight)
+    mean_x = np.bincount(bins, weight * x) / total
+    mean_flux = np.bincount(bins, weight * flux) / total
+    pixels = flatten(mean_x, mean_flux, total**-0.5, BROAD_WINDOW)
+    smooth = ndimage.median_filter(pixels.residual, 9)
+    is_narrow_line = abs(pixels.residual - smooth) > 3
+    return pixels._replace(residual=np.where(is_narrow_line, smooth, pixels.residual))
 
 
-def on_grid(pixels: Array, name: str, limit: float) -> Array:
-    """Two rows, for which correlate(first, t) / sqrt(correlate(second, t^2)) is in sigmas."""
-    (x, residual, weight), template = pixels, TEMPLATES[name]
-    residual = limit * np.arcsinh(residual / limit)  # no line may outweigh the rest
+def running_median(values: Array, window: float) -> Array:
+    """The median of about `window` pixels around each, with its steps smoothed away."""
+    size = int(np.clip(window, 15, values.size)) | 1  # odd, so that it is centred
+    return ndimage.uniform_filter1d(ndimage.median_filter(values, size), size // 2 | 1)
+
+
+def strengths(text: str) -> dict[float, float]:
+    """The numbers in one of a template's lists."""
+    return {float(air): float(value) for air, value in re.findall(r"(\S+):(\S+)", text)}
+
+
+@functools.cache
+def build_profile(template: Template, width: float, cores_only: bool = False) -> Profile:
+    """Draw a template with lines of this sigma, in km/s."""
+    lines, wings, bands = map(strengths, (template.lines, template.wings, template.bands))
+    every = lines | wings | bands
+    air = np.array(sorted(every))
+    places = C * np.log(air)
+    cell = template.cell
+    margin = 300 * cell  # room for the widest line
+    x = np.arange(places[0] - margin, places[-1] + margin, cell)
+
+    values = cell * draw_lines(x, lines, width) + draw_bands(x, bands, width)
+    if not cores_only:
+        values += cell * draw_lines(x, wings, math.hypot(width, 450))
+    # With no mean, it is blind to what is left of the continuum.
+    values -= ndimage.gaussian_filter1d(values, 5 * width / cell if cores_only else 50)
+
+    cuts = 1 + np.flatnonzero(np.diff(places) > max(700, 4 * width))  # not inside a blend
+    starts = np.searchsorted(x, [0, *(places[cuts - 1] + places[cuts]) / 2])
+    keys = [float(max(blend, key=every.__getitem__)) for blend in np.split(air, cuts)]
+    return Profile(x, values if template.emission else -values, starts, keys)
+
+
+def draw_lines(x: Array, lines: dict[float, float], sigma: float) -> Array:
+    """A Gaussian for each line, with an area in proportion to its strength."""
+    values = np.zeros_like(x)
+    for line, strength in lines.items():
+        offset = (x - C * np.log(to_vacuum(line))) / sigma
+        values += strength / sigma * np.exp(-0.5 * offset**2)
+    return values
+
+
+def draw_bands(x: Array, bands: dict[float, float], sigma: float) -> Array:
+    """A step at the head of each band, which then fades."""
+    values = np.zeros_like(x)
+    for head, depth in bands.items():
+        offset = x - C * np.log(to_vacuum(head))
+        step = (1 + np.tanh(offset / sigma)) / 2
+        values += depth * step * np.exp(-abs(offset) / 4000)  # km/s
+    return values
+
+
+def on_grid(pixels: Pixels, template: Template, limit: float) -> Array:
+    """The spectrum in a template's cells, as two rows: signal and variance.
+
+    For template values t, sum(signal t) / sqrt(sum(variance t^2)) is their match in sigmas.
+    Residuals past `limit` sigmas are softened, so that no line outweighs the rest.
+    """
+    x, residual, weight = pixels
+    residual = limit * np.arcsinh(residual / limit)
     residual = np.maximum(residual, -3) if template.emission else np.minimum(residual, 3)
-    if name == "quasar" or not template.emission:
-        weight = weight * ~inside(np.exp(x / C), OXYGEN + WATER)
+    if template.broad or not template.emission:  # only narrow emission shows through our air
+        weight = weight * ~inside(np.exp(x / C), TELLURIC)
 
-    # Share each pixel between two cells, so that a gap counts as nothing.
+    # Each pixel is shared between its two nearest cells. So a gap counts as nothing.
     cell, share = np.divmod((x - x[0]) / template.cell, 1)
-    cells, shares = np.array([cell, cell + 1], int), np.array([1 - share, share])
-    terms = (weight * residual, weight**2)
-    return np.array([np.bincount(cells.flat, (shares * term).flat) for term in terms])
+    cells = np.array([cell, cell + 1], int)
+    shares = np.array([1 - share, share])
+    signal = np.bincount(cells.flat, (shares * weight * residual).flat)
+    variance = np.bincount(cells.flat, (shares * weight**2).flat)
+    return np.array([signal, variance])
 
 
-def by_feature(grid: Array, values: Array, starts: Array, shifts: Any) -> tuple[Array, Array]:
-    """The correlation and its variance, by shift and feature."""
-    cells = np.arange(shifts[0], shifts[-1] + values.size)
-    padded = grid.take(cells, axis=1, mode="clip") * ((cells >= 0) & (cells < grid.shape[1]))
-    data, variance = np.lib.stride_tricks.sliding_window_view(padded, values.size, axis=1)
-    height = np.add.reduceat(data * values, starts, axis=1)
-    power = np.add.reduceat(variance * values**2, starts, axis=1)
-    return height, power + 1e-6 * power.max() + 1e-300
+def match_features(grid: Array, profile: Profile, first: int, shifts: int) -> tuple[Array, Array]:
+    """Each feature's match and that match's variance, as (shifts, features), from shift `first`."""
+    size = profile.values.size
+    cells = first + np.arange(shifts + size - 1)
+    is_covered = (cells >= 0) & (cells < grid.shape[1])
+    padded = grid.take(cells, axis=1, mode="clip") * is_covered
+    signal, variance = sliding_window_view(padded, size, axis=1)  # each is (shifts, size)
+    match = np.add.reduceat(signal * profile.values, profile.starts, axis=1)
+    power = np.add.reduceat(variance * profile.values**2, profile.starts, axis=1)
+    return match, power + 1e-6 * power.max() + 1e-300  # never 0
 
 
-def find_peaks(pixels: Array, name: str, width: float) -> Iterator[Peak]:
-    rest, values, starts, keys = build_profile(name, width)
-    grid = on_grid(pixels, name, limit=4)
+def correlate(grid: Array, values: Array) -> tuple[Array, Array]:
+    """The match in sigmas at each shift from 1 - values.size on, and where the two overlap."""
     length = fft.next_fast_len(grid.shape[1] + values.size, real=True)
-    kernels = fft.rfft([values[::-1], values[::-1] ** 2], length)
-    ccf, power = fft.irfft(fft.rfft(grid, length) * kernels, length)
-    covered = power > 1e-3 * abs(power).max()
-    ccf /= np.sqrt(np.where(covered, power, np.inf))
+    backwards = values[::-1]
+    kernels = fft.rfft([backwards, backwards**2], length)
+    match, power = fft.irfft(fft.rfft(grid, length) * kernels, length)
+    overlaps = power > 1e-3 * abs(power).max()  # more than rounding errors
+    return match / np.sqrt(np.where(overlaps, power, np.inf)), overlaps
 
-    shifts = np.arange(length) + 1 - values.size
-    velocity = pixels[0, 0] - rest[0] + shifts * TEMPLATES[name].cell
-    allowed = (velocity > MIN_VELOCITY) & (velocity < C * np.log1p(TEMPLATES[name].max_redshift))
-    summits = np.flatnonzero(allowed & (ccf > 0) & (ccf == ndimage.maximum_filter1d(ccf, 41)))
-    for i in summits[np.argsort(ccf[summits])[-3:]]:
+
+def tonry_davis_r(heights: Array, overlaps: Array, top: int) -> float:
+    """A peak's height over its noise. A true peak is symmetric, so what is not is noise."""
+    steps = np.arange(1000)
+    left = (top - steps) % heights.size
+    right = (top + steps) % heights.size
+    antisymmetric = (heights[right] - heights[left]) / 2
+    noise = antisymmetric[overlaps[left] | overlaps[right]]
+    return float(heights[top] / np.sqrt(2 * np.mean(noise**2)))
+
+
+def find_peaks(pixels: Pixels, template: Template, width: float) -> Iterator[Peak]:
+    """The three highest peaks of a template's correlation with the spectrum."""
+    profile = build_profile(template, width)
+    grid = on_grid(pixels, template, limit=4)
+    heights, overlaps = correlate(grid, profile.values)
+    shifts = np.arange(heights.size) + 1 - profile.values.size
+    velocity = pixels.x[0] - profile.x[0] + shifts * template.cell
+    is_allowed = (velocity > MIN_VELOCITY) & (velocity < C * np.log1p(template.max_redshift))
+    is_top = (heights > 0) & (heights == ndimage.maximum_filter1d(heights, 41))
+    tops = np.flatnonzero(is_allowed & is_top)
+    for i in tops[np.argsort(heights[tops])[-3:]]:
         # Among so many redshifts, two features fit anything. So a peak is also
         # judged without its strongest two; or one, where there are few to try.
-        (height,), (power,) = by_feature(grid, values, starts, [shifts[i]])
-        others = np.argsort(height)[: -1 if abs(velocity[i]) < 600 or name == "quasar" else -2]
-        support = height[others].sum() / math.sqrt(power[others].sum() + 0.01 * power.sum())
+        (match,), (power,) = match_features(grid, profile, shifts[i], shifts=1)
+        left_out = 1 if abs(velocity[i]) < STAR_SPEED or template.broad else 2
+        others = np.argsort(match)[:-left_out]
+        variance = power[others].sum() + 0.01 * power.sum()  # faint lines alone prove little
+        support = match[others].sum() / math.sqrt(variance)
+        score = (heights[i] + support) / 2
+        tdr = tonry_davis_r(heights, overlaps, i)
+        line = profile.lines[match.argmax()]
+        yield Peak(score, support, tdr, velocity[i], template, shifts[i], line)
 
-        # Tonry and Davis: what is antisymmetric about a peak is noise.
-        left, right = (i - np.arange(1000)) % length, (i + np.arange(1000)) % length
-        antisymmetric = ((ccf[right] - ccf[left]) / 2)[covered[left] | covered[right]]
-        tdr = float(ccf[i] / np.sqrt(2 * np.mean(antisymmetric**2)))
-        line = keys[height.argmax()]
-        yield Peak((ccf[i] + support) / 2, support, tdr, velocity[i], name, shifts[i], line)
+
+def centre_peak(pixels: Pixels, peak: Peak) -> tuple[float, float]:
+    """A peak's exact c ln(1 + z), and its error."""
+    template = peak.template
+    grid = on_grid(pixels, template, limit=300)
+    heights, offsets, errors = np.transpose([centre_cores(grid, peak, w) for w in CORE_WIDTHS])
+    # Average the widths that fit well, as the best one alone follows the lines' wings.
+    weights = (heights >= 0.7 * heights.max()) / errors**2
+    offset, error = template.cell * np.average([offsets, errors], axis=1, weights=weights)
+    if template.broad:
+        error = math.hypot(error, 250)  # a quasar's winds move every line
+    return peak.velocity + offset, error
 
 
-def centre_peak(grid: Array, peak: Peak, width: float) -> tuple[float, float, float]:
-    """Significance, offset and error, from line cores `width` cells wide."""
-    template = TEMPLATES[peak.name]
-    _, values, starts, _ = build_profile(peak.name, width * template.cell, cores_only=True)
-    shifts = peak.shift + np.arange(-8, 9)
-    height, power = by_feature(grid, values, starts, shifts)
-    sigmas = height / np.sqrt(power)  # (shifts, features)
+def centre_cores(grid: Array, peak: Peak, width: float) -> tuple[float, float, float]:
+    """A peak's height, offset and error, from line cores of this sigma. Lengths are in cells."""
+    template = peak.template
+    profile = build_profile(template, width * template.cell, cores_only=True)
+    first = peak.shift - REACH
+    match, power = match_features(grid, profile, first, shifts=2 * REACH + 1)
+    sigmas = match / np.sqrt(power)  # (shifts, features)
+    top = int(np.argmax(match.sum(axis=1) / np.sqrt(power.sum(axis=1))))
 
-    # Weigh each feature by its expected and its real strength.
-    top = np.argmax(height.sum(axis=1) / np.sqrt(power.sum(axis=1)))
-    expected = np.sqrt(power[top]) * abs(height[top].sum()) / power[top].sum()
+    # Weigh each feature by the mean of its real strength and that which the template expects.
+    scale = abs(match[top].sum()) / power[top].sum()
+    expected = scale * np.sqrt(power[top])
     weight = np.clip((sigmas[top] + expected) / 2, 0, 3 * expected)
-    significance = sigmas[top] @ weight / (np.linalg.norm(weight) or 1)
-    sharpness = by_feature(grid, np.gradient(values), starts, [shifts[top]])[1][0] / power[top]
-    weight /= 1 + sharpness * (weight * template.floor / template.cell) ** 2
-    weight /= np.linalg.norm(weight) or 1
-    i = 1 + np.argmax(sigmas[1:-1] @ weight)
+    height = sigmas[top] @ unit_length(weight)
 
-    # The top of a parabola through three points. Each feature pulls it its own way.
-    before, at, after = sigmas[i - 1 : i + 2] * weight
-    pull, stiffness = (after - before) / 2, 2 * at - before - after
-    if not abs(pull.sum()) < stiffness.sum():  # no top within reach
-        return 0.0, 0.0, 8.0
-    nudge = pull.sum() / stiffness.sum()
-
-    # The error is from noise, or from the features' disagreement.
-    variance = max(np.sum(weight**2 * sharpness), np.sum((pull - nudge * stiffness) ** 2))
-    return max(significance, 0), i - 8 + nudge, math.sqrt(variance) / stiffness.sum()
+    # However strong a feature is, it cannot place the peak better than the template's floor.
+    slopes = profile._replace(values=np.gradient(profile.values))
+    _, (slope_power,) = match_features(grid, slopes, first + top, shifts=1)
+    sharpness = slope_power / power[top]  # noise moves a feature by 1 / sqrt(this) / its sigmas
+    floor = template.floor / template.cell
+    weight = unit_length(weight / (1 + sharpness * (weight * floor) ** 2))
+    offset, error = parabola_top(sigmas * weight, np.sum(weight**2 * sharpness))
+    return max(height, 0) if error else 0, offset, error or REACH
 
 
-def apart(one: Peak, other: Peak) -> bool:
-    cell = max(TEMPLATES[one.name].cell, TEMPLATES[other.name].cell)
-    return abs(one.velocity - other.velocity) > 20 * cell
+def unit_length(vector: Array) -> Array:
+    """The vector divided by its length, unless that is 0."""
+    return vector / (np.linalg.norm(vector) or 1)
 
 
-def doubt_of(best: Peak, peaks: list[Peak]) -> str:
-    """Why a peak may be false, or nothing."""
-    rivals = [peak for peak in peaks if apart(peak, best)]
-    rival = max((peak.score for peak in rivals), default=0)
-    if best.name == "quasar":  # its weaker lines decide
-        weak, few = best.score < 7 or best.tdr < 4, best.support < 5
-        support = max((peak.support for peak in rivals if peak.name == "quasar"), default=0)
-        tied = best.score < 1.3 * rival or best.support < 1.6 * support
-    else:  # in a Lyman forest, chance makes higher peaks
-        crowded = rival > max(4, best.score / 2.1) and abs(best.velocity) > 600
-        crowded = crowded and not TEMPLATES[best.name].emission
-        weak, few = best.score < 6 or best.tdr < (8.5 if crowded else 6), best.support < 3
-        tied = best.score < 1.6 * rival
-    doubts = {"the peak is weak": weak, "too few lines agree": few, "another z fits too": tied}
-    return next((doubt for doubt in doubts if doubts[doubt]), "")
+def parabola_top(heights: Array, slope_variance: float) -> tuple[float, float]:
+    """Where the sum of (shifts, features) peaks, from the middle shift, and the error of that.
 
-
-def choose_peak(peaks: list[Peak]) -> tuple[Peak, str]:
-    narrow = [peak for peak in peaks if peak.name != "quasar"] or peaks
-    best, quasar = max(narrow), max({*peaks} - {*narrow} or peaks)
-    doubt, quasar_doubt = doubt_of(best, narrow), doubt_of(quasar, peaks)
-    if not doubt and (quasar_doubt or not apart(quasar, best)):
-        return best, ""  # narrow lines are the more exact
-    if not quasar_doubt or quasar.score > max(1.3 * best.score, 7):
-        return quasar, quasar_doubt
-
-    # As a guess, a star is likelier than a galaxy that fits no better.
-    still = [peak for peak in narrow if abs(peak.velocity) < 600 and peak.score > 0.8 * best.score]
-    return max(still, default=best), doubt
-
-
-def rank_velocities(spectrum: Spectrum) -> Iterator[Velocity]:
-    """The peaks of a blind cross-correlation with every template, best first."""
-    pixels = prepare(spectrum)
-    trials = [(name, width) for name in pixels for width in TEMPLATES[name].widths]
-    peaks = [peak for name, width in trials for peak in find_peaks(pixels[name], name, width)]
-    while peaks:
-        peak, doubt = choose_peak(peaks)
-        template, grid = TEMPLATES[peak.name], on_grid(pixels[peak.name], peak.name, limit=300)
-        heights, offsets, errors = np.array([centre_peak(grid, peak, w) for w in CORE_WIDTHS]).T
-
-        # Average the widths that fit well, as the best follows the wings.
-        weights = (heights >= 0.7 * heights.max()) / errors**2
-        offset, error = template.cell * np.average([offsets, errors], axis=1, weights=weights)
-        error = math.hypot(error, 250 * (peak.name == "quasar"))  # its winds move every line
-        doubt = spectrum.doubt or doubt
-        if error > 3.33 * template.floor:
-            doubt = doubt or "its error is large"
-
-        stretch = math.exp((peak.velocity + offset) / C)  # 1 + z
-        yield Velocity(C * (stretch - 1), error * stretch, peak.tdr, doubt, peak.name, peak.line)
-        peaks = [other for other in peaks if apart(other, peak)]
-
-
-def measure_velocity(spectrum: Spectrum) -> Velocity:
-    return next(rank_velocities(spectrum), Velocity(doubt="nothing to measure"))
-
-
-# ---- Draw ----
-
-SIZE, DPI = (40 / 3, 7.5), 120  # 1600 x 900 pixels
-LEFT, RIGHT, SIDE = 0.06, 0.79, 0.82  # as fractions of the sheet
-INK, GREY, FAINT = "#14213d", "#5f6b7a", "#c3cad4"
-NOISE, TINT, ACCENT, WARNING = "#e9a03b", "#eaf3f7", "#12809b", "#c2410c"
-
-
-def smoothed(spectrum: Spectrum, sigma: float) -> Array:
-    """Rows of wavelength, flux, noise, and a calm flux for the y range."""
-    good = spectrum.good
-    x, flux = spectrum.wavelength[good], spectrum.flux[good]
-    scatter = ndimage.maximum_filter1d(ndimage.median_filter(abs(roughness(flux)), 51), 25)
-    noise = x * np.nan if spectrum.noise is None else spectrum.noise[good]
-    scatter = np.where(np.isnan(noise), scatter, noise)
-    calm = ndimage.median_filter(flux, 5)  # with no spikes, nor stretches of mere noise
-    noisy = (scatter > 3 * np.median(scatter)) & (calm < 5 * scatter)
-    calm[noisy | inside(x, AIRGLOW)] = np.nan
-    flux, calm = ndimage.gaussian_filter1d([flux, calm], max(sigma, 0.01))
-
-    step = np.diff(x)
-    gaps = 1 + np.flatnonzero(step > 3 * ndimage.percentile_filter(step, 70, 11))
-    return np.insert([x, flux, noise, calm], gaps, np.outer([1, *[np.nan] * 3], x[gaps]), axis=1)
-
-
-def flux_range(flux: Array, calm: Array, reach: float) -> tuple[float, float]:
-    """Hold most pixels, and lines up to `reach` times as far again."""
-    calm = calm if np.isfinite(calm).any() else flux
-    least, low, middle, high, most = np.nanpercentile(calm, (0, 2, 50, 98, 100))
-    span = (high - low) or abs(high) or 1
-    # The median blunted real lines too, to about half.
-    top = min(np.nanmax(flux), 2 * most - middle, high + reach * span)
-    bottom = max(np.nanmin(flux), 2 * least - middle, min(low, 0) - span / 4)
-    margin = 0.1 * max(top - bottom, span)
-    return bottom - margin, top + margin
-
-
-def choose_zooms(x: Array, usual: Array, lines: list[float], key: float) -> list[Any]:
-    """One that holds the `key` line, then usual ones, then any on a line."""
-    half = min(np.ptp(x) / 12, 1000 * np.median(np.diff(x)))
-    usual = usual[(usual[:, 0] > x[0]) & (usual[:, 1] < x[-1]) & (np.diff(usual)[:, 0] < 6 * half)]
-    windows = [*usual, *((line - half, line + half) for line in [key, *lines])]
-    zooms: list[Any] = []
-    for low, high in sorted(windows, key=lambda window: not window[0] < key < window[1]):
-        if inside(x, [(low, high)]).any() and all(high < a or low > b for a, b in zooms):
-            zooms.append((max(low, x[0]), min(high, x[-1])))
-    return sorted(zooms[:2])
-
-
-class Sheet:
-    """A figure to draw on again and again, as making axes is slow."""
-
-    def __init__(self, figure: Figure | None = None) -> None:
-        self.figure = figure or Figure(SIZE, DPI)
-        names = ("main", "blue zoom", "red zoom", "strip", "thumbnail")
-        axes = [self.figure.add_axes((0, 0, 1, 1), label=name) for name in names]
-        self.main, *self.zooms, self.strip, self.thumbnail = axes
-        for ax in axes:
-            ax.tick_params(labelsize=9, colors=GREY, length=3)
-            ax.ticklabel_format(useOffset=False)
-            ax.spines[:].set_color(FAINT)
-            ax.locator_params(nbins=7, steps=[1, 2, 5])
-            ax.set_title("", y=1)  # placing labels is slow
-            ax.yaxis.set_label_coords(-0.052, 0.5)
-            ax.yaxis.offsetText.set_x(-0.06)
-
-    def write(self, x: float, y: float, text: str, size: float = 10, **style: Any) -> None:
-        style = {"color": GREY, "va": "center"} | style
-        self.figure.text(x, y, text, size=size, parse_math=False, **style)
-
-    def place(self, ax: Any, left: float, bottom: float, right: float, top: float) -> Any:
-        ax.set(position=(left, bottom, right - left, top - bottom), visible=True)
-        ax.xaxis.set_label_coords(0.5, -0.036 / (top - bottom))
-        return ax
-
-    def draw(self, row: Row, spectrum: Spectrum, args: Args) -> Figure:
-        self.figure.texts.clear()
-        for ax in self.figure.axes:
-            ax.set_visible(False)
-            for artist in (*ax.lines, *ax.collections, *ax.patches, *ax.images):
-                artist.remove()
-
-        shift = (C + row["VREL"]) / (C + spectrum.correction)
-        if math.isnan(shift) or (spectrum.frame == "rest" and row["SOURCE"] == "table"):
-            shift = 1.0
-        # An untrusted velocity moves only the line marks.
-        at_rest = args.correct and row["RELIABLE"]
-        self.stretch = stretch = shift if at_rest else 1.0  # observed / shown wavelength
-        curve = smoothed(spectrum, args.smooth)
-        curve[0] /= stretch
-        limits = curve[0, [0, -1]]
-
-        # The lines go to the file's medium, never the data to theirs.
-        seen = to_vacuum(np.array([row["LINE"], *(air for _, air in args.lines)])) * shift
-        key, *marks = seen / (refractive_index(seen) if spectrum.medium == "air" else 1) / stretch
-        lines = [(x, label) for x, (label, _) in zip(marks, args.lines, strict=True)]
-        zooms = [zoom for zoom in args.zooms or () if inside(curve[0], [zoom]).any()]
-        zooms = zooms or choose_zooms(curve[0], np.array(ZOOMS) * shift / stretch, marks, key)
-
-        top = 0.825 if spectrum.strip is None else 0.735
-        self.place(self.main, LEFT, 0.44 if zooms else 0.11, RIGHT, top)
-        self.draw_curve(self.main, curve, limits, lines)
-
-        width = (RIGHT - LEFT + 0.045) / max(len(zooms), 1)
-        for i, (ax, zoom) in enumerate(zip(self.zooms, zooms, strict=False)):
-            self.place(ax, LEFT + i * width, 0.085, LEFT + (i + 1) * width - 0.045, 0.31)
-            self.draw_curve(ax, curve, zoom, lines)
-            ax.plot(key, 0.03, "^", color=ACCENT, transform=ax.get_xaxis_transform())
-            self.main.axvspan(*zoom, color=TINT, lw=0, zorder=0)
-
-        frame = "Rest" if at_rest or spectrum.frame == "rest" else "Observed"
-        self.main.set_xlabel(f"{frame} wavelength in Å, {row['MEDIUM']}", color=INK)
-        self.main.set_ylabel(f"Flux  {spectrum.flux_unit[:40]}", color=INK, parse_math=False)
-        self.draw_images(spectrum, limits * stretch)
-        self.draw_text(row, spectrum, args.smooth)
-        return self.figure
-
-    def draw_curve(self, ax: Any, curve: Array, limits: Any, lines: list[Any]) -> None:
-        first, last = np.searchsorted(curve[0], limits)
-        x, flux, noise, calm = curve[:, max(first - 1, 0) : last + 1]
-        low, high = flux_range(flux, calm, reach=3 if ax is self.main else 50)
-        if ax is self.main:  # show zero, unless that flattens the spectrum
-            low = min(low, 0) if low < 3 * (high - low) else low
-            ax.plot(x, noise, color=NOISE, lw=0.7)
-        else:
-            ax.fill_between(x, flux - noise, flux + noise, color=NOISE, alpha=0.3, lw=0)
-        ax.plot(x, flux, color=INK, lw=0.6 if x.size > 1200 else 0.9, label="flux")
-        ax.set(xlim=limits, ylim=(low, high))
-
-        lines = [line for line in lines if limits[0] < line[0] < limits[1]]
-        ax.vlines([at for at, _ in lines], low, high, ACCENT, alpha=0.4, lw=0.8, zorder=1)
-        box = ax.get_position()
-        rows: dict[float, list[float]] = {box.y1 + 0.014: [], box.y1 + 0.036: []}
-        for wavelength, label in lines:  # first come, first served
-            at = float(np.interp(wavelength, limits, box.intervalx))
-            if y := next((y for y in rows if all(abs(at - b) > 0.03 for b in rows[y])), 0):
-                rows[y].append(at)
-                self.write(at, y, label, 8.5, color=ACCENT, ha="center")
-
-    def draw_images(self, spectrum: Spectrum, limits: Array) -> None:
-        def show(ax: Any, image: Array, aspect: Any) -> None:
-            low, high = np.percentile(np.nan_to_num(image), (2, 99.5))
-            style: Any = {"origin": "lower", "interpolation": "none", "aspect": aspect}
-            ax.axis(ax.imshow(image, "magma", vmin=low, vmax=high, **style).get_extent())
-            ax.set_axis_off()
-
-        if spectrum.thumbnail is not None:
-            show(self.place(self.thumbnail, SIDE, 0.62, 0.975, 0.89), spectrum.thumbnail, "equal")
-        if (strip := spectrum.strip) is not None:
-            even = np.linspace(limits[0], limits[1], strip.shape[1])
-            columns = np.searchsorted(spectrum.wavelength[:-1], even)
-            show(self.place(self.strip, LEFT, 0.79, RIGHT, 0.88), strip[:, columns], "auto")
-            for y in (4.5, len(strip) - 5.5):  # the object's window
-                self.strip.axhline(y, color="#5fd4f0", lw=0.9, ls="--")
-
-    def draw_text(self, row: Row, spectrum: Spectrum, smooth: float) -> None:
-        title, file = f"{row['ID'][:100]}_{row['DETECT']}", Path(row["ORIGINALFILE"]).name
-        errors = "no error array" if spectrum.noise is None else "noise in amber"
-        self.write(LEFT, 0.965, title, min(18, 1050 / len(title)), color=INK, weight="bold")
-        self.write(LEFT, 0.929, f"{file[:80]}  ·  smoothed by {smooth:g} px  ·  {errors}")
-        self.write(LEFT, 0.903, row["READING"], 9, color=WARNING)
-        if row["DOUBT"]:
-            self.write(SIDE, 0.96, "UNTRUSTED VELOCITY", 13, color=WARNING, weight="bold")
-            self.write(SIDE, 0.925, row["DOUBT"], 9, color=WARNING)
-
-        cz, z, error = f"{row['VREL']:z.1f} km/s", f"{row['Z']:z.5f}", row["VERR"]
-        headline, facts = cz, {"error": f"{error:.1f} km/s", "z": z}
-        if row["Z"] > 0.05:
-            headline, facts = f"z = {z}", {"error": f"{error / C:.5f}", "cz": cz}
-        facts |= {name.lower(): row[name] for name in ("MEDIUM", "FRAME", "SOURCE", "TEMPLATE")}
-        facts |= {"▲ key line": f"{row['LINE']:.0f} Å", "median S/N": f"{row['MEDIAN_SN']:.1f}"}
-        facts |= {name: f"{row[name]:.1f}" for name in ("TDR", "SN1", "SN2", "SG")}
-        facts = {name: text for name, text in facts.items() if text and "nan" not in text}
-
-        y = 0.86 if spectrum.thumbnail is None else 0.585
-        headline = "no velocity" if "nan" in headline else headline
-        self.write(SIDE, y, headline, 17, color=WARNING if row["DOUBT"] else INK, weight="bold")
-        for i, (name, text) in enumerate(facts.items()):
-            self.write(SIDE, y - 0.05 - 0.034 * i, name)
-            self.write(0.975, y - 0.05 - 0.034 * i, text, color=INK, ha="right")
-
-
-def plot_spectrum(
-    result: Any, correct: bool = True, interactive: bool = False, **flags: Any
-) -> Figure:
-    """The sheet for a path, or any kind of row of results.
-
-    `flags` are as in parse_args: smooth=3, cards={"CUNIT1": "nm"}.
+    The error comes from the noise of the sum's slope or, if that is larger, from how the features
+    disagree. With no top within reach, both numbers are 0.
     """
-    from matplotlib import pyplot
-
-    if isinstance(result, str | Path):
-        result = {"ORIGINALFILE": result}
-    cells = result._asdict() if hasattr(result, "_asdict") else dict(result)
-    cells |= {INDEX: flags["index"]} if "index" in flags else {}
-    args = Args(**vars(parse_args([])) | flags | {"correct": correct})
-    sheet = Sheet(pyplot.figure(figsize=SIZE) if interactive else None)
-    figure = sheet.draw(*complete(tidy_row(cells), args), args)
-    if interactive:
-        pyplot.show()
-    return figure
+    i = 1 + np.argmax(heights[1:-1].sum(axis=1))
+    before, at, after = heights[i - 1 : i + 2]
+    pull = (after - before) / 2  # each feature's slope
+    stiffness = 2 * at - before - after  # and its curvature
+    total = stiffness.sum()
+    if not abs(pull.sum()) < total:
+        return 0.0, 0.0
+    nudge = pull.sum() / total
+    disagreement = np.sum((pull - nudge * stiffness) ** 2)
+    return i - REACH + nudge, math.sqrt(max(slope_variance, disagreement)) / total
 
 
 # ==== Nothing below this line needs reading in order to change what is above it ==================
 
-# ---- Read: headers and wavelength axes ----
+# ---- Reading: headers ----
+#
+# A file's columns and images become `Part`s. Each spectrum, arm or order in them is a `Piece`.
+# The pieces are grouped into objects, and `assemble` makes a `Spectrum` of one object.
 
-NOT_WAVELENGTH = re.compile(
-    r"(?i)\b(vrad|vopt|[vf]elo?|freq|ener|wavn|waven|zopt|beta|time|[mbh]?jd|phase|chan|deg)"
-    r"|(hz|ev|/s|m-1)\b|^(ra\b|dec\b|gl[oa]|(wave|awav)-(tab|gr|.2))"
-)
-UNITS = {"Angstrom": "aa?|å|angs?|[aå]ngstr.*", "nm": "nm|nanom.*", "um": "[uµμ]m|mu|micro[nm].*"}
-RANGES = {"Angstrom": (912, 3e5), "nm": (200, 2900), "um": (0.2, 200), "m": (1e-8, 3e-5)}
-SET_AXIS = "--set CRVAL1=FIRST CDELT1=STEP CRPIX1=1 CUNIT1=Angstrom"
-YES, NO = ("true", "t", "yes", "y", "1", "1.0"), ("false", "f", "no", "n", "0", "0.0")
-NOISE_POWERS = {"error": 1.0, "variance": 0.5, "ivar": -0.5, "relative": 1.0}
-FRAMES = {"BARYCENT": "barycentric", "HELIOCEN": "heliocentric", "TOPOCENT": "topocentric"}
-FRAMES |= {"GEOCENTR": "geocentric", "LSRK": "LSRK", "SOURCE": "rest"}
-CORRECTIONS = {  # cards with the km/s from the telescope's frame to another
-    "barycentric": ("BERV", "BARYCORR", "BVCORR", "BCV", "ESO QC VRAD BARYCOR", "ESO DRS BERV"),
-    "heliocentric": ("HELIO_RV", "HELICORR", "HELCORR", "ESO QC VRAD HELICOR"),
-}
+YES = ("true", "t", "yes", "y", "1", "1.0")
+NO = ("false", "f", "no", "n", "0", "0.0")
 NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
+# Each kind of noise array, and the power that turns it into a sigma.
+NOISE_POWERS = {"error": 1.0, "variance": 0.5, "ivar": -0.5, "relative": 1.0}
+FRAMES = {  # by their SPECSYS
+    "BARYCENT": "barycentric",
+    "HELIOCEN": "heliocentric",
+    "TOPOCENT": "topocentric",
+    "GEOCENTR": "geocentric",
+    "LSRK": "LSRK",
+    "SOURCE": "rest",
+}
 SETTABLE = {  # the cards that --set takes, and their values
     r"(CRVAL|CDELT|CRPIX|LTV|COEFF)\d|(CD|PC|LTM)\d_\d|DC-FLAG|DISPAXIS": NUMBER,
-    "BERV": r"[-+]?([12]?\d|3[01])(\.\d*)?",
+    "BERV": r"[-+]?([12]?\d|3[01])(\.\d*)?",  # km/s, so under 32
     r"Z|REDSHIFT|VREL|VERR|Z_?ERR|TDR|SN[12]|SG|NQ|QOP|Z?QUALITY|ZWARN(ING)?": NUMBER,
     r"(CTYPE|CUNIT|TTYPE|TUNIT|BANDID)\d+|EXTNAME|BUNIT": ".*",
     "VACUUM|AIRORVAC": "|".join(["air", "vac", "vacuum", *YES, *NO]),
@@ -743,844 +1053,1279 @@ SETTABLE = {  # the cards that --set takes, and their values
 }
 
 
+class UsageError(ValueError):
+    """A bad flag, file or folder. The user gets its text as one line."""
+
+
+class Header:
+    """A file's cards, and over them those that --set gives."""
+
+    def __init__(self, *own: Cards, given: Cards | None = None) -> None:
+        self.given = given or {}
+        self.own: ChainMap[str, Any] = ChainMap(*own)  # type: ignore[arg-type]
+
+    def get(self, *keys: str) -> str:
+        """The text of the first of these cards that is not blank, trying the user's first."""
+        for key in sorted(keys, key=lambda key: key not in self.given):
+            with suppress(fits.VerifyError):  # a card that cannot be parsed
+                value = self.given[key] if key in self.given else self.own.get(key)
+                if value not in (None, ""):
+                    return str(value).strip()
+        return ""
+
+    def number(self, *keys: str, default: float = np.nan) -> float:
+        """What `get` finds, as a number."""
+        value = as_float(self.get(*keys))
+        return value if math.isfinite(value) else default
+
+    def iraf_text(self, axis: int) -> str:
+        """What IRAF says of an axis. It cuts that text into cards of 68 characters."""
+        cards = (self.own.get(f"WAT{axis}_{n:03}") for n in count(1))
+        return "".join(f"{card:68}" for card in takewhile(bool, cards))
+
+
+def make_header(own: Cards, cards: Cards, hdu: int = 0) -> Header:
+    """The header of one HDU. A card such as 1:EXTNAME is given only to the HDU of its number."""
+    given = {key.upper().removeprefix(f"{hdu}:"): value for key, value in cards.items()}
+    return Header(own, given=given)
+
+
+def check_cards(cards: Cards) -> None:
+    """Refuse a --set card that is never read, or a value that it cannot have."""
+    for key, value in cards.items():
+        for keys, values in SETTABLE.items():
+            if re.fullmatch(rf"(?i)(\d+:)?({keys})", key):
+                if not re.fullmatch(f"(?i)|{values}", str(value)):
+                    raise UsageError(f"--set {key} takes {'a number' if '.' in values else values}")
+                break
+        else:
+            raise UsageError(f"--set {key}: no card of that name is read")
+
+
+def as_float(value: str) -> float:
+    """A number, or NaN for a placeholder or anything else."""
+    try:
+        number = float(value)
+    except ValueError:
+        return np.nan
+    return np.nan if number in PLACEHOLDERS else number
+
+
+# ---- Reading: wavelength axes ----
+
+NOT_WAVELENGTH = re.compile(  # an axis, by its name or its unit
+    r"(?i)\b(vrad|vopt|[vf]elo?|freq|ener|wavn|waven|zopt|beta|time|[mbh]?jd|phase|chan|deg)"
+    r"|(hz|ev|/s|m-1)\b|^(ra\b|dec\b|gl[oa]|(wave|awav)-(tab|gr|.2))"
+)
+SPELLINGS = {
+    "Angstrom": "aa?|å|angs?|[aå]ngstr.*",
+    "nm": "nm|nanom.*",
+    "um": "[uµμ]m|mu|micro[nm].*",
+}
+# Where the middle of a real spectrum may lie, in each unit.
+RANGES = {"Angstrom": (912, 3e5), "nm": (200, 2900), "um": (0.2, 200), "m": (1e-8, 3e-5)}
+SET_AXIS = "--set CRVAL1=FIRST CDELT1=STEP CRPIX1=1 CUNIT1=Angstrom"
+
+
+class Axis(NamedTuple):
+    """Wavelengths, in Angstrom."""
+
+    rows: Array  # (1, pixels), or a row for each row of flux
+    medium: str  # "" unless the file states it
+    note: str  # what was assumed
+
+
+def units_in(text: str) -> list[str]:
+    """The units of length that a text names, but not those in erg/A or 0.1 nm."""
+    words = re.findall(r"(?<![/\w])(?<!\d )[^\W\d]+", text.lower().replace("_", " "))
+    return [unit for word in words for unit, form in SPELLINGS.items() if re.fullmatch(form, word)]
+
+
+def medium_in(text: str) -> str:
+    """Air or vacuum, if remarks on wavelengths plainly name just one, and otherwise ""."""
+    is_about_wavelengths = r"wav|lam|angstr|medium|^\W*(in )?(air|vacuum)\W*$"
+    misleading = r"[^,;]*\b(no|not|none|false)\b[^,;]*|(air|vac\w*)\Wto\W|air m"
+    found = set()
+    for line in text.lower().replace("_", " ").splitlines():
+        if re.search(is_about_wavelengths, line) and not re.search("not applied|list", line):
+            line = re.sub(misleading, "", line).replace("obs.atmos", "air")  # a UCD's word for it
+            found.update(re.findall(r"\b(air|vac)(?:uum|wave?)?\b", line))
+    return {"air": "air", "vac": "vacuum"}.get("".join(found), "")
+
+
+def guess_unit(values: Array, remarks: str, advice: str) -> str:
+    """The one unit in which these are plausible wavelengths. Remarks may choose between two."""
+    low, middle, high = np.percentile(values, (0, 50, 100))
+    plausible = [unit for unit, (least, most) in RANGES.items() if least <= middle < most]
+    if low > 3 and high < 4.5:  # 1,000 to 30,000 Angstrom
+        plausible.append("log10")
+    if low > 7 and high < 10:  # about the same
+        plausible.append("ln")
+    said = units_in(re.sub(r"(?i)(?<![(\[])\b(a|mu)\b", "", remarks))  # "a" may be just a word
+    choices = [unit for unit in plausible if unit in said] or plausible + said
+    if len(choices) != 1 or high > 100 * low:  # no spectrograph spans so much
+        raise UsageError(
+            f"is {low:.5g} to {high:.5g} in {' or '.join(choices) or 'what'}? {advice}"
+        )
+    return choices[0]
+
+
+def positive_values(values: Array) -> Array:
+    """An axis without its padding. One that cannot be wavelengths is refused."""
+    known = values[np.isfinite(values) & (values > 0)]
+    runs_below_zero = np.unique(values[values < 0]).size > 1  # one such value is only padding
+    if known.size < MIN_PIXELS or runs_below_zero or is_blank(known):
+        raise UsageError(f"its axis is constant or runs below zero; try {SET_AXIS}")
+    if known.min() == 1 and np.all(np.diff(known) == 1):
+        raise UsageError(f"its axis is pixel numbers; try {SET_AXIS}")
+    return known
+
+
+def make_axis(values: Array, unit: str, label: str, header: Header, k: int = 1) -> Axis:
+    """Convert axis k to Angstrom. Its label may give the unit and the medium, or say "log"."""
+    values = np.asarray(values, float)
+    known = positive_values(values)
+    given = header.given.get(f"CUNIT{k}")
+    unit = given or unit
+    advice = f"--set CUNIT{k}=UNIT decides"
+    says_log = re.search(r"(?i)\b(log|ln)", f"{unit} {label}") and given != "um"
+    if says_log and known.max() < 13:  # or the label is stale
+        values = np.exp(values) if known.min() > 5.5 else 10**values  # 10^5.5 A is 30 microns
+        unit = "Angstrom"
+    named = units_in(unit or label)
+    if not re.search(r"\d", unit):  # astropy reads one such as 0.1 nm
+        unit = named[0] if named else unit.lower()
+
+    note = ""
+    if not (given or NOT_WAVELENGTH.search(unit) or re.search("pix|m$", unit)):  # none we know
+        unit = guess_unit(known, header.get("COMMENT"), advice)
+        note = f"unit assumed: {unit}"
+    try:
+        angstroms = np.where(values > 0, values * units.Unit(unit).to("Angstrom"), np.nan)
+    except ValueError:
+        raise UsageError(f"its unit, {unit}, is not a wavelength; {advice}") from None
+    return Axis(as_rows(angstroms), medium_in(f"wavelength {label}"), note)
+
+
+def says_wavelength(header: Header, k: int) -> bool:
+    """Whether a header labels axis k as wavelength."""
+    labels = f"{header.get(f'CTYPE{k}')} {header.iraf_text(k)}"
+    return bool(re.search(r"(?i)(^|label\s*=\s*)(wave(?!n)|awav|lambda)|angstrom", labels))
+
+
+def start_and_offsets(header: Header, k: int, size: int) -> tuple[float, Array]:
+    """Axis k's value at its reference pixel, and how far each pixel's is from that."""
+    start = header.number(f"CRVAL{k}", "CRVAL", default=header.number("COEFF0"))
+    step = header.number(f"CDELT{k}", "CDELT", "COEFF1") * header.number(f"PC{k}_{k}", default=1)
+    if f"CDELT{k}" not in header.given:
+        step = header.number(f"CD{k}_{k}", default=0) or step
+    counts_pixels = step in (1, 2, 4) and 0 <= start <= step  # perhaps binned ones
+    if math.isnan(start + step) or counts_pixels:
+        advice = SET_AXIS.replace("1=", f"{k}=")
+        raise UsageError(f"it has no wavelengths: use a calibrated file or, if linear, {advice}")
+    reference = header.number(f"CRPIX{k}", "CRPIX", default=1)  # not the standard's default of 0
+    return start, step * (np.arange(1, size + 1) - reference)
+
+
+def header_axis(header: Header, k: int, size: int) -> Axis:
+    """The wavelengths that a header's CRVAL, CDELT and their kin give to axis k."""
+    ctype = header.get(f"CTYPE{k}", "CTYPE").upper()
+    if NOT_WAVELENGTH.search(ctype):
+        raise UsageError(f"its axis is {ctype}, not a wavelength; if it is, --set CTYPE{k}=LINEAR")
+    unit = header.get(f"CUNIT{k}", "CUNIT")
+    is_raw_frames = re.match("(?i)pix|deg|arcsec", unit) and says_wavelength(header, k)
+    if not unit or is_raw_frames:
+        unit = "".join(re.findall(r"units=(\S+)", header.iraf_text(k)))
+
+    start, offsets = start_and_offsets(header, k, size)
+    values = start + offsets
+    label = ctype.replace("LOG", "")
+    says_log = "LOG" in ctype or header.number("DC-FLAG") == 1 or header.get("COEFF0")
+    if says_log and 2 < start < 12 and "um" not in units_in(unit):  # it starts at a logarithm
+        label += " log"
+    elif "-LOG" in ctype:  # the standard's starts at a wavelength
+        values = start * np.exp(offsets / start)
+    medium = {"WAVE": "vacuum", "AWAV": "air"}.get(ctype.removesuffix("-LOG"), "")
+    return make_axis(values, unit, f"{label} {medium}", header, k)
+
+
+def multispec_axis(header: Header, shape: tuple[int, ...]) -> Axis:
+    """The wavelengths of each line of an IRAF multispec image."""
+
+    def before_slicing(k: int, first: int, size: int) -> Array:
+        """The numbers that these pixels of axis k had in the whole image."""
+        pixels = first + np.arange(size) - header.number(f"LTV{k}", default=0)
+        return pixels / (header.number(f"LTM{k}_{k}", default=0) or 1)
+
+    solutions = dict(re.findall(r'spec(\d+)\s*=\s*"([^"]*)"', header.iraf_text(2)))
+    cut_out = re.match(r"1 0 0 (\d+)", header.get("WAXMAP01"))  # one line, counted from 0
+    first = 1 + int(cut_out[1]) if cut_out else 1
+    lines = before_slicing(2, first, size=shape[-2] if len(shape) > 1 else 1)
+    if lines.max() > len(solutions):  # LTV2 was left from trimming the raw frame
+        lines = 1 + np.arange(lines.size)
+    pixels = before_slicing(1, first=1, size=shape[-1])
+    rows = [multispec_line(solutions[f"{line:.0f}"], pixels) for line in lines]
+    return make_axis(np.array(rows), "", header.iraf_text(1), header)
+
+
+def multispec_line(solution: str, pixels: Array) -> Array:
+    """Wavelengths from "ap beam dtype w1 dw nw z low high [weight offset function]..."."""
+    _, _, dtype, start, step, _, z, _, _, *rest = map(float, solution.replace("D", "E").split())
+    values = start + step * (pixels - 1) if dtype in (0, 1) else np.zeros_like(pixels)
+    if dtype == 1 and start < 20:  # they are logarithms
+        values = 10**values
+    while dtype == 2 and rest:  # a sum of functions
+        weight, offset, kind, order, low, high, *rest = rest
+        degree = {1: 0, 2: 0, 3: 3, 4: 1}[int(kind)]  # kinds 3 and 4 are splines of `order` pieces
+        size = int(order) + degree
+        terms = rest[:size]
+        rest = rest[size:]
+        if degree:
+            at = order * (pixels - low) / (high - low) + degree // 2
+            spline = ndimage.map_coordinates(terms, [at], order=degree, prefilter=False)
+            curve = spline * math.factorial(degree)  # IRAF does not normalise its splines
+        else:
+            curve = (Chebyshev if kind == 1 else Legendre)(terms, (low, high))(pixels)
+        values += weight * (offset + curve)
+    return values / (1 + z)
+
+
+# ---- Reading: which array is which ----
+
+NAMELESS = re.compile(r"(col|column|row|HDU) ?\d+")  # what an array with no name is called here
+MAX_BANDS = 6  # an image with more rows than this is not one object's flux, error, sky and so on
+# The columns that name each row's object, in order of preference.
+FIBRE_NAMES = ("NAME", "OBJECT", "OBJNAME", "TARGNAME", "TARGET", "TARGETID", "OBJID", "ID")
+
+
 @dataclass(eq=False)
 class Part:
-    """A column, image or band, with pixels along its last axis."""
+    """A column, an image or one band of an image, with pixels along its last axis."""
 
     name: str
     values: Array
     unit: str
     header: Header
     kind: str | None  # a key of ROLES
+    remark: str = ""  # what the file says of it
     note: str = ""  # what was assumed of it
 
     @functools.cached_property
     def rows(self) -> Array:
-        return self.values.reshape(-1, self.values.shape[-1])
-
-    def row(self, i: int) -> Array:
-        return np.asarray(self.rows[i % len(self.rows)], float)  # one may serve many
-
-
-def check_cards(cards: Cards) -> None:
-    for key, value in cards.items():
-        takes = [SETTABLE[keys] for keys in SETTABLE if re.fullmatch(rf"(?i)(\d+:)?({keys})", key)]
-        if not takes:
-            raise UsageError(f"--set {key}: no card of that name is read")
-        if not re.fullmatch(f"(?i)|{takes[0]}", str(value)):
-            raise UsageError(f"--set {key} takes {'a number' if '.' in takes[0] else takes[0]}")
-
-
-def make_header(own: Any, cards: Cards, hdu: int = 0) -> Header:
-    return ChainMap({key.upper().removeprefix(f"{hdu}:"): cards[key] for key in cards}, own)
-
-
-def as_float(value: Any) -> float:
-    with suppress(TypeError, ValueError):
-        return np.nan if float(value) in (-999, -9999) else float(value)
-    return np.nan
-
-
-def text_card(header: Header, *keys: str) -> str:
-    """The first of these cards that holds anything, the user's first."""
-    for key in sorted(keys, key=lambda key: key not in header.maps[0]):
-        with suppress(fits.VerifyError):
-            if (value := header.get(key)) not in (None, ""):
-                return str(value).strip()
-    return ""
-
-
-def card(header: Header, *keys: str, default: float = np.nan) -> float:
-    value = as_float(text_card(header, *keys))
-    return value if math.isfinite(value) else default
-
-
-def units_in(text: str) -> list[str]:
-    """Units of length, but not those in erg/A."""
-    words = re.findall(r"(?<![/\w])(?<!\d )[^\W\d]+", text.lower().replace("_", " "))
-    return [unit for word in words for unit in UNITS if re.fullmatch(UNITS[unit], word)]
-
-
-def medium_in(text: str) -> str:
-    """Air or vacuum, if remarks on wavelengths plainly name just one."""
-    found = set()
-    for line in text.lower().replace("_", " ").splitlines():
-        relevant = re.search(r"wav|lam|angstr|medium|^\W*(in )?(air|vacuum)\W*$", line)
-        if relevant and not re.search("not applied|list", line):
-            line = re.sub(r"[^,;]*\b(no|not|none|false)\b[^,;]*|(air|vac\w*)\Wto\W|air m", "", line)
-            found |= {*re.findall(r"\b(air|vac)(?:uum|wave?)?\b", line.replace("obs.atmos", "air"))}
-    return {"air": "air", "vac": "vacuum"}.get("".join(found), "")
-
-
-def make_axis(values: Any, unit: str, label: str, header: Header, k: int = 1) -> Part:
-    """Convert to Angstrom. The label may give the unit and medium."""
-    values, told = np.asarray(values, float), header.maps[0].get(f"CUNIT{k}")
-    mend, note = f"--set CUNIT{k}=UNIT decides", ""
-    known = values[np.isfinite(values) & (values > 0)]
-    if known.size < MIN_PIXELS or np.unique(values[values < 0]).size > 1 or not np.ptp(known):
-        raise UsageError(f"its axis is constant or runs below zero; try {SET_AXIS}")
-    if known.min() == 1 and np.all(np.diff(known) == 1):
-        raise UsageError(f"its axis is pixel numbers; try {SET_AXIS}")
-
-    low, middle, high = np.percentile(known, (0, 50, 100))
-    unit = told or unit
-    if re.search(r"(?i)\b(log|ln)", f"{unit} {label}") and high < 13 and told != "um":
-        values, unit = np.exp(values) if low > 5.5 else 10**values, "Angstrom"
-    if not re.search(r"\d", unit):
-        unit = next(iter(units_in(unit or label)), unit.lower())
-
-    if not (told or NOT_WAVELENGTH.search(unit) or re.search("pix|m$", unit)):  # none we know
-        fit = [name for name, (least, most) in RANGES.items() if least <= middle < most]
-        fit += ["log10"] * bool(low > 3 and high < 4.5) + ["ln"] * bool(low > 7 and high < 10)
-        said = units_in(re.sub(r"(?i)(?<![(\[])\b(a|mu)\b", "", text_card(header, "COMMENT")))
-        fit = [name for name in fit if name in said] or fit + said
-        if len(fit) != 1 or high > 100 * low:
-            raise UsageError(f"is {low:.5g} to {high:.5g} in {' or '.join(fit) or 'what'}? {mend}")
-        unit, note = fit[0], f"unit assumed: {fit[0]}"
-
-    try:
-        values = np.where(values > 0, values * units.Unit(unit).to("Angstrom"), np.nan)
-    except ValueError:
-        raise UsageError(f"its unit, {unit}, is not a wavelength; {mend}") from None
-    return Part(medium_in(f"wavelength {label}"), values, "", header, "wave", note)
-
-
-def iraf_text(header: Header, axis: int) -> str:
-    """IRAF cuts long strings into cards of 68 characters."""
-    keys = (f"WAT{axis}_{n:03}" for n in count(1))
-    return "".join(str(header[key]).ljust(68) for key in takewhile(header.get, keys))
-
-
-def says_wavelength(header: Header, k: int) -> bool:
-    labels = f"{text_card(header, f'CTYPE{k}')} {iraf_text(header, k)}"
-    return bool(re.search(r"(?i)(^|label\s*=\s*)(wave(?!n)|awav|lambda)|angstrom", labels))
-
-
-def header_axis(header: Header, k: int, size: int) -> Part:
-    ctype = text_card(header, f"CTYPE{k}", "CTYPE").upper()
-    unit = text_card(header, f"CUNIT{k}", "CUNIT")
-    if not unit or (re.match("(?i)pix|deg|arcsec", unit) and says_wavelength(header, k)):
-        unit = "".join(re.findall(r"units=(\S+)", iraf_text(header, k)))  # else the raw frame's
-    if NOT_WAVELENGTH.search(ctype):
-        raise UsageError(f"its axis is {ctype}, not a wavelength; if it is, --set CTYPE{k}=LINEAR")
-
-    start = card(header, f"CRVAL{k}", "CRVAL", default=card(header, "COEFF0"))
-    step = card(header, f"CDELT{k}", "CDELT", "COEFF1") * card(header, f"PC{k}_{k}", default=1)
-    if f"CDELT{k}" not in header.maps[0]:
-        step = card(header, f"CD{k}_{k}", default=0) or step
-    if math.isnan(start + step) or (step in (1, 2, 4) and 0 <= start <= step):
-        mend = SET_AXIS.replace("1=", f"{k}=")
-        raise UsageError(f"it has no wavelengths: use a calibrated file or, if linear, {mend}")
-    # Those who leave out CRPIX mean 1, not the standard's 0.
-    offset = step * (np.arange(1, size + 1) - card(header, f"CRPIX{k}", "CRPIX", default=1))
-
-    # The standard's -LOG starts at a wavelength; many start at a logarithm.
-    says_log = "LOG" in ctype or card(header, "DC-FLAG") == 1 or "COEFF0" in header
-    label = "log" if says_log and 2 < start < 12 and "um" not in units_in(unit) else ""
-    values = start * np.exp(offset / start) if "-LOG" in ctype and not label else start + offset
-    medium = {"WAVE": "vacuum", "AWAV": "air"}.get(ctype.removesuffix("-LOG"), "")
-    return make_axis(values, unit, f"{label} {ctype.replace('LOG', '')} {medium}", header, k)
-
-
-def multispec_axis(header: Header, shape: tuple[int, ...]) -> Part:
-    """Each line has "ap beam dtype w1 dw nw z low high [weight offset function]..."."""
-
-    def unsliced(k: int, first: int, size: int) -> Array:
-        pixel = first + np.arange(size) - card(header, f"LTV{k}", default=0)
-        return pixel / (card(header, f"LTM{k}_{k}", default=0) or 1)
-
-    specs = dict(re.findall(r'spec(\d+)\s*=\s*"([^"]*)"', iraf_text(header, 2)))
-    lone = re.findall(r"^1 0 0 (\d+)", text_card(header, "WAXMAP01")) or [0]  # a line cut out
-    lines = unsliced(2, 1 + int(lone[0]), shape[-2] if shape[1:] else 1)
-    pixel, rows = unsliced(1, 1, shape[-1]), []
-
-    for i, line in enumerate(lines):  # LTV2 may be left from trimming the raw frame
-        spec = specs[f"{line if lines.max() <= len(specs) else i + 1:.0f}"].replace("D", "E")
-        _, _, dtype, start, step, _, z, _, _, *rest = map(float, spec.split())
-        values = (start + step * (pixel - 1)) * (dtype in (0, 1))
-        while dtype == 2 and rest:
-            weight, offset, kind, n, low, high, *rest = rest
-            degree = {1: 0, 2: 0, 3: 3, 4: 1}[int(kind)]  # of a spline
-            terms, rest = rest[: int(n) + degree], rest[int(n) + degree :]
-            curve = (Chebyshev if kind == 1 else Legendre)(terms, (low, high))(pixel)
-            if degree:
-                at = [n * (pixel - low) / (high - low) + degree // 2]
-                curve = ndimage.map_coordinates(terms, at, order=degree, prefilter=False)
-            values += weight * (offset + curve * math.factorial(degree))
-        rows.append((10**values if dtype == 1 and start < 20 else values) / (1 + z))
-    return make_axis(rows, "", iraf_text(header, 1), header)
-
-
-# ---- Read: which array is which ----
-
-TEXT_FORMATS = {"ascii.ecsv": "# %ECSV", "ascii.cds": "Byte-by-byte", "votable": "<VOTABLE"}
-NAMELESS = re.compile(r"(col|column|row|HDU) ?\d+")
+        """Its values, as (spectra, pixels)."""
+        return as_rows(self.values)
 
 
 class Piece(NamedTuple):
-    """Where a spectrum, arm or order lies in a file."""
+    """Where one spectrum, arm or order lies in a file."""
 
-    wave: Part  # its name is the medium, if that is stated
+    axis: Axis
     flux: Part
     noise: Part | None
     masks: list[Part]
     row: int
 
+    def take(self, part: Part | Axis) -> Array:
+        """This piece's pixels of an array. An array with one row serves every piece."""
+        return np.asarray(part.rows[self.row % len(part.rows)], float)
+
+
+def as_rows(values: Array) -> Array:
+    """Any array, as (spectra, pixels)."""
+    return values.reshape(-1, values.shape[-1])
+
 
 def name_words(name: str) -> list[str]:
-    """But no unit in brackets, nor the end of "spectrum - background fit"."""
-    return re.findall(r"[^\W\d_]+", re.split(r"[:(\[]| - ", name.lower())[0])
+    """The words of a name, but no unit in brackets, nor the end of "spectrum - background fit"."""
+    start, *_ = re.split(r"[:(\[]| - ", name.lower())
+    return re.findall(r"[^\W\d_]+", start)
 
 
 def role(name: str) -> str | None:
+    """What an array of this name holds, as a key of ROLES."""
     words = " ".join(name_words(name))
-    return next((kind for kind in ROLES if re.search(rf"\b({ROLES[kind]})\b", words)), None)
+    for kind, pattern in ROLES.items():
+        if re.search(rf"\b({pattern})\b", words):
+            return kind
+    return None
 
 
-def is_axis(values: Array) -> Any:
-    return abs(np.nanmean(np.sign(np.diff(values)))) > 0.8
+def is_axis(values: Array) -> bool:
+    """Whether the values rise or fall steadily, as wavelengths do."""
+    return abs(float(np.nanmean(np.sign(np.diff(values))))) > 0.8  # orders may step back
 
 
-def is_blank(flux: Array) -> bool:
-    return not np.nanmax(flux) > np.nanmin(flux)
+def is_blank(values: Array) -> bool:
+    """Whether the values are all the same, or all NaN."""
+    return not np.nanmax(values) > np.nanmin(values)
+
+
+def is_second_spectrum(flux: Array, second: Array) -> bool:
+    """Whether it is about as rough as the flux, but not at the same pixels, as errors would be."""
+    ours = roughness(flux)
+    theirs = roughness(second)
+    ratio = float(np.median(abs(theirs)) / np.median(abs(ours)))
+    in_step = float(np.sign(ours * theirs).mean())
+    return 0.5 < ratio < 5 and abs(in_step) < 0.15  # chance alone gives about 0.03
 
 
 def guess_noise(flux: Array, second: Array) -> str | None:
-    """The kind of noise, if any, as which `second` fits the scatter."""
+    """The kind of noise, if any, as which `second` fits the flux's scatter."""
     known = np.isfinite(flux) & np.isfinite(second) & (second > 0)
-    if known.sum() < max(100, known.size / 2, 9 * np.sum((second < 0) & (second > -1))):
+    negatives = np.sum((second < 0) & (second > -1))  # -1 and below are placeholders
+    if known.sum() < max(100, known.size / 2, 9 * negatives):  # noise is positive
         return None
-    ours, second = roughness(flux[known]), second[known]
-    # A second spectrum is about as rough as the first, but not at the same pixels.
-    in_step = np.mean(np.sign(ours * roughness(second)))
-    if 0.5 < np.median(abs(roughness(second))) / np.median(abs(ours)) < 5 and abs(in_step) < 0.15:
+    flux = flux[known]
+    second = second[known]
+    if is_second_spectrum(flux, second):
         return None
 
-    # Near 1, any power fits; but sky lines are dips only in an inverse.
-    low, high = np.percentile(np.log(second / ndimage.median_filter(second, 101)), (2, 98))
+    # Near 1, any power fits. But sky lines are peaks in noise, and dips only in its inverse.
+    dips, peaks = np.percentile(np.log(second / ndimage.median_filter(second, 101)), (2, 98))
+    peakiness = (peaks + dips) / (peaks - dips + 0.1)  # from -1 to 1
+    penalties = {"error": 0, "variance": 0, "ivar": peakiness / 2}
     costs = {}
-    for kind in ("error", "variance", "ivar"):
-        ratios = np.array_split(abs(ours) / second ** NOISE_POWERS[kind], 16)
-        miss = np.log([np.median(part) for part in ratios])
-        # Resampling biases the scatter's level, so its shape counts for more.
-        cost = miss.std() + abs(miss.mean()) / 3
-        cost += (kind == "ivar") * (high + low) / (high - low + 0.1) / 2
-        if cost < 1 and abs(miss.mean()) < 1.6:
+    for kind, penalty in penalties.items():
+        ratios = abs(roughness(flux)) / second ** NOISE_POWERS[kind]
+        misses = np.log([np.median(stretch) for stretch in np.array_split(ratios, 16)])
+        level = abs(misses.mean())
+        cost = misses.std() + level / 3 + penalty  # resampling biases the level, so shape leads
+        if cost < 1 and level < 1.6:  # within a factor of 5
             costs[cost] = kind
     return costs[min(costs)] if costs else None
 
 
-def companions(flux: Part, parts: list[Part], *roles: str | None) -> list[Part]:
-    """Nearest first, but R_IVAR is R_FLUX's."""
-    at, shapes = parts.index(flux), (flux.values.shape, flux.values.shape[-1:])
+def companions(flux: Part, parts: list[Part], *kinds: str | None) -> list[Part]:
+    """The parts of these kinds that could belong to a flux, with the likeliest first."""
+    at = parts.index(flux)
     nearest = parts[at + 1 :] + parts[:at][::-1]
-    matches = [part for part in nearest if part.kind in roles and part.values.shape in shapes]
-    theirs = {word for part in parts if part.kind == "flux" for word in name_words(part.name)}
-    theirs -= {*name_words(flux.name)}
-    matches.sort(key=lambda part: part.header.get("EXTVER") != flux.header.get("EXTVER"))
-    return sorted(matches, key=lambda part: len(theirs & {*name_words(part.name)}))
+    shapes = (flux.values.shape, flux.values.shape[-1:])
+    matches = [part for part in nearest if part.kind in kinds and part.values.shape in shapes]
+    foreign = {word for part in parts if part.kind == "flux" for word in name_words(part.name)}
+    foreign.difference_update(name_words(flux.name))
+
+    def strangeness(part: Part) -> tuple[int, bool]:
+        """R_IVAR is not B_FLUX's, nor is an HDU of another EXTVER."""
+        is_other_version = part.header.get("EXTVER") != flux.header.get("EXTVER")
+        return len(foreign.intersection(name_words(part.name))), is_other_version
+
+    return sorted(matches, key=strangeness)
+
+
+def stated_noise(flux: Part, noise: Part) -> str:
+    """What a card says that a noise array is, or else a unit such as Jy2 beside a flux in Jy."""
+    stated = noise.header.get("ERRTYPE", "UTYPE").lower()  # UTYPE is astropy's
+    if flux.unit and not stated:
+        for kind in ("variance", "ivar"):
+            with suppress(ValueError):  # a unit that astropy does not know
+                if units.Unit(noise.unit) ** NOISE_POWERS[kind] == units.Unit(flux.unit):
+                    return kind
+    return stated
 
 
 def find_noise(flux: Part, parts: list[Part]) -> Part | None:
-    """The part named as noise, or a nameless one that fits the scatter."""
+    """The part that is named as a flux's noise, or else a nameless one that fits its scatter."""
     nameless = [part for part in companions(flux, parts, None) if NAMELESS.fullmatch(part.name)]
     for noise in companions(flux, parts, *NOISE_POWERS) or nameless[:4]:
-        stated = text_card(noise.header, "ERRTYPE", "UTYPE").lower()  # UTYPE is astropy's
-        for kind in ("variance", "ivar") if flux.unit and not stated else ():
-            with suppress(ValueError):  # a unit such as Jy2 outweighs a name
-                if units.Unit(noise.unit) ** NOISE_POWERS[kind] == units.Unit(flux.unit):
-                    stated = kind
-        if stated == "none" or role(stated):
-            return replace(noise, kind=role(stated)) if role(stated) else None
-        first, second = flux.row(0), noise.row(0)
-        guess = noise.kind or guess_noise(first, second)
-        if noise.kind == "error" and guess_noise(first, second) != "error":  # a fraction?
-            guess = "relative" if guess_noise(first, second * first) == "error" else guess
-        if guess:
-            note = f"{noise.name} taken as ERRTYPE={guess}" * (guess != noise.kind)
-            return replace(noise, kind=guess, note=note)
+        stated = stated_noise(flux, noise)
+        if stated == "none":
+            return None
+        if role(stated):
+            return replace(noise, kind=role(stated))
+        first = flux.rows[0].astype(float)
+        second = noise.rows[0].astype(float)
+        kind = noise.kind or guess_noise(first, second)
+        is_misfit = noise.kind == "error" and guess_noise(first, second) != "error"
+        if is_misfit and guess_noise(first, second * first) == "error":
+            kind = "relative"
+        if kind:
+            note = "" if kind == noise.kind else f"{noise.name} taken as ERRTYPE={kind}"
+            return replace(noise, kind=kind, note=note)
     return None
 
 
-def pieces_of(axis: Part, flux: Part, parts: list[Part]) -> list[Piece]:
-    noise, masks = find_noise(flux, parts), companions(flux, parts, "mask")
-    masks[1:] = [mask for mask in masks[1:] if mask.header is flux.header]
-    return [Piece(axis, flux, noise, masks, i) for i in range(len(flux.rows))]
+def pieces_of(axis: Axis, flux: Part, parts: list[Part]) -> list[Piece]:
+    """A piece for each row of a flux, with its noise and masks from among the parts."""
+    noise = find_noise(flux, parts)
+    masks = companions(flux, parts, "mask")
+    # A table may have several masks. Of HDUs, only the likeliest is this flux's.
+    masks = [mask for mask in masks if mask is masks[0] or mask.header is flux.header]
+    return [Piece(axis, flux, noise, masks, row) for row in range(len(flux.rows))]
 
 
-def table_pieces(data: Any, columns: dict[str, str], header: Header) -> list[Piece]:
-    """Each row is a pixel or a spectrum. `columns` maps name to unit."""
-    parts, labels, told = [], {}, header.maps[0]
-    taken = {role(told[key]) for key in told if key.startswith("TTYPE")} - {None}
-    header.maps.append({"COLUMNS": " ".join(columns)})
+def column_values(values: Array) -> Array | None:
+    """A column as floats, with NaN in its holes, or None if it holds no numbers."""
+    if values.dtype == object:  # each row is an array of its own length
+        values = np.transpose(list(zip_longest(*values, fillvalue=np.nan)))
+    if values.dtype.kind not in "fiub" or not len(values):
+        return None
+    return np.array(np.ma.array(values, dtype=float).filled(np.nan).squeeze(), ndmin=1)
 
-    for n, (key, unit) in enumerate(columns.items(), 1):
-        name = told.get(f"TTYPE{n}", "" if role(key) in taken else key)
-        if (role(name) or NAMELESS.fullmatch(name)) and len(values := data[key]):
-            if values.dtype == object:  # rows of different lengths
-                values = np.array([*zip_longest(*values, fillvalue=np.nan)]).T
-            if values.dtype.kind in "fiub":
-                values = np.atleast_1d(np.ma.array(values, dtype=float).filled(np.nan).squeeze())
-                unit = told.get(f"TUNIT{n}", unit)
-                parts.append(Part(name, np.asarray(values), unit, header, role(name)))
-                labels[name] = f"{name} {text_card(header, f'TUCD{n}', f'TCOMM{n}')}"
 
+def column_parts(
+    data: Mapping[str, Array], column_units: dict[str, str], header: Header
+) -> list[Part]:
+    """The columns of numbers that may matter, under any names that --set gives them."""
+    given = header.given
+    reassigned = {role(name) for key, name in given.items() if key.startswith("TTYPE")} - {None}
+    parts = []
+    for n, (key, unit) in enumerate(column_units.items(), 1):
+        name = given.get(f"TTYPE{n}", "" if role(key) in reassigned else key)
+        values = column_values(data[key]) if role(name) or NAMELESS.fullmatch(name) else None
+        if values is not None:
+            part = Part(name, values, given.get(f"TUNIT{n}", unit), header, role(name))
+            part.remark = header.get(f"TUCD{n}", f"TCOMM{n}")
+            parts.append(part)
+    return parts
+
+
+def table_pieces(
+    data: Mapping[str, Array], column_units: dict[str, str], header: Header
+) -> list[Piece]:
+    """The spectra in a table, each of whose rows is a pixel or a whole spectrum."""
+    header.own.maps.append({"COLUMNS": " ".join(column_units)})  # they may tell who made it
+    parts = column_parts(data, column_units, header)
     fluxes = [part for part in parts if part.kind == "flux"]
-    flux = min(fluxes, key=lambda p: (is_blank(p.values), p.name.lower() != "flux"), default=None)
-    if flux and "CRVAL1" in told:
-        return pieces_of(header_axis(header, 1, flux.values.shape[-1]), flux, parts)
     waves = [part for part in parts if part.kind == "wave"]
+    flux = min(fluxes, key=lambda p: (is_blank(p.values), p.name.lower() != "flux"), default=None)
+    if flux and "CRVAL1" in header.given:
+        return pieces_of(header_axis(header, 1, flux.values.shape[-1]), flux, parts)
     if not flux or not waves or waves[0].values.shape != flux.values.shape:
-        problem = f"no columns of wavelength and flux among {', '.join(columns)[:80]}"
+        problem = f"no columns of wavelength and flux among {', '.join(column_units):.80}"
         raise UsageError(f"{problem}; name them, as in --set TTYPE1=wave TTYPE2=flux")
 
     flux.note = f"{flux.name} taken as the flux" if flux is not fluxes[0] else ""
-    axis = make_axis(waves[0].values, waves[0].unit, labels[waves[0].name], header)
-    if any("air" in name_words(wave.name) for wave in waves[1:]):
-        axis.name = "vacuum"  # as a plain WAVE is, beside a WAVE_AIR
+    wave, *others = waves
+    axis = make_axis(wave.values, wave.unit, f"{wave.name} {wave.remark}", header)
+    if any("air" in name_words(other.name) for other in others):
+        axis = axis._replace(medium="vacuum")  # as a plain WAVE is, beside a WAVE_AIR
     return pieces_of(axis, flux, parts)
 
 
-def image_pieces(flux: Part, parts: list[Part], hdus: fits.HDUList) -> list[Piece]:
-    header, shape = flux.header, flux.values.shape
-    bare = not text_card(header, "CRVAL1", "CRVAL2", "CRVAL")
-    # An extracted spectrum may keep its frame's DISPAXIS.
-    stale = card(header, "CRVAL1") > 1 and not card(header, "CRVAL2") > 1
-    upright = (card(header, "DISPAXIS") == 2 and not stale) or (bare and shape[-1] <= 6)
-    axes = range(1, len(shape) + 1)
-    k = max(axes, key=lambda k: (says_wavelength(header, k), k == 2 and upright))
+def dispersion_axis(header: Header, shape: tuple[int, ...]) -> int:
+    """The FITS number of the axis along which an image's wavelengths run."""
+    # An extracted spectrum may keep the DISPAXIS of its raw frame.
+    is_stale = header.number("CRVAL1") > 1 and not header.number("CRVAL2") > 1
+    says_upright = header.number("DISPAXIS") == 2 and not is_stale
+    is_table = not header.get("CRVAL1", "CRVAL2", "CRVAL") and shape[-1] <= MAX_BANDS
+    usual = 2 if says_upright or is_table else 1
+    k = max(range(1, len(shape) + 1), key=lambda k: (says_wavelength(header, k), k == usual))
     if k == 3 and min(shape[-2:]) > 1:
         raise UsageError("it is a data cube; extract a spectrum from it first")
+    return k
 
-    at, parts = parts.index(flux), [replace(part) for part in parts]
-    for part in (part for part in parts if part.values.shape == shape):
-        part.values = np.moveaxis(part.values, -k, -1)
-    flux, waves = parts[at], companions(parts[at], parts, "wave")
 
-    if waves and "CRVAL1" not in header.maps[0]:
-        label = f"{waves[0].name} {text_card(waves[0].header, 'AIRORVAC')}"
-        axis = make_axis(waves[0].values, waves[0].unit, label, header)
-    elif "multispec" in iraf_text(header, 2) and "CRVAL1" not in header.maps[0]:
-        axis = multispec_axis(header, shape)
-    elif bare and 2 <= len(flux.rows) <= 6 and is_axis(flux.row(0)):
-        axis = make_axis(flux.row(0), text_card(header, "XUNITS"), "", header)
-        flux = parts[at] = replace(flux, values=flux.values[1:])
-    else:
-        if "CRVAL1" not in header.maps[1] and len(shape) == 1 and not hdus[0].shape:
-            header.maps.append(hdus[0].header)
-        axis = header_axis(header, k, shape[-k])
+def image_axis(flux: Part, parts: list[Part], k: int, hdus: fits.HDUList) -> Axis:
+    """An image's wavelengths. If they are its own first row, that is cut from `flux`."""
+    header = flux.header
+    waves = companions(flux, parts, "wave")
+    if "CRVAL1" not in header.given:
+        if waves:
+            wave = waves[0]
+            label = f"{wave.name} {wave.header.get('AIRORVAC')}"
+            return make_axis(wave.values, wave.unit, label, header)
+        if "multispec" in header.iraf_text(2):
+            return multispec_axis(header, flux.values.shape)
+    first, *others = as_rows(flux.values)
+    is_table = not header.get("CRVAL1", "CRVAL2", "CRVAL") and 0 < len(others) < MAX_BANDS
+    if is_table and is_axis(first.astype(float)):
+        flux.values = flux.values[1:]
+        return make_axis(first, header.get("XUNITS"), "", header)
+    primary = hdus[0]
+    if "CRVAL1" not in header.own and not others and not primary.shape:
+        header.own.maps.append(primary.header)  # an empty primary HDU may hold the axis
+    return header_axis(header, k, first.size)
 
-    # The slowest axis may run over flux, error, sky... and not over objects.
+
+def image_pieces(image: Part, images: list[Part], hdus: fits.HDUList) -> list[Piece]:
+    """The spectra in one of a file's images."""
+    header = image.header
+    k = dispersion_axis(header, image.values.shape)
+    parts = [replace(part) for part in images]  # copies, to be turned so that pixels come last
+    for part in parts:
+        if part.values.shape == image.values.shape:
+            part.values = np.moveaxis(part.values, -k, -1)
+    flux = parts[images.index(image)]
+    axis = image_axis(flux, parts, k, hdus)
+
+    # Its slowest axis may run over one object's flux, error and sky, and not over objects.
     data = flux.values
-    labelled = data.ndim > 2 or bool(text_card(header, "BANDID2", "ARRAY2", "ROW2"))
-    apertures = "APNUM2" in header or len(axis.rows) > 1 or name_of(flux, 0, hdus)
-    if data.ndim > 2 or (data.ndim == 2 and not apertures and (labelled or len(data) <= 6)):
-        bands = []
-        for n, band in enumerate(data, 1):
-            name = text_card(header, f"BANDID{n}", f"ARRAY{n}", f"ROW{n}")
-            name = name if labelled else f"row {n}"
-            bands.append(Part(name, band, flux.unit, header, role(name)))
-        bands.sort(key=lambda band: band.kind != "flux")
-        if not find_noise(flux, parts) and (labelled or find_noise(bands[0], bands[:2])):
+    is_labelled = data.ndim > 2 or header.get("BANDID2", "ARRAY2", "ROW2")
+    are_objects = header.get("APNUM2") or len(axis.rows) > 1 or name_of(flux, 0, hdus)
+    may_be_bands = data.ndim == 2 and not are_objects and (is_labelled or len(data) <= MAX_BANDS)
+    if (data.ndim > 2 or may_be_bands) and not find_noise(flux, parts):
+        bands = split_bands(flux, bool(is_labelled))
+        if is_labelled or find_noise(bands[0], bands[:2]):
             return pieces_of(axis, bands[0], bands)
     return pieces_of(axis, flux, parts)
 
 
-def fits_pieces(hdus: fits.HDUList, cards: Cards) -> list[Piece]:
-    headers = [make_header(hdu.header, cards, i) for i, hdu in enumerate(hdus)]
-    images = {}
-    for i, header in enumerate(headers):
-        if hdus[i].is_image and hdus[i].shape:  # one with no name may have a telling unit
-            hint = text_card(header, "BANDID1", "BUNIT")
-            hint = hint if i and role(hint) not in (None, "flux") else f"HDU {i}"
-            name = text_card(header, "EXTNAME").upper() or hint
-            original = i == 1 and hdus[0].header["START_*"]  # whatever it calls its flux
-            kind = "flux" if original else role(name)
-            images[i] = Part(name, hdus[i].data, text_card(header, "BUNIT"), header, kind)
+def split_bands(image: Part, is_labelled: bool) -> list[Part]:
+    """A part for each step of an image's slowest axis, with the flux first."""
+    bands = []
+    for n, values in enumerate(image.values, 1):
+        name = image.header.get(f"BANDID{n}", f"ARRAY{n}", f"ROW{n}") if is_labelled else f"row {n}"
+        bands.append(Part(name, values, image.unit, image.header, role(name)))
+    return sorted(bands, key=lambda band: band.kind != "flux")
 
-    found: list[Piece] = []
-    causes = []
+
+def image_part(hdus: fits.HDUList, i: int, header: Header) -> Part:
+    """HDU i, which is an image. One with no name may have a unit that tells what it is."""
+    hint = header.get("BANDID1", "BUNIT")
+    if i == 0 or role(hint) in (None, "flux"):
+        hint = f"HDU {i}"
+    name = header.get("EXTNAME").upper() or hint
+    is_vimos_flux = i == 1 and hdus[0].header["START_*"]  # whatever the survey called it
+    kind = "flux" if is_vimos_flux else role(name)
+    return Part(name, hdus[i].data, header.get("BUNIT"), header, kind)
+
+
+def fits_pieces(hdus: fits.HDUList, cards: Cards) -> list[Piece]:
+    """The spectra in every HDU. If there are none, the first HDU's fault is raised."""
+    headers = [make_header(hdu.header, cards, i) for i, hdu in enumerate(hdus)]
+    numbers = [i for i, hdu in enumerate(hdus) if hdu.is_image and hdu.shape]
+    images = {i: image_part(hdus, i, headers[i]) for i in numbers}
+    pieces: list[Piece] = []
+    faults = []
     for i, hdu in enumerate(hdus):
+        image = images.get(i)
         try:
             if isinstance(hdu.data, fits.FITS_rec):
-                columns = {column.name: column.unit or "" for column in hdu.columns}
-                found += table_pieces(hdu.data, columns, headers[i])
-            elif i in images and images[i].name not in ("2D", "THUMBNAIL"):
-                picture = found and len(hdu.shape) > 1
-                if images[i].kind == "flux" or not (images[i].kind or picture):
-                    found += image_pieces(images[i], list(images.values()), hdus)
-        except UsageError as error:
-            causes.append(str(error))
-    if not found:
-        raise UsageError(causes[0] if causes else "it holds no spectrum; try --set 1:EXTNAME=FLUX")
-    return found
+                column_units = {column.name: column.unit or "" for column in hdu.columns}
+                pieces += table_pieces(hdu.data, column_units, headers[i])
+            elif image and image.name not in ("2D", "THUMBNAIL"):
+                is_picture = pieces and image.values.ndim > 1  # as it comes after a spectrum
+                if image.kind == "flux" or not (image.kind or is_picture):
+                    pieces += image_pieces(image, list(images.values()), hdus)
+        except UsageError as fault:
+            faults.append(fault)
+    if not pieces:
+        raise faults[0] if faults else UsageError("it holds no spectrum; try --set 1:EXTNAME=FLUX")
+    return pieces
+
+
+# ---- Reading: text files ----
+
+# The formats that astropy reads, and a mark that each has.
+TEXT_FORMATS = {"ascii.ecsv": "# %ECSV", "ascii.cds": "Byte-by-byte", "votable": "<VOTABLE"}
 
 
 def text_pieces(text: str, cards: Cards) -> list[Piece]:
-    """Columns with no names are wavelength, flux and perhaps noise."""
+    """The spectrum in a text file. Remarks such as "# Z = 0.1" are its header."""
     lines = [line.strip() for line in text.replace("\u2212", "-").splitlines() if line.strip()]
     remarks = "\n".join(line for line in lines[:500] if re.search("[A-Za-z]{2}|=", line))
     found = re.findall(r"(?m)^\W*([\w-]+) *[=:] *'?([^\s'/}]*)", remarks.upper())
-    header = make_header(dict(found) | {"COMMENT": remarks}, cards)
+    header = make_header(dict(found, COMMENT=remarks), cards)
 
     for form, mark in TEXT_FORMATS.items():
         if mark in remarks and not re.search("STREAM[^>]*href", text):  # astropy would fetch it
             style = {"use_names_over_ids": True, "table_id": 0} if form == "votable" else {}
             table = Table.read(io.BytesIO(text.encode()), format=form, **style)
-            columns = {name: str(table[name].unit or "") for name in table.colnames}
-            return table_pieces(table, columns, header)
+            column_units = {name: str(column.unit or "") for name, column in table.items()}
+            return table_pieces(table, column_units, header)
 
+    columns = text_columns(lines)
+    column_units = {name: "".join(re.findall(r"[(\[](.*)[)\]]", name)) for name in columns}
+    return table_pieces(columns, column_units, header)
+
+
+def separator_of(line: str) -> str:
+    """The pattern that parts a line's cells."""
+    if not re.search(r"\d,\d+\s+[-\d]", line):  # as in 4000,5 1,25, which has decimal commas
+        for separator in (";", r"\t+", r"\|", ","):
+            if re.search(separator, line):
+                return separator
+    return r"\s+"
+
+
+def numbers_in(line: str, separator: str) -> list[float]:
+    """Each cell of a line, as a number or NaN. Fortran writes 1D3 for 1E3."""
+    line = line.lower().replace("true", "1").replace("false", "0").replace("d", "e")
+    return [as_float(cell.strip(' "').replace(",", ".")) for cell in re.split(separator, line)]
+
+
+def text_columns(lines: list[str]) -> dict[str, Array]:
+    """Columns of numbers, by name. With no heading, they are wavelength, flux and perhaps noise."""
     body = [line for line in lines if line[0] not in "#%!\\"] or [""]
     sample = body[len(body) // 2]
-    spaced = re.search(r"\d,\d+\s+[-\d]", sample)  # 4000,5 1,25 has decimal commas
-    marks = (mark for mark in (";", r"\t+", r"\|", ",") if re.search(mark, sample) and not spaced)
-    separator = next(marks, r"\s+")
-
-    def numbers(line: str) -> list[float]:
-        line = line.lower().replace("true", "1").replace("false", "0").replace("d", "e")
-        return [as_float(cell.strip(' "').replace(",", ".")) for cell in re.split(separator, line)]
-
-    width, rows = len(numbers(sample)), {i: numbers(line) for i, line in enumerate(body)}
-    rows = {i: row for i, row in rows.items() if len(row) == width and np.isfinite(row).any()}
-    if width < 2 or len(rows) < max(MIN_PIXELS, len(body) / 2):
+    separator = separator_of(sample)
+    width = len(numbers_in(sample, separator))
+    rows = {}
+    for i, line in enumerate(body):
+        row = numbers_in(line, separator)
+        if len(row) == width and np.isfinite(row).any():
+            rows[i] = row
+    enough = max(MIN_PIXELS, len(body) / 2)
+    if width < 2 or len(rows) < enough:
         raise UsageError("it is neither FITS nor a text spectrum (results go with --table)")
 
-    data, names = np.array([*rows.values()]).T, [f"column {n + 1}" for n in range(width)]
+    data = np.transpose(list(rows.values()))
+    names = [f"column {n + 1}" for n in range(width)]
     if is_axis(data[0]):
-        names[:2] = "wavelength", "flux"
-
+        names[:2] = ["wavelength", "flux"]
     for line in lines[: lines.index(body[min(rows)])]:
-        cells = re.split(r"\|" if "|" in line else separator, line.strip("#%!| "))
-        if len(cells) != width:  # try: name (unit) name (unit)
-            cells = re.findall(r"[^\s#]+(?: *[(\[].*?[)\]])?", line)
-        kinds, cells = [*map(role, cells)], [cell.strip('" ') for cell in cells]
-        heads = "wave" in kinds[:1] or NOT_WAVELENGTH.search("".join(cells[:1]).replace("_", " "))
-        if len(cells) == width and "flux" in kinds and (heads or "wave" in kinds):
-            names = cells
-        elif len(cells) == width and heads and not re.search(r"[:=\d]| in ", line):
-            names = [cells[0], cells[1] if kinds[1] else "flux", *cells[2:]]
-    columns = {name: "".join(re.findall(r"[(\[](.*)[)\]]", name)) for name in names}
-    return table_pieces(dict(zip(names, data, strict=True)), columns, header)
+        names = heading_names(line, separator, width) or names
+    return dict(zip(names, data, strict=True))
 
 
-# ---- Read: one object of a file ----
+def heading_names(line: str, separator: str, width: int) -> list[str] | None:
+    """The columns' names, if this line is their heading."""
+    cells = re.split(r"\|" if "|" in line else separator, line.strip("#%!| "))
+    if len(cells) != width:
+        cells = re.findall(r"[^\s#]+(?: *[(\[].*?[)\]])?", line)  # name (unit) name (unit)
+    if len(cells) != width:
+        return None
+    names = [cell.strip('" ') for cell in cells]
+    kinds = [role(name) for name in names]
+    first, second, *others = names
+    starts_with_axis = role(first) == "wave" or NOT_WAVELENGTH.search(first.replace("_", " "))
+    if "flux" in kinds and (starts_with_axis or "wave" in kinds):
+        return names
+    if starts_with_axis and not re.search(r"[:=\d]| in ", line):  # and so is no sentence
+        return [first, second if role(second) else "flux", *others]
+    return None
 
-# Who made a file, and who works in vacuum without saying so.
+
+# ---- Reading: one object of a file ----
+
+# The cards that tell who made a file, and the makers who work in vacuum without saying so.
 MAKER_CARDS = "TELESCOP|INSTRUME|ORIGIN|PIPELINE|PYP|DEPNAM|COLUMNS"
 IN_VACUUM = r"(?i)\b(pyp\w+|sdss|apogee|desi(spec)?|lamost|hst|jwst|loglam|bestfit|solution_id)\b"
-Contents = tuple[list[Piece], list[list[int]], Any]  # pieces, those of each object, and HDUs
+GAIA_RVS = (8460, 8700)  # the ends of its grid. Its spectra are in vacuum and at rest
+CORRECTIONS = {  # the cards that give the km/s from the telescope's frame to another
+    "barycentric": ("BERV", "BARYCORR", "BVCORR", "BCV", "ESO QC VRAD BARYCOR", "ESO DRS BERV"),
+    "heliocentric": ("HELIO_RV", "HELICORR", "HELCORR", "ESO QC VRAD HELICOR"),
+}
 
 
-def read_bytes(path: Any) -> bytes:
-    with open(path, "rb") as packed, get_readable_fileobj(packed, "binary") as file:
-        if len(raw := file.read(MAX_BYTES + 1)) > MAX_BYTES:
-            raise OverflowError
-    return raw
+class Contents(NamedTuple):
+    """All that a file holds."""
+
+    pieces: list[Piece]
+    objects: list[list[int]]  # for each object, the places of its arms in `pieces`
+    hdus: fits.HDUList  # none, for a text file
 
 
-def decode(raw: bytes) -> str:
-    encodings = ["utf_8", "utf_16", "cp1252", "latin_1"]
-    readings = charset_normalizer.from_bytes(raw, cp_isolation=encodings, threshold=math.inf)
-    return min(map(str, readings), key=len, default="")  # cp1252 doubles a Greek letter
+def read_spectrum(
+    path: str | Path,
+    index: int | None = None,
+    medium: str | None = None,
+    cards: Cards | None = None,
+) -> Spectrum:
+    """Read a file as --index, --medium and --set would, or raise ValueError."""
+    with reading(path):
+        return assemble(read_contents(path, cards or {}), index, medium)
 
 
 @contextmanager
-def reading(path: Any) -> Iterator[None]:
+def reading(path: str | Path) -> Iterator[None]:
     """Name the file in whatever goes wrong."""
     try:
         with warnings.catch_warnings(action="ignore"):  # as of untidy cards
             yield
     except OverflowError:
         raise UsageError(f"{path}: unpacked, it is over {MAX_BYTES / 1e6:g} MB") from None
+    except (UsageError, FileNotFoundError, PermissionError) as error:
+        raise UsageError(f"{path}: {error}") from error
     except Exception as error:
-        plain = isinstance(error, UsageError | FileNotFoundError | PermissionError)
-        cause = error if plain else f"it is truncated or damaged ({error!r})"
-        raise UsageError(f"{path}: {cause}") from error
+        raise UsageError(f"{path}: it is truncated or damaged ({error!r})") from error
 
 
-def read_contents(path: Any, cards: Cards) -> Contents:
+def read_bytes(path: str | Path) -> bytes:
+    """A file's bytes, unpacked if it is compressed."""
+    with open(path, "rb") as packed, get_readable_fileobj(packed, "binary") as file:
+        raw = file.read(MAX_BYTES + 1)
+    if len(raw) > MAX_BYTES:
+        raise OverflowError
+    return raw
+
+
+def decode(raw: bytes) -> str:
+    """Text in any usual encoding. The shortest reading wins, as cp1252 doubles a Greek letter."""
+    encodings = ["utf_8", "utf_16", "cp1252", "latin_1"]
+    readings = charset_normalizer.from_bytes(raw, cp_isolation=encodings, threshold=math.inf)
+    return min(map(str, readings), key=len, default="")
+
+
+def open_fits(raw: bytes) -> fits.HDUList:
+    """Every HDU of a FITS file that is whole and not too large."""
+    hdus = fits.open(io.BytesIO(raw), lazy_load_hdus=False, ignore_missing_simple=True)
+    last = hdus[-1].fileinfo()
+    if raw.startswith(b"X", last["datLoc"] + last["datSpan"]):  # astropy drops a cut XTENSION
+        raise EOFError
+    if sum(hdu.size for hdu in hdus) > MAX_BYTES:  # an image may be packed in tiles
+        raise OverflowError
+    return hdus
+
+
+def read_contents(path: str | Path, cards: Cards) -> Contents:
+    """Find a file's pieces, and group them into objects."""
     check_cards(cards)
     raw = read_bytes(path)
-    hdus: Any = []
-    if raw.startswith(b"SIMPLE"):
-        hdus = fits.open(io.BytesIO(raw), lazy_load_hdus=False, ignore_missing_simple=True)
-        end = hdus[-1].fileinfo()["datLoc"] + hdus[-1].fileinfo()["datSpan"]
-        if raw[end : end + 1] == b"X":  # astropy drops an HDU whose header is cut
-            raise EOFError
-        if sum(hdu.size for hdu in hdus) > MAX_BYTES:  # in tiles
-            raise OverflowError
-
+    hdus = open_fits(raw) if raw.startswith(b"SIMPLE") else fits.HDUList()
     pieces = fits_pieces(hdus, cards) if hdus else text_pieces(decode(raw), cards)
 
-    def are_arms(group: list[int]) -> bool:
-        """Arms and orders each have their own range. Slits and repeats share one."""
-        waves = (np.log(pieces[i].wave.row(pieces[i].row)) for i in group)
-        spans = np.array(sorted((np.nanmin(x), np.nanmax(x)) for x in waves if not is_blank(x)))
-        if len(spans) < 2 or len({name_of(pieces[i].flux, pieces[i].row, hdus) for i in group}) > 1:
-            return False
-        (low, high), widths = spans.T, np.ptp(spans, axis=1)
-        overlaps = (high[:-1] - low[1:]) / np.minimum(widths[:-1], widths[1:])
-        common = high.min() - low.max()
-        return overlaps.max() < 0.85 and common < 0.35 * widths.min()
-
-    runs = groupby(range(len(pieces)), lambda i: pieces[i].flux)
-    groups = [[*rows] for _, rows in runs]
-    arrays = [[group] if are_arms(group) else [[i] for i in group] for group in groups]
-    joined = [[*chain(*arms)] for arms in zip(*arrays, strict=False)]
-    across = len({*map(len, arrays)}) == 1 and are_arms(joined[0])
-    return pieces, joined if across else [*chain(*arrays)], hdus
+    # The rows of one array are the orders of an object, or an object each.
+    by_array = []
+    for _, places in groupby(range(len(pieces)), lambda i: pieces[i].flux):
+        rows = list(places)
+        are_orders = are_arms([pieces[i] for i in rows], hdus)
+        by_array.append([rows] if are_orders else [[i] for i in rows])
+    # The arrays may in turn be arms, each with the same objects.
+    if len(set(map(len, by_array))) == 1:
+        joined = [list(chain(*arms)) for arms in zip(*by_array, strict=True)]
+        if are_arms([pieces[i] for i in joined[0]], hdus):
+            return Contents(pieces, joined, hdus)
+    return Contents(pieces, list(chain(*by_array)), hdus)
 
 
-def tables_of(hdus: Any, rows: int) -> list[Any]:
+def are_arms(pieces: list[Piece], hdus: fits.HDUList) -> bool:
+    """Whether they are one object's arms or orders, each with its own range. Slits share one."""
+    axes = (np.log(piece.take(piece.axis)) for piece in pieces)
+    spans = sorted((np.nanmin(x), np.nanmax(x)) for x in axes if not is_blank(x))
+    names = {name_of(piece.flux, piece.row, hdus) for piece in pieces}
+    if len(spans) < 2 or len(names) > 1:
+        return False
+    low, high = np.transpose(spans)
+    widths = high - low
+    overlaps = (high[:-1] - low[1:]) / np.minimum(widths[:-1], widths[1:])  # with the next
+    common = (high.min() - low.max()) / widths.min()  # what all of them cover
+    return overlaps.max() < 0.85 and common < 0.35  # blue echelle orders overlap by most
+
+
+def tables_of(hdus: fits.HDUList, rows: int) -> list[fits.FITS_rec]:
+    """The tables that have this many rows."""
     tables = (hdu.data for hdu in hdus if isinstance(hdu.data, fits.FITS_rec))
     return [table for table in tables if len(table) == rows]
 
 
-def name_of(flux: Part, row: int, hdus: Any) -> str:
+def name_of(flux: Part, row: int, hdus: fits.HDUList) -> str:
+    """The name of a row's object, from a table with a line for each row or from IRAF, or ""."""
     tables = tables_of(hdus, len(flux.rows)) if len(flux.rows) > 1 else []
-    for wanted, table in product(FIBRE_NAMES, tables):
+    for column, table in product(FIBRE_NAMES, tables):
         with suppress(KeyError):
-            return str(table[wanted][row]).strip()
-    return text_card(flux.header, f"APID{row + 1}")
+            return str(table[column][row]).strip()
+    return flux.header.get(f"APID{row + 1}")
 
 
 def survey_flags(header: Header) -> list[bool]:
-    """Whether each quality flag vouches for the redshift."""
-    quality = "QUALITY" if "Z_HELIO" in header else "ZQUALITY"  # as 2dF and 6dF mean it
-    grade, warning = card(header, "NQ", "QOP", quality), card(header, "ZWARNING", "ZWARN")
-    status = card(header, "Z_STATUS")
-    flags = [(grade, grade >= 3), (warning, warning in (0, 16))]
-    flags += [(status, status not in (0, 1, 2, 5, 8, 10))]
+    """For each quality flag that a header has, whether it vouches for the redshift."""
+    quality = "QUALITY" if header.get("Z_HELIO") else "ZQUALITY"  # as 2dF and 6dF mean it
+    grade = header.number("NQ", "QOP", quality)
+    warning = header.number("ZWARNING", "ZWARN")  # SDSS calls 16 harmless
+    status = header.number("Z_STATUS")  # of early SDSS
+    flags = [
+        (grade, grade >= 3),
+        (warning, warning in (0, 16)),
+        (status, status not in (0, 1, 2, 5, 8, 10)),
+    ]
     return [passes for value, passes in flags if math.isfinite(value)]
 
 
 def frame_of(header: Header, remarks: str) -> tuple[str, float]:
-    """The frame, and the km/s that are yet to be added to reach it."""
-    frame = FRAMES.get(text_card(header, "SPECSYS").upper()[:8], "")
-    applied = text_card(header, "HELIO", "HELCORR").lower()
-    done, asked = (card(header, key, default=0) for key in ("BSS_VHEL", "BSS_RQVH"))
-    if "DOPCOR" in header and frame != "rest":  # its other cards are stale
+    """The frame of a spectrum's velocities, and the km/s that are yet to be added to reach it."""
+    frame = FRAMES.get(header.get("SPECSYS").upper()[:8], "")
+    if header.get("DOPCOR") and frame != "rest":  # IRAF leaves the other cards stale
         return "shifted by DOPCOR", 0
-    if done or (asked and frame in ("", "topocentric")):
-        return "heliocentric", 0 if done else -asked  # BeSS gives what is to be taken away
+    # The BeSS archive gives what was taken away, and what is still to be.
+    if header.number("BSS_VHEL", default=0):
+        return "heliocentric", 0
+    due = header.number("BSS_RQVH", default=0)
+    if due and frame in ("", "topocentric"):
+        return "heliocentric", -due
 
-    if not frame and (applied in NO or re.search("(?i)not (yet )?applied", remarks)):
-        frame = "topocentric"
-    frame = "topocentric" if "BERV" in header.maps[0] else frame
-    for name, keys in CORRECTIONS.items():
-        if frame == "topocentric" and 0 < abs(correction := card(header, *keys)) < 32:
-            return name, 0 if "already" in remarks else correction
-
-    made = applied in (*YES, "complete") or "HELIO_RV" in header  # as SDSS says
-    return frame or ("heliocentric" if made else "unknown"), 0
+    applied = header.get("HELIO", "HELCORR").lower()
+    says_not_applied = applied in NO or re.search("(?i)not (yet )?applied", remarks)
+    if frame == "topocentric" or "BERV" in header.given or (says_not_applied and not frame):
+        for name, keys in CORRECTIONS.items():
+            correction = header.number(*keys)
+            if 0 < abs(correction) < 32:  # the Earth is no faster, so more is another unit
+                return name, 0 if "already" in remarks else correction
+        return "topocentric", 0
+    is_heliocentric = applied in YES or applied == "complete" or header.get("HELIO_RV")  # SDSS's
+    return frame or ("heliocentric" if is_heliocentric else "unknown"), 0
 
 
 def read_piece(piece: Piece, makers: str) -> Spectrum:
-    wave, flux, noise, masks, i = piece
-    order = np.argsort(wave.row(i), kind="stable")[: np.isfinite(wave.row(i)).sum()]
-    spectrum = Spectrum(wave.row(i)[order], flux.row(i)[order])
-    spectrum.notes = [part.note for part in (wave, flux, noise) if part and part.note]
-    if noise:
-        sigma = noise.row(i)[order] ** NOISE_POWERS[str(noise.kind)]
-        sigma *= abs(spectrum.flux) if noise.kind == "relative" else 1
-        spectrum.noise = sigma if np.any(np.isfinite(sigma) & (sigma > 0)) else None
+    """One arm's pixels, in order of wavelength, with its noise as a sigma and its masks applied."""
+    wave = piece.take(piece.axis)
+    order = np.argsort(wave, kind="stable")[: np.isfinite(wave).sum()]  # NaNs sort last
+    spectrum = Spectrum(wave[order], piece.take(piece.flux)[order])
+    spectrum.notes = [p.note for p in (piece.axis, piece.flux, piece.noise) if p and p.note]
+    if piece.noise:
+        sigma = piece.take(piece.noise)[order] ** NOISE_POWERS[str(piece.noise.kind)]
+        if piece.noise.kind == "relative":
+            sigma *= abs(spectrum.flux)
+        if np.any(np.isfinite(sigma) & (sigma > 0)):
+            spectrum.noise = sigma
+    apply_masks(spectrum, piece, order, makers)
+    return spectrum
 
-    told = str(flux.header.maps[0].get("MASK", "")).lower()
+
+def apply_masks(spectrum: Spectrum, piece: Piece, order: Array, makers: str) -> None:
+    """Set `spectrum.masked`. A mask marks bad pixels, unless its name, maker or --set says good."""
+    given = str(piece.flux.header.given.get("MASK", "")).lower()
+    has_weights = piece.noise and piece.noise.kind == "ivar"
+    is_sdss = re.search("(?i)sdss|apogee", makers)
     good = usable = spectrum.good
-    for mask in masks if told != "none" else ():
-        flags = np.nan_to_num(mask.row(i)[order]) % 2**31  # less an unsigned offset
-        # Most of a survey's bits do no harm, and its bad pixels have no weight.
-        weighted = noise and noise.kind == "ivar" and flags.max() >= 2**16
-        if not told and (weighted or (flags.max() > 2 and re.search("(?i)sdss|apogee", makers))):
+    for mask in piece.masks if given != "none" else ():
+        flags = np.nan_to_num(piece.take(mask)[order]) % 2**31  # less an unsigned type's offset
+        # Most of a survey's mask bits do no harm, and its bad pixels have no weight anyway.
+        largest = flags.max()
+        is_bit_mask = (has_weights and largest >= 2**16) or (is_sdss and largest > 2)  # of 32 bits
+        if is_bit_mask and not given:
             spectrum.notes.append(f"{mask.name} not used")
         else:
             says_good = "PYP" in makers or re.search("(?i)good|gpm|wgt", mask.name)
-            good = good & ((flags > 0) == (told == "good" if told else bool(says_good)))
-
-    if not told and good.sum() < usable.sum() / 2:
+            marks_good = given == "good" if given else bool(says_good)
+            good = good & ((flags > 0) == marks_good)
+    if not given and good.sum() < usable.sum() / 2:
         spectrum.doubt = "mostly masked: --set MASK=bad|good"
     spectrum.masked = ~good
-    return spectrum
 
 
 def join(arms: list[Spectrum]) -> Spectrum:
-    """Cut each overlap in the middle, and resample nothing."""
+    """One spectrum from several arms. Each overlap is cut in the middle; nothing is resampled."""
     arms = sorted(arms, key=lambda arm: arm.wavelength[0])
-    ends = np.array([arm.wavelength[arm.good][[0, -1]] for arm in arms])
-    seams = np.sort(ends[:-1, 1] + ends[1:, 0]) / 2
+    starts, ends = np.transpose([arm.wavelength[arm.good][[0, -1]] for arm in arms])
+    seams = np.sort(ends[:-1] + starts[1:]) / 2
     kept = np.hstack([np.searchsorted(seams, arm.wavelength) == n for n, arm in enumerate(arms)])
-    arrays = zip(*((arm.wavelength, arm.flux, arm.good, arm.noise) for arm in arms), strict=True)
-    wave, flux, good, noise = (np.hstack(each) for each in arrays)
+    wave, flux, good = np.hstack([[arm.wavelength, arm.flux, arm.good] for arm in arms])[:, kept]
 
-    whole = Spectrum(wave[kept], flux[kept], masked=~good[kept], seams=seams)
-    whole.noise = None if noise.dtype == object else noise[kept]
+    whole = Spectrum(wave, flux, masked=good == 0, seams=seams)
+    noises = [arm.noise for arm in arms if arm.noise is not None]
+    if len(noises) == len(arms):
+        whole.noise = np.hstack(noises)[kept]
     whole.notes = [*arms[0].notes, f"{len(arms)} arms or orders joined"]
-    whole.doubt = max(arm.doubt for arm in arms)
+    whole.doubt = max(arm.doubt for arm in arms)  # any that is not ""
     return whole
 
 
-def choose_pieces(pieces: list[Piece], objects: list[list[int]], index: Any) -> list[int]:
-    """The object that has piece `index`; of a lone object, that piece."""
+def choose_pieces(contents: Contents, index: int | None) -> list[int]:
+    """The object that has piece `index`, that piece of a lone object, or else the best object."""
+    pieces, objects, _ = contents
     if index is not None:
         if index not in range(len(pieces)):
             raise UsageError(f"--index goes from 0 to {len(pieces) - 1}")
-        return next(group for group in objects if index in group) if objects[1:] else [index]
+        return next(arms for arms in objects if index in arms) if len(objects) > 1 else [index]
 
-    def faults(group: list[int]) -> tuple[bool, ...]:
-        """Is it blank, failed, or part of a longer one?"""
-        _, flux, _, _, i = pieces[group[0]]
-        failed = not all(survey_flags(flux.header))
-        return is_blank(flux.row(i)), failed, flux.row(i).size < 0.7 * longest
+    def faults(arms: list[int]) -> tuple[bool, bool, bool]:
+        """Whether an object is blank, is a failed observation, or is part of a longer spectrum."""
+        piece = pieces[arms[0]]
+        flux = piece.take(piece.flux)
+        has_failed = not all(survey_flags(piece.flux.header))
+        return is_blank(flux), has_failed, flux.size < 0.7 * longest  # as one arm of two is
 
-    longest = max(piece.flux.rows.shape[1] for piece in pieces)
+    longest = max(piece.flux.values.shape[-1] for piece in pieces)
     return min(objects, key=faults)
 
 
-def assemble(contents: Contents, index: Any, medium: str | None) -> Spectrum:
-    pieces, objects, hdus = contents
-    chosen = choose_pieces(pieces, objects, index)
-    wave, flux, _, masks, _ = pieces[chosen[0]]
-
-    primary = hdus[0].header if hdus else fits.Header()
-    header = ChainMap(*flux.header.maps, primary)
-    for table in tables_of(hdus, 1):  # a catalogue entry
-        header.maps.append({key.upper(): table[key][0] for key in table.names if key[0] in "zZ"})
+def object_header(flux: Part, hdus: fits.HDUList, index: int | None) -> Header:
+    """A flux's own cards, then the primary HDU's, then the redshift of a catalogue entry."""
+    layers = [flux.header.own, *(hdu.header for hdu in hdus[:1])]
+    for table in tables_of(hdus, rows=1):
+        layers.append({key.upper(): table[key][0] for key in table.names if key[0] in "zZ"})
     if index is not None and len(flux.rows) > 1:  # one z is not every fibre's
-        header.maps.insert(1, dict.fromkeys(("Z", "REDSHIFT", "VREL"), ""))
-    makers = " ".join(f"{k} {text_card(header, k)}" for k in header if re.match(MAKER_CARDS, k))
+        layers.insert(0, {"Z": "", "REDSHIFT": "", "VREL": ""})
+    return Header(*layers, given=flux.header.given)
+
+
+def assemble(contents: Contents, index: int | None, medium: str | None) -> Spectrum:
+    """The spectrum of one object of a file."""
+    pieces, _, hdus = contents
+    chosen = choose_pieces(contents, index)
+    first = pieces[chosen[0]]
+    header = object_header(first.flux, hdus, index)
+    makers = " ".join(f"{k} {header.get(k)}" for k in header.own if re.match(MAKER_CARDS, k))
 
     arms = [read_piece(pieces[i], makers) for i in chosen]
-    if not (arms := [arm for arm in arms if arm.good.sum() >= MIN_PIXELS]):
-        mend = "MASK=good or MASK=none" if masks else "ERRTYPE=none"
-        raise UsageError(f"it has no good pixels; try --set {mend}")
-
-    spectrum = join(arms) if arms[1:] else arms[0]
-    spectrum.header, spectrum.flux_unit = header, flux.unit or text_card(header, "BUNIT")
+    arms = [arm for arm in arms if arm.good.sum() >= MIN_PIXELS]
+    if not arms:
+        advice = "MASK=good or MASK=none" if first.masks else "ERRTYPE=none"
+        raise UsageError(f"it has no good pixels; try --set {advice}")
+    spectrum = join(arms) if len(arms) > 1 else arms[0]
+    spectrum.header = header
+    spectrum.flux_unit = first.flux.unit or header.get("BUNIT")
     if len(chosen) < len(pieces):
         spectrum.notes.append(f"index {chosen[0]} of 0 to {len(pieces) - 1}")
-
-    remarks = " ".join(primary.comments[k] for k in primary if re.search("BERV|BARY|HEL|^BV?C", k))
-    spectrum.frame, spectrum.correction = frame_of(header, remarks or text_card(header, "COMMENT"))
-    if spectrum.correction:
-        spectrum.notes.append(f"{spectrum.correction:+.2f} km/s added to make it {spectrum.frame}")
-
-    # By custom, only optical spectra from the ground are in air.
-    first, last = spectrum.wavelength[[0, -1]]
-    in_air = 2900 < first < 9500 and last < 26000 and not re.search(IN_VACUUM, makers)
-    if np.allclose((first, last), (8460, 8700)):  # the grid of Gaia's RVS
-        in_air, spectrum.frame = False, "rest"
-
-    said = text_card(header, "VACUUM", "AIRORVAC", "MEDIUM").lower()
-    said = "vacuum" if said in (*YES, "vac", "vacuum") else "air" * (said in (*NO, "air"))
-    said = said or wave.name or medium or medium_in(text_card(header, "COMMENT"))
-    spectrum.medium_stated = bool(said)
-    spectrum.medium = said or ("air" if in_air else "vacuum")
-
-    for hdu in reversed([hdu for hdu in hdus if hdu.is_image and len(hdu.shape) == 2]):
-        rows, columns = hdu.shape
-        if hdu.name == "2D" and columns == wave.values.size == spectrum.flux.size:
-            spectrum.strip = np.array(hdu.data[:, np.argsort(wave.row(0))], float)
-        elif hdu.name == "THUMBNAIL" or rows == columns != wave.rows.shape[1]:
-            spectrum.thumbnail = np.array(hdu.data, float)
+    set_frame(spectrum, hdus)
+    set_medium(spectrum, first.axis.medium or medium, makers)
+    set_images(spectrum, first.axis, hdus)
     return spectrum
 
 
-def read_spectrum(path: Any, index: Any = None, medium: Any = None, cards: Any = None) -> Spectrum:
-    """Read as --index, --medium and --set would, or raise ValueError."""
-    with reading(path):
-        return assemble(read_contents(path, cards or {}), index, medium)
+def set_frame(spectrum: Spectrum, hdus: fits.HDUList) -> None:
+    """Set `frame` and `correction`. The comment on a card may say whether it has been applied."""
+    cards = hdus[0].header.cards if hdus else []
+    remarks = " ".join(c.comment for c in cards if re.search("BERV|BARY|HEL|^BV?C", c.keyword))
+    header = spectrum.header
+    spectrum.frame, spectrum.correction = frame_of(header, remarks or header.get("COMMENT"))
+    if spectrum.correction:
+        spectrum.notes.append(f"{spectrum.correction:+.2f} km/s added to make it {spectrum.frame}")
 
 
-# ---- Read: results tables ----
+def set_medium(spectrum: Spectrum, stated: str | None, makers: str) -> None:
+    """Set `medium` from a card, or else from what is `stated`, from remarks, or from custom."""
+    header = spectrum.header
+    card = header.get("VACUUM", "AIRORVAC", "MEDIUM").lower()
+    if card in YES or card in ("vac", "vacuum"):
+        stated = "vacuum"
+    elif card in NO or card == "air":
+        stated = "air"
+    stated = stated or medium_in(header.get("COMMENT"))
+
+    first, last = spectrum.wavelength[[0, -1]]
+    is_optical = 2900 < first < 9500 and last < 26000  # by custom, only those are in air
+    custom = "air" if is_optical and not re.search(IN_VACUUM, makers) else "vacuum"
+    if np.allclose((first, last), GAIA_RVS):
+        custom = "vacuum"
+        spectrum.frame = "rest"
+    spectrum.medium = stated or custom
+    spectrum.medium_stated = bool(stated)
+
+
+def set_images(spectrum: Spectrum, axis: Axis, hdus: fits.HDUList) -> None:
+    """Set `strip` and `thumbnail`. Any square image that is no spectrum is a picture of the sky."""
+    for hdu in reversed(hdus):  # so that the first wins
+        if hdu.is_image and len(hdu.shape) == 2:
+            rows, columns = hdu.shape
+            if hdu.name == "2D" and columns == axis.rows.size == spectrum.flux.size:
+                spectrum.strip = np.array(hdu.data[:, np.argsort(axis.rows[0])], float)
+            elif hdu.name == "THUMBNAIL" or rows == columns != axis.rows.shape[1]:
+                spectrum.thumbnail = np.array(hdu.data, float)
+
+
+# ---- Tables of results ----
 
 NUMBERS = ("VREL", "VERR", "TDR", "SN1", "SN2", "SG")
-GIVEN = ("ID", "DETECT", "ORIGINALFILE", *NUMBERS, "SOURCE", "RELIABLE")
+GIVEN = ("ID", "DETECT", "ORIGINALFILE", *NUMBERS, "SOURCE", "RELIABLE")  # read from any table
 ADDED = ("Z", "MEDIAN_SN", "MEDIUM", "FRAME", "TEMPLATE", "LINE", "DOUBT", "READING")
-INDEX, PRINT = "INDEXINFILE", "FINGERPRINT"  # which spectrum, of which data
-REDSHIFTS = ("REDSHIFT", "Redshift", "redshift", "Z", "z")
+INDEX = "INDEXINFILE"  # which spectrum of its file
+# A hash of the file's data, a dash, and a mark of its axis. Only this script's tables have one.
+FINGERPRINT = "FINGERPRINT"
+HASH_LENGTH = 13
+REDSHIFTS = ("REDSHIFT", "Redshift", "redshift", "Z", "z")  # in order of preference
 BLANKS = ("", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "indef", "-", "--")
 SUFFIX = r"(?i)\.(fits?|fts|e?csv|tsv|txt|dat|asc|ascii|tbl|vot|xml|spec|flm|s)(\.[bgxf]z2?)?$"
 
 
-def column_name(text: str) -> str:
-    """VREL for "v_rel (km/s)". Unknown names stay."""
-    name = re.sub(r"[(\[](?!m[/ ]).*|[\W_]", "", text).upper()
-    return name if name in (*GIVEN, INDEX, "GRADE") else text.strip()
-
-
-def set_aside(names: Any) -> list[str]:
-    """Our results must not write over a column of somebody else's table."""
-    return [f"TABLE_{n}" if n in ADDED and PRINT not in names else n for n in names]
-
-
-def tidy_row(cells: Mapping[str, Any], decimal: str = ".") -> Row:
-    row: Row = {}
-    for name, value in cells.items():  # '0210 and ="0210" are text
-        row[column_name(name)] = re.sub(r"^'|^=\"(.*)\"$", r"\1", str(value).strip())
-
-    z = {*REDSHIFTS} & {*row} if row.get("VREL", "").lower() in BLANKS else ()
-    for name in ("DETECT", INDEX, *NUMBERS, *z):
-        text = row.get(name, "").lower().replace("\u2212", "-")
-        digits = re.sub(rf"\s|km/s|[.,'](?=\d{{3}}[{decimal}])", "", text)
-        digits = digits.translate({ord(decimal): ".", ord("." if decimal == "," else ","): ","})
-        if not re.fullmatch(NUMBER, digits) and text not in BLANKS:
-            raise UsageError(f"{name} is {text!r}; give a plain number or leave it empty")
-        row[name] = as_float(digits)
-
-    verdict = str(row.get("RELIABLE", "")).lower()
-    if row["VREL"] <= -C or verdict not in (*YES, *NO, *BLANKS):
-        raise UsageError("VREL must be cz in km/s, and RELIABLE True, False or empty")
-    if not row.get("ORIGINALFILE"):
-        raise UsageError("ORIGINALFILE is empty; give the path of the spectrum")
-    row["RELIABLE"] = None if verdict in BLANKS else verdict in YES
-
-    stem = re.sub(SUFFIX, "", PureWindowsPath(row["ORIGINALFILE"]).name)
-    numbered = re.fullmatch(r"(\d+)_([1-9]\d?)", stem)  # ID_DETECT
-    name, detect = numbered.groups() if numbered else (stem, 1)
-    marks = re.findall(r"-index(\d+)$", row.get("ID", "").removeprefix(stem))
-    if (index := row.pop(INDEX)) >= 0 or marks:
-        row[INDEX] = int(index if index >= 0 else marks[0])
-        name += f"-index{row[INDEX]}"
-    row["DETECT"] = int(detect if math.isnan(row["DETECT"]) else row["DETECT"])
-    return row | {"ID": row.get("ID") or name}
-
-
-class ResultsTable:
-    """A table as any spreadsheet saves it, with all of its lines."""
-
-    def __init__(self, text: str) -> None:
-        for separator in ",;\t| ":
-            self.style: Any = {"delimiter": separator, "skipinitialspace": separator == " "}
-            self.lines = list(csv.reader(io.StringIO(text, newline=None), **self.style))
-            heads = [[*map(column_name, cells)] for cells in self.lines[:200]]
-            if names := next((each for each in heads if "ORIGINALFILE" in each), []):
-                break
-        else:
-            raise UsageError("it has no ORIGINALFILE column, to name the files")
-        self.start = heads.index(names)
-        self.names = names = names[1:] if names[0] == "#" and separator == " " else names
-        if twice := [name for name in GIVEN if names.count(name) > 1]:
-            raise UsageError(f"it has two {twice[0]} columns; remove one")
-
-        rows, numbers = {}, ""
-        for i, cells in list(enumerate(self.lines))[self.start + 1 :]:
-            row, text = dict(zip(names, cells, strict=False)), "".join(cells).strip()
-            file = row.get("ORIGINALFILE", "").strip("-= ")
-            comment = text.startswith("#") and (len(cells) != len(names) or "." not in file)
-            heading = column_name(file) == "ORIGINALFILE"
-            if (file or re.search(r"\d", text)) and not comment and not heading:
-                rows[i] = {name: row[name] for name in row if name}
-                numbers += " ".join(row.get(name, "") for name in NUMBERS + REDSHIFTS) + " "
-
-        marks = re.findall(r"[.,](?!\d{3}\b)|(?<=\d{4})[.,]|(?<=\b0)[.,]", numbers)  # not 1,234
-        self.decimal = "," if "," in marks or (separator == ";" and not marks) else "."
-        self.rows: dict[int, Row] = {}  # by their place in `lines`
-        for i, row in rows.items():
-            with reading(f"line {i + 1}"):
-                if "".join(self.lines[i][len(names) :]).strip():
-                    raise UsageError("more cells than columns")
-                self.rows[i] = tidy_row(row, self.decimal)
-
-
-def as_cell(value: Any, decimal: str = ".") -> str:
-    if isinstance(value, float):
-        return "" if math.isnan(value) else f"{value:.12g}".replace(".", decimal)
-    # A spreadsheet would run an ID such as =1+1.
-    return re.sub(r"^(?=[=@']|[-+](?![\d.,:eE-]*$))", "'", "" if value is None else str(value))
-
-
-def as_csv(lines: Iterable[Iterable[str]], **style: Any) -> bytes:
-    csv.writer(text := io.StringIO(), lineterminator="\n", **style).writerows(lines)
-    return text.getvalue().encode(errors="replace")
-
-
-def read_table(path: Any) -> list[Row]:
+def read_table(path: str | Path) -> list[Row]:
+    """The rows of a table of results, or a ValueError. A missing file is sought beside it."""
     with reading(path):
         rows = list(ResultsTable(decode(read_bytes(path))).rows.values())
-    for row in rows:  # seek another disk's path beside the table
-        name, folder = row["ORIGINALFILE"], Path(path).parent
-        parts = PureWindowsPath(name).parts
-        tails = [folder.joinpath(*parts[i:]) for i in range(1, len(parts))]
-        places = [folder / name, os.path.expanduser(name), folder.joinpath(*parts), *tails]
+    folder = Path(path).parent
+    for row in rows:
+        name = row["ORIGINALFILE"]
+        parts = PureWindowsPath(name).parts  # which splits at both kinds of slash
+        tails = [folder.joinpath(*parts[i:]) for i in range(len(parts))]
+        places = [folder / name, os.path.expanduser(name), *tails]
         row["ORIGINALFILE"] = str(next(filter(os.path.isfile, places), name))
     return rows
 
 
+class ResultsTable:
+    """A table as any spreadsheet saves it. It keeps every line, so that it can be saved again."""
+
+    def __init__(self, text: str) -> None:
+        for separator in ",;\t| ":
+            self.separator = separator
+            file = io.StringIO(text, newline=None)
+            reader = csv.reader(file, delimiter=separator, skipinitialspace=separator == " ")
+            self.lines = list(reader)
+            self.start = heading_line(self.lines)
+            if self.start >= 0:
+                break
+        else:
+            raise UsageError("it has no ORIGINALFILE column, to name the files")
+        self.names = [column_name(cell) for cell in self.lines[self.start]]
+        if separator == " " and self.names[0] == "#":
+            del self.names[0]
+        for name in GIVEN:
+            if self.names.count(name) > 1:
+                raise UsageError(f"it has two {name} columns; remove one")
+
+        texts = dict(self.text_rows())
+        self.decimal = decimal_mark(texts.values(), separator)
+        self.rows: dict[int, Row] = {}  # by their place in `lines`
+        for i, cells in texts.items():
+            with reading(f"line {i + 1}"):
+                if "".join(self.lines[i][len(self.names) :]).strip():
+                    raise UsageError("more cells than columns")
+                self.rows[i] = tidy_row(cells, self.decimal)
+
+    def text_rows(self) -> Iterator[tuple[int, Row]]:
+        """Each object's place and cells. Comments, rules, units and headings are passed over."""
+        for i, cells in enumerate(self.lines):
+            row = {name: cell for name, cell in zip(self.names, cells, strict=False) if name}
+            text = "".join(cells).strip()
+            file = row.get("ORIGINALFILE", "").strip("-= ")
+            looks_like_row = len(cells) == len(self.names) and "." in file  # an ID may be #7
+            is_comment = text.startswith("#") and not looks_like_row
+            is_heading = i <= self.start or column_name(file) == "ORIGINALFILE"
+            if (file or re.search(r"\d", text)) and not (is_comment or is_heading):
+                yield i, row
+
+
+def heading_line(lines: list[list[str]]) -> int:
+    """The place of the line that names the columns, or -1."""
+    for i, cells in enumerate(lines[:200]):
+        if "ORIGINALFILE" in map(column_name, cells):
+            return i
+    return -1
+
+
+def column_name(text: str) -> str:
+    """VREL for "v_rel (km/s)", and so on. A name that is not ours stays, as does one in m/s."""
+    name = re.sub(r"[(\[](?!m[/ ]).*|[\W_]", "", text).upper()
+    return name if name in (*GIVEN, INDEX, "GRADE") else text.strip()
+
+
+def decimal_mark(rows: Iterable[Row], separator: str) -> str:
+    """Whether a table writes 1.5 or 1,5. A number such as 1,234 tells nothing."""
+    numbers = " ".join(row.get(name, "") for row in rows for name in NUMBERS + REDSHIFTS)
+    marks = re.findall(r"[.,](?!\d{3}\b)|(?<=\d{4})[.,]|(?<=\b0)[.,]", numbers)
+    return "," if "," in marks or (separator == ";" and not marks) else "."
+
+
+def cell_number(name: str, text: str, decimal: str) -> float:
+    """The number in a cell, or NaN if it is blank. One such as 1,425 is ambiguous, and refused."""
+    text = text.lower().replace("\u2212", "-")
+    digits = re.sub(rf"\s|km/s|[.,'](?=\d{{3}}[{decimal}])", "", text)  # as in 1,425.5
+    if decimal == ",":
+        digits = digits.translate(str.maketrans(",.", ".,"))
+    if not re.fullmatch(NUMBER, digits) and text not in BLANKS:
+        raise UsageError(f"{name} is {text!r}; give a plain number or leave it empty")
+    return as_float(digits)
+
+
+def tidy_row(cells: Row, decimal: str = ".") -> Row:
+    """A row with our column names, numbers as floats, and RELIABLE as True, False or None."""
+    row: Row = {}
+    for name, value in cells.items():  # '0210 and ="0210" are a spreadsheet's ways to keep text
+        row[column_name(name)] = re.sub(r"^'|^=\"(.*)\"$", r"\1", str(value).strip())
+    numeric = ["DETECT", INDEX, *NUMBERS]
+    if row.get("VREL", "").lower() in BLANKS:
+        numeric += [name for name in REDSHIFTS if name in row]
+    for name in numeric:
+        row[name] = cell_number(name, row.get(name, ""), decimal)
+
+    verdict = row.get("RELIABLE", "").lower()
+    is_verdict = verdict in YES + NO + BLANKS
+    if row["VREL"] <= -C or not is_verdict:
+        raise UsageError("VREL must be cz in km/s, and RELIABLE True, False or empty")
+    if not row.get("ORIGINALFILE"):
+        raise UsageError("ORIGINALFILE is empty; give the path of the spectrum")
+    row["RELIABLE"] = None if verdict in BLANKS else verdict in YES
+    return with_name(row)
+
+
+def with_name(row: Row) -> Row:
+    """Fill in ID and DETECT from the file's name. INDEX stays only if the row has one."""
+    stem = re.sub(SUFFIX, "", PureWindowsPath(row["ORIGINALFILE"]).name)
+    numbered = re.fullmatch(r"(\d+)_([1-9]\d?)", stem)  # ID_DETECT
+    name, detect = numbered.groups() if numbered else (stem, 1)
+    index = row.pop(INDEX)
+    in_name = re.search(r"-index(\d+)$", row.get("ID", "").removeprefix(stem))
+    if in_name and not index >= 0:
+        index = int(in_name[1])
+    if index >= 0:
+        row[INDEX] = int(index)
+        name += f"-index{index:.0f}"
+    row["DETECT"] = int(detect if math.isnan(row["DETECT"]) else row["DETECT"])
+    return row | {"ID": row.get("ID") or name}
+
+
+def as_row(result: str | Path | Row, index: int | None) -> Row:
+    """A tidy row from a path, a dict, a named tuple, or a row from pandas or astropy."""
+    if isinstance(result, str | Path):
+        result = {"ORIGINALFILE": result}
+    cells = result._asdict() if hasattr(result, "_asdict") else dict(result)
+    if index is not None:
+        cells[INDEX] = index
+    return tidy_row(cells)
+
+
+def set_aside(names: Iterable[str]) -> list[str]:
+    """Rename the columns of somebody else's table that our results would write over."""
+    return [f"TABLE_{n}" if n in ADDED and FINGERPRINT not in names else n for n in names]
+
+
+def as_cell(value: object, decimal: str = ".") -> str:
+    """A value as CSV text. An ID such as =1+1, which a spreadsheet would run, gets a quote."""
+    if isinstance(value, float):
+        return "" if math.isnan(value) else f"{value:.12g}".replace(".", decimal)
+    return re.sub(r"^(?=[=@']|[-+](?![\d.,:eE-]*$))", "'", "" if value is None else str(value))
+
+
+def as_csv(lines: Iterable[Iterable[str]], separator: str = ",") -> bytes:
+    """The bytes of a CSV file with these cells."""
+    text = io.StringIO()
+    is_spaced = separator == " "  # then an empty cell is written as ""
+    csv.writer(
+        text, delimiter=separator, skipinitialspace=is_spaced, lineterminator="\n"
+    ).writerows(lines)
+    return text.getvalue().encode(errors="replace")
+
+
+# ---- Files ----
+
+Stamp = tuple[int, int, int] | None
+
+
 def find_files(path: Path) -> list[Path]:
+    """The spectra in a folder and below it, or the files that a name or a wildcard gives."""
+    if path.is_file():
+        return [path]
     if not path.is_dir():  # Windows leaves wildcards to us
-        return [path] if path.exists() else [*map(Path, sorted(glob(str(path))))] or [path]
-    files, spectra = sorted(file for file in path.rglob("*") if file.is_file()), []
-    for file in files:
-        if re.search(SUFFIX, file.name) and not re.match(r"(?i)\.|readme", file.name):
-            with file.open("rb") as stream:
-                if b"ORIGINALFILE" not in stream.read(300).upper():
-                    spectra.append(file)
-    if others := [file.suffix for file in {*files} - {*spectra}]:
-        print(f"{path}: passed over {len(others)} other files:", *sorted({*others}))
+        return [Path(name) for name in sorted(glob(str(path)))] or [path]
+    files = sorted(file for file in path.rglob("*") if file.is_file())
+    spectra = [file for file in files if may_be_spectrum(file)]
+    others = [file.suffix for file in set(files).difference(spectra)]
+    if others:
+        print(f"{path}: passed over {len(others)} other files:", *sorted(set(others)))
     return spectra
 
 
-def file_stamp(path: Any) -> Any:
-    status = os.stat(path) if os.path.exists(path) else None
-    return status and (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+def may_be_spectrum(path: Path) -> bool:
+    """Whether it has a spectrum's suffix, and is not hidden, a readme or a table of results."""
+    if not re.search(SUFFIX, path.name) or re.match(r"(?i)\.|readme", path.name):
+        return False
+    with path.open("rb") as file:
+        return b"ORIGINALFILE" not in file.read(300).upper()
+
+
+def file_stamp(path: str | Path) -> Stamp:
+    """Something that changes whenever the file does, or None if there is no file."""
+    if not os.path.exists(path):
+        return None
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @functools.lru_cache(maxsize=1)
-def read_field(path: str, stamp: Any, *cards: tuple[str, Any]) -> Contents:
+def cached_contents(path: str, stamp: Stamp, *cards: tuple[str, object]) -> Contents:
+    """Read a file of many fibres once, and again only when its `stamp` changes."""
     return read_contents(path, dict(cards))
 
 
 @functools.cache
-def fingerprint(path: Any, stamp: Any) -> str:
-    """What outlasts renaming, packing and edits to FITS headers."""
+def data_hash(path: str | Path, stamp: Stamp) -> str:
+    """A name for a file's data that outlasts renaming, packing and edits to FITS headers."""
     with suppress(UsageError), reading(path):
         data = re.sub(rb"(?s)(SIMPLE  |XTENSION)=.{71}(.{80})*?END {77} *", b"", read_bytes(path))
-        return "x" + hashlib.sha256(data).hexdigest()[:12]  # never a number
+        return f"x{hashlib.sha256(data).hexdigest()}"[:HASH_LENGTH]  # with x, it is never a number
     return "unreadable"
 
 
 def every_spectrum(row: Row, cards: Cards) -> list[Row]:
-    """A bad file stays as one row, to be reported in its turn."""
-    with suppress(UsageError), reading(path := row["ORIGINALFILE"]):
-        pieces, objects, hdus = read_field(path, file_stamp(path), *cards.items())
+    """A row for each object of a row's file. A bad file stays one row, to be reported in turn."""
+    path = row["ORIGINALFILE"]
+    with suppress(UsageError), reading(path):
+        pieces, objects, hdus = cached_contents(path, file_stamp(path), *cards.items())
         rows = []
         for index, *_ in objects:
-            _, flux, _, _, i = pieces[index]
-            cells = {"ORIGINALFILE": path, "ID": name_of(flux, i, hdus), INDEX: index}
-            if not is_blank(flux.row(i)):
-                rows.append(tidy_row(cells))
+            piece = pieces[index]
+            if not is_blank(piece.take(piece.flux)):
+                name = name_of(piece.flux, piece.row, hdus)
+                rows.append(tidy_row({"ORIGINALFILE": path, "ID": name, INDEX: index}))
         if len(rows) < len(objects):
             print(f"{path}: {len(objects) - len(rows)} of {len(objects)} spectra are blank")
-        return rows if rows and objects[1:] else [row]
+        if rows and len(objects) > 1:
+            return rows
     return [row]
 
 
-# ---- Measure: whose velocity counts ----
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, such that the path holds all of the old one or all of the new."""
+    path = path.resolve()  # write through a link
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists() and path.stat().st_nlink > 1:
+            shutil.copyfile(partial, path)  # only a copy keeps a hard link
+        else:
+            os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
-def checked(given: Velocity, measured: Velocity) -> Velocity:
-    """A "Z" may be a metallicity, a magnitude or a position."""
-    slack = 3 * np.nansum([measured.verr, given.verr]) + 30 * (1 + given.vrel / C)
-    if measured.reliable and abs(given.vrel - measured.vrel) < slack:
-        return given._replace(template=measured.template, line=measured.line)
-    return given._replace(doubt="the spectrum does not bear it out")
+# ---- Whose velocity counts ----
+
+
+def complete(row: Row, args: Namespace) -> tuple[Row, Spectrum]:
+    """Read a row's spectrum, and fill in every column of the summary."""
+    path = os.path.abspath(row["ORIGINALFILE"])
+    stamp = file_stamp(path)
+    with reading(row["ORIGINALFILE"]):
+        contents = cached_contents(path, stamp, *args.cards.items())
+        spectrum = assemble(contents, row.get(INDEX), args.medium)
+        middle = spectrum.wavelength.mean() + spectrum.correction
+        fingerprint = f"{data_hash(path, stamp)}-{spectrum.medium:.1}{middle:.2f}"
+        velocity, source, frame = choose_velocity(row, spectrum, fingerprint, args)
+
+    row = dict(zip(set_aside(row), row.values(), strict=True))
+    for name in ("SN1", "SN2", "SG"):
+        if math.isnan(row[name]):
+            row[name] = spectrum.header.number(name)
+    cards = [f"set {key}={value}" for key, value in args.cards.items()]
+    row |= {
+        "MEDIAN_SN": round(signal_to_noise(spectrum), 2),
+        "MEDIUM": spectrum.medium if spectrum.medium_stated else f"{spectrum.medium} (assumed)",
+        "READING": "; ".join(spectrum.notes + cards),
+        "ORIGINALFILE": path,
+        FINGERPRINT: fingerprint,
+    }
+    return with_velocity(row, velocity, source, frame), spectrum
+
+
+def signal_to_noise(spectrum: Spectrum) -> float:
+    """The median, per pixel."""
+    good = spectrum.good
+    flux = spectrum.flux[good]
+    noise = np.median(abs(roughness(flux))) if spectrum.noise is None else spectrum.noise[good]
+    return float(np.median(flux / np.where(noise, noise, np.nan)))
+
+
+def choose_velocity(
+    row: Row, spectrum: Spectrum, fingerprint: str, args: Namespace
+) -> tuple[Velocity, str, str]:
+    """The table's velocity, or else the file's, or else a measurement; its source; its frame."""
+    velocity = None if args.measure else from_table(row, spectrum)
+    if velocity:
+        stored = row.get(FINGERPRINT, "")
+        if not velocity.template:  # only a measurement depends on the axis as well as the data
+            stored = stored[:HASH_LENGTH]
+        if stored not in fingerprint:
+            velocity = velocity._replace(doubt="its data have changed: --measure")
+        source = "reviewer" if row.get("SOURCE") == "reviewer" else "table"
+        return velocity, source, (stored and row.get("FRAME")) or "unknown"
+    velocity = None if args.measure else from_file(spectrum)
+    if velocity:
+        return velocity, "file", "unknown" if spectrum.correction else spectrum.frame
+    return measure_velocity(spectrum), "measured", spectrum.frame
 
 
 def from_table(row: Row, spectrum: Spectrum) -> Velocity | None:
-    ours = row if PRINT in row else {}  # a summary
+    """The velocity that a row states, if any."""
+    ours = row if FINGERPRINT in row else {}  # in another's table, these columns mean other things
     doubt = ""
     if row["RELIABLE"] is False:
         doubt = ours.get("DOUBT") or "the table says so"
     elif row["RELIABLE"] is None and row["TDR"] < 3:
         doubt = "TDR is under 3"
-
-    basis = ours.get("TEMPLATE", ""), as_float(ours.get("LINE"))
-    velocity = Velocity(row["VREL"], row["VERR"], row["TDR"], doubt, *basis)
+    template = ours.get("TEMPLATE", "")
+    line = as_float(ours.get("LINE", ""))
+    velocity = Velocity(row["VREL"], row["VERR"], row["TDR"], doubt, template, line)
     if math.isfinite(velocity.vrel):
         return velocity
 
-    z = next((as_float(row[name]) for name in REDSHIFTS if name in row), -1)
-    if not z > -0.5:
+    z = next((as_float(row[name]) for name in REDSHIFTS if name in row), np.nan)
+    if not z > -0.5:  # missing, or a placeholder
         return None
     velocity = velocity._replace(vrel=C * z)
     if doubt or row["RELIABLE"]:
@@ -1589,105 +2334,114 @@ def from_table(row: Row, spectrum: Spectrum) -> Velocity | None:
 
 
 def from_file(spectrum: Spectrum) -> Velocity | None:
-    header, flags = spectrum.header, survey_flags(spectrum.header)
-    told = {"Z", "REDSHIFT", "VREL"} & {*header.maps[0]}
-    cz = C * card(header, "Z", "REDSHIFT")
-    cz = cz if told - {"VREL"} else card(header, "VREL", default=cz)
-    if not cz > -C / 2 or cz == 0 or spectrum.frame == "rest":  # 0 and -9 are placeholders
+    """The velocity that a header states, if any."""
+    header = spectrum.header
+    set_by_user = {"Z", "REDSHIFT", "VREL"}.intersection(header.given)
+    cz = C * header.number("Z", "REDSHIFT")
+    if not set_by_user - {"VREL"}:
+        cz = header.number("VREL", default=cz)
+    is_stated = cz > -C / 2 and cz != 0  # a z of 0 or -9 is a placeholder
+    if not is_stated or spectrum.frame == "rest":
         return None
 
-    error = card(header, "VERR", default=C * card(header, "Z_ERR", "ZERR"))
-    given = Velocity(cz, error if error > 0 else np.nan, card(header, "TDR"))
-    if flags or told:
+    error = header.number("VERR", default=C * header.number("Z_ERR", "ZERR"))
+    given = Velocity(cz, error if error > 0 else np.nan, header.number("TDR"))
+    flags = survey_flags(header)
+    if flags or set_by_user:
         return given if all(flags) else given._replace(doubt="its survey does not trust it")
-    given = checked(given, measured := measure_velocity(spectrum))
+    measured = measure_velocity(spectrum)
+    given = checked(given, measured)
     if given.doubt and measured.reliable:
         spectrum.notes.append(f"the header's z of {cz / C:.5g} is overruled")
         return None
     return given
 
 
+def checked(given: Velocity, measured: Velocity) -> Velocity:
+    """Trust a given redshift only if a measurement agrees: "Z" may be a metallicity or a height."""
+    slack = 3 * np.nansum([measured.verr, given.verr]) + 30 * (1 + given.vrel / C)  # for frames
+    if measured.reliable and abs(given.vrel - measured.vrel) < slack:
+        return given._replace(template=measured.template, line=measured.line)
+    return given._replace(doubt="the spectrum does not bear it out")
+
+
 def with_velocity(row: Row, velocity: Velocity, source: str, frame: str) -> Row:
-    figures = (round(value, 2) for value in velocity[:3])
-    names = ("VREL", "VERR", "TDR", "DOUBT", "TEMPLATE", "LINE", "SOURCE", "FRAME")
-    row = row | dict(zip(names, (*figures, *velocity[3:], source, frame), strict=True))
-    return row | {"Z": round(row["VREL"] / C, 7), "RELIABLE": velocity.reliable}
+    """The row, with this velocity in its columns."""
+    vrel = round(velocity.vrel, 2)
+    return row | {
+        "VREL": vrel,
+        "VERR": round(velocity.verr, 2),
+        "TDR": round(velocity.tdr, 2),
+        "DOUBT": velocity.doubt,
+        "TEMPLATE": velocity.template,
+        "LINE": velocity.line,
+        "SOURCE": source,
+        "FRAME": frame,
+        "Z": round(vrel / C, 7),
+        "RELIABLE": velocity.reliable,
+    }
 
 
-def complete(row: Row, args: Args) -> tuple[Row, Spectrum]:
-    """Take a velocity from the table, else the file, else a measurement."""
-    path = os.path.abspath(row["ORIGINALFILE"])
-    content = fingerprint(path, stamp := file_stamp(path))
-    with reading(row["ORIGINALFILE"]):
-        contents = read_field(path, stamp, *args.cards.items())
-        spectrum = assemble(contents, row.get(INDEX), args.medium)
-        source, frame = "measured", spectrum.frame
-        # A measurement holds only for the axis on which it was made.
-        content += f"-{spectrum.medium[0]}{spectrum.wavelength.mean() + spectrum.correction:.2f}"
-
-        if not args.measure and (velocity := from_table(row, spectrum)):
-            source = "reviewer" if row.get("SOURCE") == "reviewer" else "table"
-            frame = (row.get(PRINT) and row.get("FRAME")) or "unknown"
-            if row.get(PRINT, "")[: None if velocity.template else 13] not in content:
-                velocity = velocity._replace(doubt="its data have changed: --measure")
-        elif not args.measure and (velocity := from_file(spectrum)):
-            source = "file"
-            frame = "unknown" if spectrum.correction else frame
-        else:
-            velocity = measure_velocity(spectrum)
-
-    flux = spectrum.flux[good := spectrum.good]
-    noise = np.median(abs(roughness(flux))) if spectrum.noise is None else spectrum.noise[good]
-    row = dict(zip(set_aside(row), row.values(), strict=True))
-    row |= {name: card(spectrum.header, name) for name in NUMBERS[3:] if math.isnan(row[name])}
-    row["MEDIAN_SN"] = round(float(np.median(flux / np.where(noise, noise, np.nan))), 2)
-    row["MEDIUM"] = spectrum.medium + ("" if spectrum.medium_stated else " (assumed)")
-    row["READING"] = "; ".join(spectrum.notes + [f"set {k}={v}" for k, v in args.cards.items()])
-    row |= {"ORIGINALFILE": path, PRINT: content}
-    return with_velocity(row, velocity, source, frame), spectrum
-
-
-# ---- Draw: batches ----
-
-
-def identity(row: Row) -> str:
-    index = "" if INDEX not in row or "-index" in row["ID"] else f"[{row[INDEX]}]"
-    return f"{row['ID']}_{row['DETECT']}{index} {os.path.realpath(row['ORIGINALFILE'])!a}"
-
-
-def png_notes(path: Path) -> dict[Any, Any]:
-    with suppress(OSError), Image.open(path) as image:
-        return image.info
-    return {}
-
-
-def sheet_paths(rows: list[Row], folder: Path) -> Iterator[Path]:
-    """ID_DETECT.png, with -2, -3... if another object has that name."""
-    owned, taken = {}, set()
-    for path in folder.glob("*.png"):
-        owned[png_notes(path).get("Source"), re.sub(r"-\d+$", "", path.stem)] = path
-        taken.add(path.stem.lower())
-
-    for row in rows:
-        stem = re.sub(r"[^\w.+-]|^\.", "_", row["ID"])[:80] + f"_{row['DETECT']}"
-        names = chain([stem], (f"{stem}-{n}" for n in count(2)))
-        name = next(name for name in names if name.lower() not in taken)
-        path = owned.pop((identity(row), stem), folder / f"{name}.png")
-        taken.add(path.stem.lower())
-        yield path
-
+# ---- Batches ----
 
 OUR_PDF = {"Creator": "spectra_plot"}
 own_sheet = functools.cache(Sheet)  # one for each process
 
 
-def render(args: Args, job: tuple[Row, Any]) -> Row | str:
-    """Draw to a PNG or a PDF. Returns the completed row, or its fault."""
+def run_batch(rows: list[Row], out: Path, args: Namespace) -> int:
+    """Draw every row to a folder or a PDF, write the summary, and return how many were skipped."""
+    if out.is_file() and b"/Creator (spectra_plot)" not in out.read_bytes():
+        raise UsageError(f"--out {out} is a file that this script did not write")
+    folder_of(out).mkdir(parents=True, exist_ok=True)
+    results = draw_pngs(rows, out, args) if out.is_dir() else draw_pdf(rows, out, args)
+    done = []
+    for result in tqdm(results, total=len(rows), disable=None):
+        if isinstance(result, str):
+            tqdm.write(f"skipped {result}", file=sys.stderr)
+        else:
+            done.append(result)
+
+    untrusted = sum(not row["RELIABLE"] for row in done)
+    print(f"{len(done)} of {len(rows)} drawn in {out}, {untrusted} with no trusted velocity")
+    if done:
+        write_summary(folder_of(out) / "summary.csv", done)
+    return len(rows) - len(done)
+
+
+def folder_of(out: Path) -> Path:
+    """The folder that --out writes in."""
+    return out.parent if out.suffix.lower() == ".pdf" else out
+
+
+def draw_pdf(rows: list[Row], path: Path, args: Namespace) -> Iterator[Row | str]:
+    """Draw each row as a page, and yield what `render` returns."""
+    with suppress(EOFError), atomic(path) as file, PdfPages(file, metadata=OUR_PDF) as pages:
+        for row in rows:
+            yield render(args, (row, pages))
+        if not pages.get_pagecount():
+            raise EOFError  # which stops `atomic` from replacing an earlier PDF
+
+
+def draw_pngs(rows: list[Row], folder: Path, args: Namespace) -> Iterator[Row | str]:
+    """Draw each row as a PNG, on every core, and yield what `render` returns."""
+    draw = functools.partial(render, args)
+    jobs = list(zip(rows, sheet_paths(rows, folder), strict=True))
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    workers = min(args.workers or cores or 1, len(rows), 60)  # Windows allows no more
+    if workers < 2:
+        yield from map(draw, jobs)
+    else:  # they leave Ctrl-C to this process
+        with multiprocessing.Pool(workers, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+            yield from pool.imap(draw, jobs)
+
+
+def render(args: Namespace, job: tuple[Row, Path | PdfPages]) -> Row | str:
+    """Draw a row to a PNG or a PDF. Returns the completed row, or why it was skipped."""
     row, target = job
     flags = {k: v for k, v in vars(args).items() if k not in ("paths", "out", "workers")}
     inputs = ascii((file_stamp(__file__), file_stamp(row["ORIGINALFILE"]), row, flags))
-    if isinstance(target, Path) and (notes := png_notes(target)).get("Inputs") == inputs:
-        return json.loads(notes["Result"])  # drawn already
+    if isinstance(target, Path) and png_notes(target).get("Inputs") == inputs:
+        return json.loads(png_notes(target)["Result"])  # drawn already
     try:
         row, spectrum = complete(row, args)
         with reading(row["ORIGINALFILE"]):
@@ -1704,75 +2458,71 @@ def render(args: Args, job: tuple[Row, Any]) -> Row | str:
     return row
 
 
-def render_all(rows: list[Row], out: Path, args: Args) -> Iterator[Row | str]:
-    draw = functools.partial(render, args)
-    if not out.is_dir():  # with no page, an earlier PDF must stay
-        with suppress(EOFError), atomic(out) as file, PdfPages(file, metadata=OUR_PDF) as pages:
-            yield from (draw((row, pages)) for row in rows)
-            if not pages.get_pagecount():
-                raise EOFError
-        return
-
-    jobs = list(zip(rows, sheet_paths(rows, out), strict=True))
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    workers = min(args.workers or cores or 1, len(rows), 60)
-    if workers < 2:
-        yield from map(draw, jobs)
-    else:  # they leave Ctrl-C to this process
-        with multiprocessing.Pool(workers, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
-            yield from pool.imap(draw, jobs)
+def identity(row: Row) -> str:
+    """A text that tells this object from every other."""
+    index = "" if INDEX not in row or "-index" in row["ID"] else f"[{row[INDEX]}]"
+    return f"{row['ID']}_{row['DETECT']}{index} {os.path.realpath(row['ORIGINALFILE'])!a}"
 
 
-def run_batch(rows: list[Row], out: Path, args: Args) -> int:
-    if out.is_file() and b"/Creator (spectra_plot)" not in out.read_bytes():
-        raise UsageError(f"--out {out} is a file that this script did not write")
-    summary = (out.parent if out.suffix.lower() == ".pdf" else out) / "summary.csv"
-    summary.parent.mkdir(parents=True, exist_ok=True)
-
-    done: list[Row] = []
-    for result in tqdm(render_all(rows, out, args), total=len(rows), disable=None):
-        if isinstance(result, str):
-            tqdm.write(f"skipped {result}", file=sys.stderr)
-        else:
-            done.append(result)
-
-    untrusted = sum(not row["RELIABLE"] for row in done)
-    print(f"{len(done)} of {len(rows)} drawn in {out}, {untrusted} with no trusted velocity")
-    if done:
-        write_summary(summary, done)
-    return len(rows) - len(done)
+def png_notes(path: Path) -> Row:
+    """The text that is stored in a PNG."""
+    with suppress(OSError), Image.open(path) as image:
+        return {str(key): value for key, value in image.info.items()}
+    return {}
 
 
-def write_summary(summary: Path, done: list[Row]) -> None:
-    columns = list(dict.fromkeys(chain(GIVEN, ADDED, *done)))
-    lines = [columns, *(map(row.get, columns) for row in done)]
+def sheet_paths(rows: list[Row], folder: Path) -> Iterator[Path]:
+    """ID_DETECT.png for each row, with -2, -3... if another object has that name."""
+    owned = {}
+    taken = set()
+    for path in folder.glob("*.png"):
+        owned[png_notes(path).get("Source"), re.sub(r"-\d+$", "", path.stem)] = path
+        taken.add(path.stem.lower())
+
+    for row in rows:
+        stem = re.sub(r"[^\w.+-]|^\.", "_", row["ID"])[:80] + f"_{row['DETECT']}"
+        names = chain([stem], (f"{stem}-{n}" for n in count(2)))
+        name = next(name for name in names if name.lower() not in taken)
+        path = owned.pop((identity(row), stem), folder / f"{name}.png")
+        taken.add(path.stem.lower())
+        yield path
+
+
+def write_summary(path: Path, rows: list[Row]) -> None:
+    """Write the rows. An earlier summary is first copied, if any line of it would be lost."""
+    columns = list(dict.fromkeys(chain(GIVEN, ADDED, *rows)))
+    lines = [columns] + [[row.get(name) for name in columns] for row in rows]
     data = as_csv(map(as_cell, line) for line in lines)
-
-    if summary.is_file() and {*summary.read_bytes().splitlines()} - {*data.splitlines()}:
-        copies = (f"{summary}{f'.{n}' * (n > 1)}.bak" for n in count(1))
-        copy = next(each for each in copies if not os.path.exists(each))
-        print("the earlier summary is kept as", shutil.copyfile(summary, copy))
-    with atomic(summary) as file:
+    earlier = path.read_bytes().splitlines() if path.is_file() else []
+    if set(earlier).difference(data.splitlines()):
+        names = chain([f"{path}.bak"], (f"{path}.{n}.bak" for n in count(2)))
+        copy = next(name for name in names if not os.path.exists(name))
+        print("the earlier summary is kept as", shutil.copyfile(path, copy))
+    with atomic(path) as file:
         file.write(data)
 
 
-# ---- Review ----
+# ---- The review ----
 
 LOW_GRADE = "its grade is low"
 KEYS = (
     "n → next   b ← back   ↑↓ smooth   Backspace ungrade   q quit\n"
     "Wrong velocity?   p next peak   z type a z   v type a cz   o original   or click on a line"
 )
+MOVES = {"n": 1, "right": 1, " ": 1, "b": -1, "left": -1}
+SMOOTHING = {"up": 1, "down": -1}
+LINE_KEYS = "acdefghijklmrstuwxyABCDEF"  # those that are free to name a line
 
 
 class Grades:
-    """A save changes one row, and keeps every other line."""
+    """The file of grades. A save changes one row, and keeps every other line."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.load()
 
     def load(self) -> None:
+        """Read the file, or start an empty table."""
         self.stamp = file_stamp(self.path)
         with reading(self.path):
             text = decode(read_bytes(self.path)) if self.stamp else ""
@@ -1780,179 +2530,225 @@ class Grades:
         if "GRADE" not in self.table.names:
             raise UsageError(f"{self.path} has no GRADE column; name another with --grades")
 
-        self.places = defaultdict(list)
+        self.places = defaultdict(list)  # of rows, by their data's hash or, with none, their ID
         for place, row in self.table.rows.items():
-            self.places[row.get(PRINT, "")[:13] or row["ID"]].append(place)
+            self.places[stored_hash(row) or row["ID"]].append(place)
 
     def find(self, row: Row) -> tuple[int, Row]:
-        """The place and row of the same data, even if it was renamed."""
+        """The place and saved row of the same object, even if it was renamed; or the end and {}."""
         path = Path(row["ORIGINALFILE"]).resolve()
-        content = fingerprint(path, file_stamp(path)) if self.table.rows else ""
+        content = data_hash(path, file_stamp(path)) if self.table.rows else ""
         for place in self.places[content] + self.places[row["ID"]]:
             saved = self.table.rows[place]
-            was = (self.path.parent / saved["ORIGINALFILE"]).resolve()
-            if saved.get(PRINT):
-                same = saved["ID"] == row["ID"] or fingerprint(was, file_stamp(was)) != content
-            else:  # every night has a spec001.fits
-                same = was == path if was.exists() else was.parts[-2:] == path.parts[-2:]
-            if same and all(saved.get(name) == row.get(name) for name in ("DETECT", INDEX)):
+            old_path = (self.path.parent / saved["ORIGINALFILE"]).resolve()
+            if stored_hash(saved):  # under another name, it must have moved and not been copied
+                has_moved = data_hash(old_path, file_stamp(old_path)) != content
+                is_same = saved["ID"] == row["ID"] or has_moved
+            elif old_path.exists():
+                is_same = old_path == path
+            else:  # every night has a spec001.fits, so the folder must match too
+                is_same = (old_path.parent.name, old_path.name) == (path.parent.name, path.name)
+            if is_same and all(saved.get(name) == row.get(name) for name in ("DETECT", INDEX)):
                 return place, saved
         return len(self.table.lines), {}
 
     def save(self, row: Row) -> None:
+        """Add a row, or change our columns of its earlier one."""
         if file_stamp(self.path) != self.stamp:  # somebody else wrote it
             self.load()
-        table, (place, saved) = self.table, self.find(row)
+        table = self.table
+        place, saved = self.find(row)
         names = set_aside(table.names)
-        names += [name for name in dict.fromkeys([*ADDED, *row]) if name not in names]
-        lines = [*table.lines] if saved else [*table.lines, []]
-        for i in table.rows:
-            lines[i] = lines[i] + [""] * (len(names) - len(lines[i]))
-
-        ours = (*GIVEN, *ADDED, INDEX, PRINT, "GRADE") if saved else row
-        pairs = zip_longest(names, lines[place], fillvalue="")
-        lines[place] = [as_cell(row.get(n), table.decimal) if n in ours else c for n, c in pairs]
+        names += [name for name in dict.fromkeys(chain(ADDED, row)) if name not in names]
+        lines = table.lines + ([] if saved else [[]])
+        for i in [*table.rows, place]:
+            missing = len(names) - len(lines[i])
+            lines[i] = lines[i] + [""] * missing
+        ours = (*GIVEN, *ADDED, INDEX, FINGERPRINT, "GRADE") if saved else row
+        for i, name in enumerate(names):
+            if name in ours:
+                lines[place][i] = as_cell(row.get(name), table.decimal)
         lines[table.start] = names
-
         with atomic(self.path) as file:
-            file.write(as_csv(lines, **table.style))
-        table.lines, table.names, table.rows[place] = lines, names, row
-        self.places[row[PRINT][:13]].append(place)
+            file.write(as_csv(lines, table.separator))
+
+        table.lines = lines
+        table.names = names
+        table.rows[place] = row
+        self.places[stored_hash(row)].append(place)
         self.stamp = file_stamp(self.path)
+
+
+def stored_hash(row: Row) -> str:
+    """The `data_hash` of the file from which a row was made, or "" if it has none."""
+    return row.get(FINGERPRINT, "")[:HASH_LENGTH]
 
 
 class Review:
     """A window that steps through the sheets."""
 
-    def __init__(self, rows: list[Row], args: Args, figure: Figure) -> None:
-        self.rows, self.args, self.sheet = list(rows), args, Sheet(figure)
+    def __init__(self, rows: list[Row], args: Namespace, figure: Figure) -> None:
+        self.rows = list(rows)
+        self.args = args
+        self.sheet = Sheet(figure)
         self.grades = Grades(args.grades)
         self.graded = {identity(row) for row in rows if self.grades.find(row)[1].get("GRADE")}
         self.at = next((i for i, row in enumerate(rows) if identity(row) not in self.graded), 0)
-        self.unsaved: dict[str, Velocity | None] = {}  # by identity; None is the original
-        self.typed = ""
+        self.unsaved: dict[str, Velocity | None] = {}  # corrections by identity; None undoes one
+        self.typed = ""  # such as "z = 2.", while a number is being typed
+        self.menu: dict[str, Velocity] = {}  # after a click, what each key would choose
         self.go(0)
 
     @property
     def row(self) -> Row:
-        """With the reviewer's velocity, if any."""
-        saved = self.grades.find(self.original)[1] or self.rows[self.at]
-        saved = saved if saved.get(PRINT, "")[:13] in self.original[PRINT] else {}
-        chosen = from_table(saved, self.spectrum) if saved.get("SOURCE") == "reviewer" else None
+        """The object on show, with its grade and the reviewer's velocity, if any."""
+        _, saved = self.grades.find(self.original)
+        saved = saved or self.rows[self.at]
+        if stored_hash(saved) not in self.original[FINGERPRINT]:  # it was of other data
+            saved = {}
         row = self.original | {"GRADE": saved.get("GRADE", "").removesuffix(".0")}
-        if velocity := self.unsaved.get(identity(row), chosen):
-            return with_velocity(row, velocity, "reviewer", self.spectrum.frame)
-        return row
+        velocity = from_table(saved, self.spectrum) if saved.get("SOURCE") == "reviewer" else None
+        velocity = self.unsaved.get(identity(row), velocity)
+        return with_velocity(row, velocity, "reviewer", self.spectrum.frame) if velocity else row
 
     def press(self, key: str) -> None:
+        """Act on a key."""
         if key == "escape":
             self.show()
         elif self.typed:
             self.type(key)
         elif key in self.menu:
             self.choose(self.menu[key])
-        elif key in (*GRADES, "backspace"):
+        elif key in GRADES or key == "backspace":
             self.save(key if key in GRADES else "")
-        elif key in ("n", "right", " ", "b", "left"):
-            self.go(-1 if key in ("b", "left") else 1)
-        elif key in ("up", "down"):
-            self.args.smooth = max(self.args.smooth + (1 if key == "up" else -1), 0)
+        elif key in MOVES:
+            self.go(MOVES[key])
+        elif key in SMOOTHING:
+            self.args.smooth = max(self.args.smooth + SMOOTHING[key], 0)
             self.show()
         elif key in ("z", "v"):
-            self.type("z = " if key == "z" else "cz = ")
+            self.ask("z = " if key == "z" else "cz = ")
         elif key in ("p", "o"):
             self.choose(next(self.peaks, None) if key == "p" else None)
 
-    def click(self, event: Any) -> None:
-        panels = (self.sheet.main, *self.sheet.zooms)
-        if event.inaxes not in panels or event.canvas.widgetlock.locked():
+    def click(self, event: MouseEvent) -> None:
+        """Offer each line that the clicked feature could be."""
+        panel = event.inaxes.get_label() if event.inaxes else ""
+        is_zooming = event.canvas.widgetlock.locked()
+        if panel not in ("main", "blue zoom", "red zoom") or is_zooming or event.xdata is None:
             return
-
         seen = event.xdata * self.sheet.stretch
-        seen = to_vacuum(seen) if self.spectrum.medium == "air" else seen
-        menu, prompt = {}, f"At {event.xdata:.0f} is:"
-        for key, (name, air) in zip("acdefghijklmrstuwxyABCDEF", self.args.lines, strict=False):
+        if self.spectrum.medium == "air":
+            seen = float(to_vacuum(seen))
+        menu = {}
+        prompt = f"At {event.xdata:.0f} is:"
+        for key, (name, air) in zip(LINE_KEYS, self.args.lines, strict=False):
             cz = (C + self.spectrum.correction) * seen / to_vacuum(air) - C
             if cz > MIN_VELOCITY:
                 menu[key] = Velocity(float(cz), line=air)
-                prompt += f"    {key}: {name} {air:.0f}" + "\n" * (len(menu) == 10)
+                prompt += f"    {key}: {name} {air:.0f}"
+                if len(menu) == 10:  # as many as fit on a line
+                    prompt += "\n"
         self.show(prompt)
         self.menu = menu
 
     def type(self, key: str) -> None:
-        name, _, text = self.typed.partition(" = ")
+        """Act on a key while a number is being typed."""
+        name, text = self.typed.split(" = ", 1)
         cz = as_float(text.replace(",", ".")) * (C if name == "z" else 1)
-        if key == "enter" and -C / 2 < cz < 100 * C:
-            return self.choose(Velocity(cz))
-        typed = self.typed + key * (len(key) == 1 or not name)
-        typed = f"{name} = {text[:-1]}" if key == "backspace" else typed
+        if key == "enter" and -C / 2 < cz < 100 * C:  # anything else is a slip
+            self.choose(Velocity(cz))
+        elif key == "backspace":
+            self.ask(f"{name} = {text[:-1]}")
+        elif len(key) == 1:
+            self.ask(self.typed + key)
+
+    def ask(self, typed: str) -> None:
+        """Show what has been typed so far."""
         self.show(f"{typed}_     Type a number, then Enter; Esc cancels")
         self.typed = typed
 
     def choose(self, velocity: Velocity | None) -> None:
+        """Show the reviewer's velocity, or with None the original. A grade will save it."""
         self.unsaved[identity(self.original)] = velocity and velocity._replace(doubt="")
         self.show()
 
     def save(self, grade: str) -> None:
+        """Save a grade and go on, or with "" take one back and stay."""
+        key = identity(self.original)
         if not grade:
-            self.unsaved.pop(identity(self.original), None)
-        row, key = self.row | {"GRADE": grade}, identity(self.original)
-        doubt = "" if row["SOURCE"] == "reviewer" or row["DOUBT"] == LOW_GRADE else row["DOUBT"]
-        if grade not in TRUSTED and (grade or row["SOURCE"] == "reviewer"):
+            self.unsaved.pop(key, None)
+        row = self.row
+        is_reviewers = row["SOURCE"] == "reviewer"
+        doubt = "" if is_reviewers or row["DOUBT"] == LOW_GRADE else row["DOUBT"]
+        if grade not in TRUSTED and (grade or is_reviewers):
             doubt = doubt or LOW_GRADE
-        row |= {"RELIABLE": not doubt, "DOUBT": doubt}
-
         try:
-            self.grades.save(row)
+            self.grades.save(row | {"GRADE": grade, "RELIABLE": not doubt, "DOUBT": doubt})
         except (UsageError, OSError) as error:
-            return self.show(f"NOT SAVED: {error}")
+            self.show(f"NOT SAVED: {error}")
+            return
 
         self.unsaved.pop(key, None)
-        (self.graded.add if grade else self.graded.discard)(key)
-        self.go(1 if grade else 0)
+        if grade:
+            self.graded.add(key)
+            self.go(1)
+        else:
+            self.graded.discard(key)
+            self.go(0)
 
     def go(self, step: int) -> None:
+        """Show the object `step` places on, dropping any that cannot be read."""
         while self.rows:
             self.at = min(max(self.at + step, 0), len(self.rows) - 1)
             row = self.rows[self.at]
-            blank = {"VREL": np.nan, "Z": np.nan} if row.get("SOURCE") == "reviewer" else {}
+            if row.get("SOURCE") == "reviewer":  # the original is what the file gives without it
+                row = row | {"VREL": np.nan, "Z": np.nan}
             try:
-                self.original, self.spectrum = complete(row | blank, self.args)
-                self.peaks = cycle(rank_velocities(self.spectrum))
-                return self.show()
+                self.original, self.spectrum = complete(row, self.args)
             except UsageError as error:
                 print(f"skipped {error}", file=sys.stderr)
                 del self.rows[self.at]
-                step = min(step, 0)
+                step = min(step, 0)  # the next one has moved into its place
+            else:
+                self.peaks = cycle(rank_velocities(self.spectrum))
+                self.show()
+                return
         raise SystemExit(1)
 
     def show(self, prompt: str = "") -> None:
-        row, write = self.row, self.sheet.write
-        self.typed, self.menu = "", {}
+        """Draw the sheet, with a prompt or the list of keys. This ends any typing or menu."""
+        self.typed = ""
+        self.menu = {}
+        row = self.row
         canvas: Any = self.sheet.draw(row, self.spectrum, self.args).canvas
         progress = f"{self.at + 1} of {len(self.rows)}, {len(self.graded)} graded"
-        verdict = f"grade {row['GRADE']}" if row["GRADE"] else "not graded"
-        unsaved = "a grade saves this velocity\n" * (identity(row) in self.unsaved)
-        write(SIDE, 0.07, f"{unsaved}{verdict}\n{progress}", 11, color=ACCENT, va="bottom")
+        status = f"grade {row['GRADE']}" if row["GRADE"] else "not graded"
+        if identity(row) in self.unsaved:
+            status = f"a grade saves this velocity\n{status}"
+        self.sheet.write(SIDE, 0.1, f"{status}\n{progress}", 11, ACCENT)
         keys = "   ".join(f"{key} {meaning}" for key, meaning in GRADES.items())
-        write(LEFT, 0.025, prompt or f"{keys}   |   {KEYS}", color=WARNING if prompt else INK)
+        self.sheet.write(
+            LEFT, 0.025, prompt or f"{keys}   |   {KEYS}", 10, WARNING if prompt else INK
+        )
         canvas.manager.set_window_title(f"{row['ID']} ({progress}) z = {row['Z']:z.5f}")
         if canvas.toolbar:
             canvas.toolbar.update()  # forget any zoom
         canvas.draw_idle()
 
 
-def run_review(rows: list[Row], args: Args) -> int:
+def run_review(rows: list[Row], args: Namespace) -> int:
+    """Open the window until it is closed, and return how many rows were skipped."""
     from matplotlib import pyplot
 
     pyplot.rcParams.update({key: [] for key in pyplot.rcParams.find_all("^keymap")})
-    pyplot.rcParams["keymap.quit"] = ["q"]
-    canvas = pyplot.figure(figsize=SIZE, dpi=96).canvas
+    pyplot.rcParams["keymap.quit"] = ["q"]  # every other key is ours
+    canvas: Any = pyplot.figure(figsize=SIZE, dpi=96).canvas
     if not canvas.required_interactive_framework:
         raise UsageError("--review needs a display and Tk or Qt; without them, use --out")
 
     review = Review(rows, args, canvas.figure)
-    canvas.mpl_connect("key_press_event", lambda event: review.press(vars(event)["key"] or ""))
+    canvas.mpl_connect("key_press_event", lambda event: review.press(event.key or ""))
     canvas.mpl_connect("button_press_event", review.click)
     pyplot.show()
 
@@ -1964,75 +2760,73 @@ def run_review(rows: list[Row], args: Args) -> int:
 
 # ---- From the flags to the sheets ----
 
+EXAMPLES = {  # what is drawn when no input is given: a template's name, cz and signal to noise
+    "cluster": ("cool", 1425, 30),
+    "star": ("cool", -62, 60),
+    "galaxy": ("emission", 24_000, 10),
+    "faint": ("cool", 900, 1),
+}
+
 
 def write_synthetic(path: Path, kind: str, cz: float, snr: float, seed: int = 0) -> Path:
-    """A made-up object in the original layout."""
-    rng, wave = np.random.default_rng(seed), 4800 + 2.6 * np.arange(1790)
-    grid, lines, _, _ = build_profile(kind, 140)
-    flux = 1 + np.interp(C * np.log(to_vacuum(wave) / (1 + cz / C)), grid, 1.5 * lines, 0, 0)
+    """Write a made-up object, from the template of this name, in the VIMOS survey's layout."""
+    rng = np.random.default_rng(seed)
+    wave = 4800 + 2.6 * np.arange(1790)  # Angstrom
+    profile = build_profile(next(each for each in TEMPLATES if each.name == kind), width=140)
+    at_rest = C * np.log(to_vacuum(wave) / (1 + cz / C))
+    flux = 1 + np.interp(at_rest, profile.x, 1.5 * profile.values, 0, 0)  # with deeper lines
     slit, star = (np.exp(-(np.linspace(-4, 4, size) ** 2)) for size in (22, 50))
     images = {"FLUX": flux, "2D": np.outer(slit, flux), "THUMBNAIL": np.outer(star, star)}
     hdus = [fits.ImageHDU(rng.normal(data, 1 / snr), name=name) for name, data in images.items()]
     hdus[0].header.update(CRVAL1=4800, CD1_1=2.6, CTYPE1="AWAV", CUNIT1="A", SPECSYS="HELIOCEN")
+    noise = fits.ImageHDU(np.full_like(flux, 1 / snr), name="NOISE")
     with atomic(path) as file:
-        noise = fits.ImageHDU(np.full_like(flux, 1 / snr), name="NOISE")
         fits.HDUList([fits.PrimaryHDU(), *hdus, noise]).writeto(file)
     return path
 
 
-def run(args: Args) -> int:
-    check_cards(args.cards)
-    out, index = args.out or Path("sheets"), args.index
-    folder = out.parent if out.suffix.lower() == ".pdf" else out
-    if not (args.table or args.paths):
-        print(f"No input given: writing synthetic spectra to {folder / 'synthetic'}")
-        objects = {"cluster": ("cool", 1425, 30), "star": ("cool", -62, 60)}
-        objects |= {"galaxy": ("emission", 24_000, 10), "faint": ("cool", 900, 1)}
-        for seed, name in enumerate(objects):
-            path = folder / "synthetic" / f"synthetic-{name}.fits"
-            args.paths.append(write_synthetic(path, *objects[name], seed))
-
-    chosen = {INDEX: int(index)} if index not in (None, "all") else {}
-    files = {file.resolve(): file for path in args.paths for file in find_files(path)}
-    rows = [tidy_row({"ORIGINALFILE": file, **chosen}) for file in files.values()]
-    rows = [chosen | row for row in read_table(args.table)] if args.table else rows
+def find_rows(args: Namespace) -> list[Row]:
+    """A row for each object that the flags name."""
+    chosen = {} if args.index in (None, "all") else {INDEX: int(args.index)}
+    if args.table:
+        rows = [chosen | row for row in read_table(args.table)]
+    else:  # a file that is named twice is drawn once
+        files = {file.resolve(): file for path in args.paths for file in find_files(path)}
+        rows = [as_row(file, chosen.get(INDEX)) for file in files.values()]
     if not any(os.path.isfile(row["ORIGINALFILE"]) for row in rows):
         raise UsageError(f"found no spectra from {args.table or args.paths[0]}")
-    if index == "all":
-        fields = ([row] if INDEX in row else every_spectrum(row, args.cards) for row in rows)
-        rows = list(chain(*fields))
+    if args.index != "all":
+        return rows
+    objects: list[Row] = []
+    for row in rows:
+        objects += [row] if INDEX in row else every_spectrum(row, args.cards)
+    return objects
 
+
+def run(args: Namespace) -> int:
+    """Do what the flags ask, and return how many objects were skipped."""
+    check_cards(args.cards)
+    out = args.out or Path("sheets")
+    folder = folder_of(out)
+    if not (args.table or args.paths):
+        print(f"No input given: writing synthetic spectra to {folder}{os.sep}synthetic")
+        for seed, (name, (kind, cz, snr)) in enumerate(EXAMPLES.items()):
+            path = folder / f"synthetic/synthetic-{name}.fits"
+            args.paths.append(write_synthetic(path, kind, cz, snr, seed))
+
+    rows = find_rows(args)
     skipped = run_batch(rows, out, args) if args.out or not args.review else 0
-    if args.smoke:  # and once more from the summary, to a PDF
-        rows = read_table(folder / "summary.csv")
-        return skipped + run_batch(rows, folder / "pdf" / "smoke.pdf", args)
-    return skipped + (run_review(rows, args) if args.review else 0)
-
-
-class UsageError(ValueError):
-    """A bad flag, file or folder."""
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[Any]:
-    """The path holds all of the old file, or all of the new."""
-    path = path.resolve()  # write through a link
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        hard_link = path.exists() and path.stat().st_nlink > 1  # only a copy keeps one
-        (shutil.copyfile if hard_link else os.replace)(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    if args.smoke:  # once more, from the summary to a PDF
+        skipped += run_batch(read_table(folder / "summary.csv"), folder / "pdf/smoke.pdf", args)
+    elif args.review:
+        skipped += run_review(rows, args)
+    return skipped
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Run the command. Its status is 1 if a file was skipped, and 2 for a bad flag or table."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for any path
+        sys.stdout.reconfigure(errors="backslashreplace")  # so that any path can be printed
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     try:
         if run(parse_args(argv)):

@@ -36,7 +36,7 @@ def catalogued(folders: list[Path]) -> Iterator[tuple[Spectrum, float]]:
     for path in (path for folder in folders for path in spectra_plot.find_files(folder)):
         with suppress(ValueError):
             spectrum = spectra_plot.read_spectrum(path)
-            if math.isfinite(z := spectra_plot.card(spectrum.header, "Z")):
+            if math.isfinite(z := spectrum.header.number("Z")):
                 yield spectrum, C * z
 
 

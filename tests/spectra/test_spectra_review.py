@@ -114,7 +114,7 @@ def test_only_a_grade_saves_a_velocity_and_only_a_good_one_trusts_it():
 
 def test_a_click_and_a_key_name_a_line():
     window = review()
-    place = window.sheet.main.get_xaxis_transform().transform((5892, 0.5))
+    place = window.sheet.panels["main"].get_xaxis_transform().transform((5892, 0.5))
     window.click(MouseEvent("button_press_event", window.sheet.figure.canvas, *place, 1))
     window.press(next(key for key in window.menu if window.menu[key].line == 1549.06))
     assert window.row["Z"] == pytest.approx(5893.6 * (1 + 1000 / C) / 1549.06 - 1, abs=0.01)
