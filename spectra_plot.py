@@ -31,7 +31,7 @@ import csv
 import functools
 import hashlib
 import io
-import json
+import lzma
 import math
 import multiprocessing
 import os
@@ -39,16 +39,21 @@ import re
 import shutil
 import signal
 import sys
+import textwrap
+import threading
 import warnings
+import zlib
 from argparse import Namespace
 from collections import ChainMap, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from glob import glob
-from itertools import chain, count, cycle, groupby, product, takewhile, zip_longest
+from itertools import chain, count, cycle, groupby, pairwise, product, takewhile, zip_longest
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO, Literal, NamedTuple
+from zipfile import BadZipFile
 
 import charset_normalizer
 import numpy as np
@@ -67,7 +72,14 @@ from PIL import Image
 from scipy import fft, ndimage
 from tqdm import tqdm
 
-__all__ = ["main", "measure_velocity", "plot_spectrum", "read_spectrum", "read_table"]
+__all__ = [
+    "main",
+    "measure_velocity",
+    "plot_spectrum",
+    "read_spectrum",
+    "read_table",
+    "read_template",
+]
 
 Array = np.ndarray
 Span = tuple[float, float]  # from, to
@@ -80,6 +92,7 @@ Row = dict[str, Any]
 
 C = 299_792.458  # km/s
 MAX_BYTES = 200_000_000  # of one file, once it is unpacked
+ANY_Z = (-0.01, 10)  # the redshifts that a measurement tries
 MIN_PIXELS = 8  # anything shorter is no spectrum
 PLACEHOLDERS = (-999, -9999)  # what some files write in place of a missing number
 
@@ -106,6 +119,9 @@ LINES = (
     ("C IV", 1549.06),
     ("C III]", 1908.73),
     ("Mg II", 2798.3),
+    ("Si II", 1260.42),
+    ("O I", 1302.17),
+    ("C II", 1334.53),
     ("Paβ", 12818.1),
     ("Paα", 18751.0),
     ("Brγ", 21655.3),
@@ -118,6 +134,7 @@ TELLURIC = ((6862, 6925), (7590, 7690), (11100, 11600), (13400, 15000), (17800, 
 
 GRADES = {"1": "bad", "2": "doubtful", "3": "good", "4": "certain"}  # by their key in the review
 TRUSTED = ("3", "4")  # the grades with which a velocity can be RELIABLE
+LOW_GRADE = "its grade is low"  # the doubt that any other grade casts
 
 # What a column, HDU or image row holds, by the words of its name. The first match wins.
 ROLES = {
@@ -158,6 +175,23 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     flag = parser.add_argument_group("velocities").add_argument
     flag("--measure", action="store_true", help="measure even if the table or file has a velocity")
+    flag(
+        "--template",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE[=Z]",
+        help="also measure against these spectra, each at redshift Z, its header's, or else 0",
+    )
+    flag("--no-built-in", action="store_true", help="measure against those of --template alone")
+    flag(
+        "--z-range",
+        nargs=2,
+        type=float,
+        default=ANY_Z,
+        metavar=("FROM", "TO"),
+        help="measure, and seek the redshift only between these (-0.01 to 10)",
+    )
 
     flag = parser.add_argument_group("the sheets").add_argument
     flag("--out", type=Path, help="a folder for PNGs (sheets by default), or NAME.pdf for one PDF")
@@ -186,20 +220,32 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     flag = parser.add_argument_group("grading").add_argument
     flag("--review", action="store_true", help="grade the sheets and correct them in a window")
-    flag("--grades", type=Path, default="grades.csv", help="where to keep grades (%(default)s)")
+    flag("--grades", type=Path, help="the file in which to keep the grades (grades.csv)")
 
     args = parser.parse_args(argv)
     args.cards = {}
     for text in args.set:
         key, _, value = text.partition("=")
         args.cards[key] = value
-    if bool(args.paths) + bool(args.table) + args.smoke > 1:
-        parser.error("give only one of files, --table and --smoke")
-    if not re.fullmatch(r"\d+|all", args.index or "all") or not 0 <= args.smooth <= 1000:
-        parser.error("--index takes a whole number or all, and --smooth 0 to 1000")
     zooms_rise = all(low < high for low, high in args.zooms)
-    if len(args.zooms) > 2 or not zooms_rise:
-        parser.error("--zoom takes two rising wavelengths, at most twice")
+    is_pdf = args.out and folder_of(args.out) != args.out
+    faults = {
+        "give only one of files, --table and --smoke": bool(args.paths)
+        + bool(args.table)
+        + args.smoke
+        > 1,
+        "--index takes a whole number or all": not re.fullmatch(r"\d+|all", args.index or "all"),
+        "--smooth goes from 0 to 1000": not 0 <= args.smooth <= 1000,
+        "--zoom takes two rising wavelengths, at most twice": len(args.zooms) > 2 or not zooms_rise,
+        "--z-range takes two rising redshifts": not args.z_range[0] < args.z_range[1],
+        "--no-built-in needs --template": args.no_built_in and not args.template,
+        "--grades needs --review; to draw a file of grades, use --table": args.grades
+        and not args.review,
+        "--workers cannot share out one PDF": is_pdf and args.workers not in (None, 1),
+    }
+    for message, is_true in faults.items():
+        if is_true:
+            parser.error(message)
     return args
 
 
@@ -231,6 +277,7 @@ class Spectrum:
     header: Header = field(default_factory=lambda: Header())  # its cards: header.get("EXPTIME")
     strip: Array | None = None  # (rows, pixels): the 2D spectrum of the slit
     thumbnail: Array | None = None  # a picture of the sky
+    peaks: list[Peak] = field(default_factory=list, repr=False)  # once it is measured; best first
 
     @property
     def good(self) -> Array:
@@ -259,9 +306,17 @@ class Velocity(NamedTuple):
     line: float = np.nan  # the key line, which counted most, with a wavelength as in LINES
 
     @property
+    def z(self) -> float:
+        """Its redshift."""
+        return self.vrel / C
+
+    @property
     def reliable(self) -> bool:
         """Whether nothing casts doubt on it."""
         return not self.doubt
+
+
+NO_VELOCITY = Velocity(doubt="nothing to measure")
 
 
 def refractive_index(vacuum: Array | float) -> Array:
@@ -298,6 +353,8 @@ RIGHT = 0.79  # and end
 SIDE = 0.82  # where the column of facts begins
 EDGE = 0.975  # and ends
 GAP = 0.045  # between the zooms
+ZOOM_NAMES = ("blue zoom", "red zoom")
+SPECTRUM_PANELS = ("main", *ZOOM_NAMES)  # those with wavelength along x
 INK = "#14213d"
 GREY = "#5f6b7a"
 FAINT = "#c3cad4"
@@ -318,6 +375,9 @@ def plot_spectrum(
     from matplotlib import pyplot  # slow to import, and batches do without it
 
     args = parse_args([])
+    for name in flags:
+        if name not in args:
+            raise TypeError(f"plot_spectrum has no flag called {name}")
     vars(args).update(flags, correct=correct)
     row, spectrum = complete(as_row(result, args.index), args)  # read it, and find its velocity
     sheet = Sheet(pyplot.figure(figsize=SIZE) if interactive else None)
@@ -361,11 +421,11 @@ class Sheet:
             return float(seen / self.stretch)
 
         marks = [(label, on_axis(air)) for label, air in args.lines]
-        key_line = on_axis(row["LINE"])
-        zooms = [zoom for zoom in args.zooms or () if inside(curve.wavelength, [zoom]).any()]
+        found = [on_axis(air) for air in lines_behind(row, spectrum)]
+        zooms = self.covered_zooms(args.zooms, curve)
         if not zooms:
             usual = np.array(ZOOMS) * shift / self.stretch
-            zooms = choose_zooms(curve.wavelength, usual, [at for _, at in marks], key_line)
+            zooms = choose_zooms(curve.wavelength, usual, found, [at for _, at in marks])
 
         top = 0.825 if spectrum.strip is None else 0.735
         main = self.panel("main", LEFT, 0.44 if zooms else 0.11, RIGHT, top)
@@ -375,10 +435,14 @@ class Sheet:
         main.set_xlabel(f"{frame} wavelength in Å, {row['MEDIUM']}", color=INK)
         main.set_ylabel(f"Flux  {spectrum.flux_unit:.40}", color=INK, parse_math=False)
 
-        self.draw_zooms(curve, zooms, marks, key_line)
+        self.draw_zooms(curve, zooms, marks, found)
+        if spectrum.frame != "rest":  # or the air's bands could be anywhere
+            self.shade_bands()
+        if spectrum.peaks:  # it has been measured
+            self.draw_correlation(spectrum.peaks, row["Z"])
         self.draw_images(spectrum, limits)
         self.write_heading(row, spectrum, args.smooth)
-        self.write_facts(row, top=0.86 if spectrum.thumbnail is None else 0.585)
+        self.write_facts(row, top=0.86 if spectrum.thumbnail is None else 0.645)
         return self.figure
 
     def panel(self, name: str, left: float, bottom: float, right: float, top: float) -> Axes:
@@ -400,18 +464,30 @@ class Sheet:
         return ax
 
     def clear(self) -> None:
-        """Remove the last object's text and plots, and hide the panels."""
+        """Remove the last object's text, plots, limits and colours, and hide the panels."""
         self.figure.texts.clear()
         for ax in self.figure.axes:
-            ax.set_visible(False)
-            for artist in chain(ax.lines, ax.collections, ax.patches, ax.images):
+            if ax not in self.panels.values():  # such as a twin or a colour bar
+                ax.remove()
+        for ax in self.panels.values():
+            for artist in chain(ax.lines, ax.collections, ax.patches, ax.images, ax.texts):
                 artist.remove()
+            ax.relim()
+            ax.set(autoscale_on=True, prop_cycle=None, visible=False)
 
     def write(
         self, x: float, y: float, text: str, size: float = 10, color: str = GREY, **style: str
     ) -> None:
         """Put text on the sheet. A $ in it is only a $."""
+        text = text.encode(errors="replace").decode()  # a file's name may not be UTF-8
         self.figure.text(x, y, text, style, size=size, color=color, va="center", parse_math=False)
+
+    def covered_zooms(self, asked: list[Span], curve: Curve) -> list[Span]:
+        """Those of the user's zooms that hold any pixels. The sheet says if one does not."""
+        zooms = [zoom for zoom in asked if inside(curve.wavelength, [zoom]).any()]
+        if len(zooms) < len(asked):
+            self.write(SIDE, 0.025, "a --zoom is outside this spectrum", 9, WARNING)
+        return zooms
 
     def draw_whole(self, ax: Axes, curve: Curve, limits: Span) -> None:
         """The whole spectrum, over its noise."""
@@ -423,13 +499,13 @@ class Sheet:
         ax.set(xlim=limits, ylim=(low, high))
 
     def draw_zooms(
-        self, curve: Curve, zooms: list[Span], marks: list[tuple[str, float]], key_line: float
+        self, curve: Curve, zooms: list[Span], marks: list[tuple[str, float]], found: list[float]
     ) -> None:
         """One or two panels side by side, each with its range tinted on the main panel."""
         for i, zoom in enumerate(zooms):
             width = (RIGHT - LEFT + GAP) / len(zooms)
             left = LEFT + i * width
-            ax = self.panel("red zoom" if i else "blue zoom", left, 0.085, left + width - GAP, 0.31)
+            ax = self.panel(ZOOM_NAMES[i], left, 0.085, left + width - GAP, 0.31)
             first, last = np.searchsorted(curve.wavelength, zoom)
             shown = slice(max(first - 1, 0), last + 1)  # with a pixel beyond each edge
             part = Curve._make(values[shown] for values in curve)
@@ -437,10 +513,41 @@ class Sheet:
             upper = part.flux + part.noise
             ax.fill_between(part.wavelength, lower, upper, color=AMBER, alpha=0.3, lw=0)
             plot_flux(ax, part)
-            ax.set(xlim=zoom, ylim=flux_range(part, reach=50))
+            # A line that was found is real, however narrow, so the y range must hold all of it.
+            on_line = inside(part.wavelength, np.outer(found, (0.998, 1.002)))  # within 600 km/s
+            whole = part._replace(calm=np.where(on_line, part.flux, part.calm))
+            ax.set(xlim=zoom, ylim=flux_range(whole, reach=1000))
             self.mark_lines(ax, marks)
+            key_line = found[0]
             ax.plot(key_line, 0.03, "^", color=ACCENT, transform=ax.get_xaxis_transform())
             self.panels["main"].axvspan(*zoom, color=TINT, lw=0, zorder=0)
+
+    def shade_bands(self) -> None:
+        """Shade where the Earth's air glows or absorbs, as a feature there may not be real."""
+        bands = [(low, high - low) for low, high in np.divide(AIRGLOW + TELLURIC, self.stretch)]
+        for name, ax in self.panels.items():
+            if name in SPECTRUM_PANELS:
+                full_height = ax.get_xaxis_transform()
+                ax.broken_barh(bands, (0, 1), color=GREY, alpha=0.15, lw=0, transform=full_height)
+
+    def draw_correlation(self, peaks: list[Peak], z: float) -> None:
+        """How well the best template matches at each redshift, with three rivals in amber."""
+        ax = self.panel("correlation", 0.832, 0.085, EDGE, 0.25)
+        shown = peaks[:1]
+        for peak in peaks:
+            if len(shown) <= 3 and all(apart(peak, other) for other in shown):
+                shown.append(peak)
+        for peak in reversed(shown):  # the best goes on top
+            is_best = peak is shown[0]
+            at = math.expm1(peak.velocity / C)
+            ax.plot(*peak.curve, color=INK if is_best else FAINT, lw=0.5)
+            ax.plot(at, np.interp(at, *peak.curve), "o", color=ACCENT if is_best else AMBER, ms=4)
+        ax.axvline(z, color=ACCENT, alpha=0.4, lw=0.8)
+        reach = math.expm1(max(peak.velocity for peak in shown) / C)
+        ax.set(xlim=(-0.05 * reach - 0.01, 1.2 * reach + 0.02), ylim=(0, None))  # with margins
+        ax.locator_params(nbins=5)
+        ax.set_xlabel("z", color=INK)
+        self.write(SIDE, 0.268, "match in sigmas; rivals in amber", 9)
 
     def mark_lines(self, ax: Axes, marks: list[tuple[str, float]]) -> None:
         """A vertical line for each mark, and its label in the first of two rows that has room."""
@@ -460,11 +567,11 @@ class Sheet:
     def draw_images(self, spectrum: Spectrum, limits: Span) -> None:
         """The picture of the sky, and the slit on the main panel's axis, if the file has them."""
         if spectrum.thumbnail is not None:
-            show_image(self.panel("thumbnail", SIDE, 0.62, EDGE, 0.89), spectrum.thumbnail, "equal")
+            show_image(self.panel("thumbnail", SIDE, 0.68, EDGE, 0.89), spectrum.thumbnail, "equal")
         if spectrum.strip is not None:
             rows, pixels = spectrum.strip.shape
-            even_steps = np.linspace(limits[0] * self.stretch, limits[1] * self.stretch, pixels)
-            columns = np.searchsorted(spectrum.wavelength[:-1], even_steps)
+            even_steps = np.linspace(*limits, pixels) * self.stretch
+            columns = np.interp(even_steps, spectrum.wavelength, range(pixels)).round().astype(int)
             ax = self.panel("strip", LEFT, 0.79, RIGHT, 0.88)
             show_image(ax, spectrum.strip[:, columns], "auto")
             for y in (4.5, rows - 5.5):  # the object lies between five rows of sky on each side
@@ -477,7 +584,8 @@ class Sheet:
         self.write(LEFT, 0.965, title, size, INK, weight="bold")
         file = Path(row["ORIGINALFILE"]).name
         errors = "no error array" if spectrum.noise is None else "noise in amber"
-        self.write(LEFT, 0.929, f"{file:.80}  ·  smoothed by {smooth:g} px  ·  {errors}")
+        about = (f"{file:.60}", f"smoothed by {smooth:g} px", errors, "the air's bands in grey")
+        self.write(LEFT, 0.929, "  ·  ".join(about))
         self.write(LEFT, 0.903, row["READING"], 9, WARNING)
         if row["DOUBT"]:
             self.write(SIDE, 0.96, "UNTRUSTED VELOCITY", 13, WARNING, weight="bold")
@@ -498,12 +606,12 @@ class Sheet:
         facts |= {name: f"{row[name]:.1f}" for name in ("TDR", "SN1", "SN2", "SG")}
 
         self.write(SIDE, top, headline, 17, WARNING if row["DOUBT"] else INK, weight="bold")
-        y = top - 0.05  # below the headline
+        y = top - 0.042  # below the headline
         for name, text in facts.items():
             if text and "nan" not in text:
                 self.write(SIDE, y, name)
                 self.write(EDGE, y, text, color=INK, ha="right")
-                y -= 0.034
+                y -= 0.026
 
 
 def doppler_factor(row: Row, spectrum: Spectrum) -> float:
@@ -512,6 +620,14 @@ def doppler_factor(row: Row, spectrum: Spectrum) -> float:
     if already_shifted or math.isnan(row["VREL"]):
         return 1.0
     return (C + row["VREL"]) / (C + spectrum.correction)
+
+
+def lines_behind(row: Row, spectrum: Spectrum) -> Sequence[float]:
+    """The lines that a row's velocity rests on, with the key line first. That may be NaN."""
+    for peak in spectrum.peaks[:1]:
+        if peak.lines[0] == row["LINE"]:  # so the row has this peak's velocity
+            return peak.lines
+    return [row["LINE"]]
 
 
 def make_curve(spectrum: Spectrum, sigma: float, stretch: float) -> Curve:
@@ -551,23 +667,25 @@ def flux_range(curve: Curve, reach: float) -> Span:
     return bottom - margin, top + margin
 
 
-def choose_zooms(wave: Array, usual: Array, lines: list[float], key_line: float) -> list[Span]:
-    """Two ranges that do not overlap: one with the key line, then usual ones, then any line's."""
+def choose_zooms(wave: Array, usual: Array, found: list[float], marked: list[float]) -> list[Span]:
+    """Two ranges that do not overlap: on lines that were found, else usual ones, else any line."""
     first = wave[0]
     last = wave[-1]
     # A zoom about a line shows a sixth of the spectrum, or 2,000 pixels if that is less.
     half = min((last - first) / 12, 1000 * np.median(np.diff(wave)))
+    covered = [(low, high) for low, high in usual if first < low and high < last]
+    covered = [(low, high) for low, high in covered if high - low < 6 * half]  # or it is no zoom
     windows = []
-    for low, high in usual:
-        if first < low and high < last and high - low < 6 * half:  # it is covered, and is a zoom
-            windows.append((low, high))
-    windows += [(line - half, line + half) for line in [key_line, *lines]]
+    for line in found:
+        room = 0.015 * line  # for a quasar's line to be whole
+        holding = [(low, high) for low, high in covered if low + room < line < high - room]
+        windows += holding or [(line - half, line + half)]
+    windows += covered + [(line - half, line + half) for line in marked]
 
-    with_key_line = [(low, high) for low, high in windows if low < key_line < high]
     zooms: list[Span] = []
-    for low, high in with_key_line + windows:
-        is_free = all(high < start or low > end for start, end in zooms)
-        if is_free and inside(wave, [(low, high)]).any():
+    for low, high in windows:
+        is_clear = all(high < start or low > end for start, end in zooms)
+        if is_clear and inside(wave, [(low, high)]).any():
             zooms.append((max(low, first), min(high, last)))
     return sorted(zooms[:2])
 
@@ -594,24 +712,41 @@ def show_image(ax: Axes, image: Array, aspect: Literal["equal", "auto"]) -> None
 
 @dataclass(frozen=True)
 class Template:
-    """What one kind of object looks like. Each list has words of the form wavelength:strength."""
+    """What one kind of object looks like. Each list has words of the form wavelength:strength.
+
+    Wavelengths are at rest, as in LINES. Only the ratios of the strengths matter.
+    """
 
     name: str
-    lines: str  # with wavelengths as in LINES
     widths: tuple[float, ...]  # the lines' sigmas to try, in km/s
     max_redshift: float
-    wings: str = ""  # lines 450 km/s wide or more, which help to find a peak but not to centre it
-    bands: str = ""  # molecular bands, which start sharply and fade to the red
-    emission: bool = False  # its lines are bright, not dark
+    dark: str = ""  # absorption lines
+    bright: str = ""  # emission lines
+    # Lines that help to find a peak but are too wide to centre it. A negative one is bright.
+    wings: str = ""
+    bands: str = ""  # dark molecular bands, which start sharply and fade to the red
     broad: bool = False  # its lines are thousands of km/s wide
+    lyman_break: bool = False  # its flux must step down on the blue side of Lyman alpha
     cell: float = 30  # km/s between the shifts that are tried
     floor: float = 15  # km/s by which any one real line may be off
+    wind: float = 0  # km/s by which all of them may be off together
+    widest: float = math.inf  # km/s: real lines with a larger sigma belong to something else
+    blend: float = 700  # km/s: lines that are closer than this count as one feature
+
+    def at_pixel_size(self, pixel: float) -> Template:
+        """This template, with its lengths in km/s multiplied up to suit coarse pixels."""
+        factor = max(1, round(pixel / self.cell / 5))  # a pixel may span about five cells
+        widths = tuple(factor * width for width in self.widths)
+        return replace(self, widths=widths, cell=factor * self.cell, floor=factor * self.floor)
 
 
+ULTRAVIOLET = """1260.42:1 1302.17:0.8 1304.37:0.6 1334.53:1 1393.76:0.8 1402.77:0.6 1526.71:0.8
+    1548.2:0.8 1550.78:0.5 1608.45:0.4 1670.79:0.5"""  # interstellar silicon, oxygen, carbon...
+ULTRAVIOLET_GLOW = "1244:-0.5 1266:-0.6 1310:-0.6 1640:-0.2 1908:-0.3"  # N V, Si II*, He II, C III]
 TEMPLATES = (
     Template(  # F, G and K stars, clusters and old galaxies
         "cool",
-        """3734.87:1.0 3749.49:0.8 3820.43:0.7 3825.88:0.6 3832.30:1.0 3838.29:1.1 3859.91:0.7
+        dark="""3734.87:1.0 3749.49:0.8 3820.43:0.7 3825.88:0.6 3832.30:1.0 3838.29:1.1 3859.91:0.7
         3886.28:0.6 3933.66:1.0 3968.47:1.0 4045.81:0.9 4063.59:0.6 4071.74:0.5 4077.71:0.4
         4101.73:1.2 4132.06:0.4 4143.87:0.5 4226.73:1.3 4250.50:0.4 4260.47:0.4 4271.60:0.8
         4307.90:0.5 4325.76:0.7 4340.46:1.2 4383.55:1.2 4404.75:0.8 4415.12:0.5 4861.33:1.5
@@ -625,7 +760,7 @@ TEMPLATES = (
     ),
     Template(  # B and A stars, and young galaxies
         "hot",
-        """3797.90:0.6 3835.38:0.8 3889.05:1 3933.66:0.8 3968.47:0.6 3970.07:1 4101.73:1
+        dark="""3797.90:0.6 3835.38:0.8 3889.05:1 3933.66:0.8 3968.47:0.6 3970.07:1 4101.73:1
         4340.46:1 4861.33:1 6562.80:1 8498.02:0.15 8542.09:0.3 8662.14:0.3""",
         widths=(100,),
         max_redshift=1.1,
@@ -634,7 +769,7 @@ TEMPLATES = (
     ),
     Template(
         "M star",
-        """4226.73:2 5206.04:1 5208.42:1 5889.95:2 5895.92:2 6102.72:0.4 6122.22:0.7
+        dark="""4226.73:2 5206.04:1 5208.42:1 5889.95:2 5895.92:2 6102.72:0.4 6122.22:0.7
         6162.17:0.7 7698.96:1 8183.26:0.8 8194.82:1 8498.02:0.3 8542.09:0.7 8662.14:0.5""",
         widths=(75,),
         max_redshift=0.004,
@@ -644,32 +779,71 @@ TEMPLATES = (
     ),
     Template(
         "emission",
-        """3726.03:1.2 3728.82:1.5 3868.76:0.2 4101.73:0.2 4340.46:0.4 4861.33:1 4958.91:0.5
+        bright="""3726.03:1.2 3728.82:1.5 3868.76:0.2 4101.73:0.2 4340.46:0.4 4861.33:1 4958.91:0.5
         5006.84:1.4 6548.05:0.3 6562.80:3 6583.45:1 6716.44:0.7 6730.82:0.5""",
         widths=(75, 180),
         max_redshift=10,
-        emission=True,
+    ),
+    Template(  # star-forming, and so far that its ultraviolet is seen
+        "far galaxy",
+        dark=ULTRAVIOLET,
+        wings="1200:1 1207:1.5 1213:1.5 1220:1 1542:0.6 " + ULTRAVIOLET_GLOW,
+        widths=(260,),
+        max_redshift=7,
+        lyman_break=True,
+        cell=90,
+        floor=150,
+        wind=150,
+        widest=600,
+    ),
+    Template(  # the same, with Lyman alpha bright. Its wind puts that line 400 km/s to the red
+        "Lyman alpha",
+        dark=ULTRAVIOLET,
+        bright="1217.3:4",
+        wings="1200:1 1207:1.5 1542:0.6 " + ULTRAVIOLET_GLOW,
+        widths=(260,),
+        max_redshift=7,
+        lyman_break=True,
+        cell=90,
+        floor=150,
+        wind=150,
+        widest=600,
     ),
     Template(
         "quasar",
-        """1304:0.05 1398:0.13 1549.06:0.6 1640:0.08 1664:0.05 1860:0.04 1906:0.27 2798:0.3
+        bright="""1304:0.05 1398:0.13 1549.06:0.6 1640:0.08 1664:0.05 1860:0.04 1906:0.27 2798:0.3
         4101.73:0.05 4340.46:0.13 4861.33:0.35 6562.80:1""",
-        wings="1033:0.15 1218:1.2 1240:0.35",  # the forest makes these lopsided
+        wings="1033:-0.15 1195:0.3 1218:-1.2 1240:-0.35",  # the forest makes these lopsided
         widths=(1800,),
         max_redshift=7.5,
-        emission=True,
         broad=True,
+        lyman_break=True,
         cell=240,
         floor=500,
+        wind=250,
     ),
 )
-MIN_VELOCITY = -3000  # km/s
-STAR_SPEED = 600  # km/s: hardly any star of our Galaxy is faster
+MIN_PRESENT = 0.6  # see `share_present`
+MIN_EXPLAINED = 0.57  # see `share_explained`. Quasars have about 0.65, and supernovae under 0.55
 NARROW_WINDOW = 10_000  # km/s over which the continuum is found, under narrow lines
 BROAD_WINDOW = 50_000  # and under broad ones
 BROAD_PIXEL = 240  # km/s: broad lines are sought in pixels binned to this
 CORE_WIDTHS = (2, 3.3, 5.3, 8.7, 14, 23)  # the sigmas that centre a peak, in cells
+OXYGEN_DOUBLET = (3726.03, 3728.82)
 REACH = 8  # cells by which centring may move a peak
+
+
+class Needs(NamedTuple):
+    """The least that a `Peak` must have to be trusted."""
+
+    score: float
+    support: float
+    tdr: float
+    lead: float  # its score over that of its best rival
+
+
+NARROW_NEEDS = Needs(score=6, support=3, tdr=6, lead=1.6)
+BROAD_NEEDS = Needs(score=7, support=5, tdr=4, lead=1.3)
 
 
 class Pixels(NamedTuple):
@@ -678,6 +852,8 @@ class Pixels(NamedTuple):
     x: Array
     residual: Array  # flux - continuum, in sigmas
     weight: Array  # the signal to noise with which a line would show here
+    flux: Array  # with the continuum
+    noise: Array
 
 
 class Profile(NamedTuple):
@@ -689,83 +865,146 @@ class Profile(NamedTuple):
     lines: list[float]  # the strongest line of each
 
 
-class Peak(NamedTuple):
-    """A redshift at which a template matches."""
+@dataclass
+class Peak:
+    """A redshift at which a template matches. Heights are in sigmas."""
 
-    score: float  # the mean of its height and its support, in sigmas
-    support: float  # its height without the strongest features
-    tdr: float
-    velocity: float  # c ln(1 + z)
     template: Template
+    pixels: Pixels  # what it was matched with
+    curve: tuple[Array, Array]  # the template's whole correlation: z, and heights
+    velocity: float  # c ln(1 + z)
     shift: int  # the spectrum's cell on which the template's first cell lies
-    line: float  # the one that counted most
+    height: float
+    noise: float  # of the correlation about it
+    # `examine` finds the rest.
+    lines: Sequence[float] = ()  # those that are there, from the one that counted most
+    support: float = 0  # its height without the strongest features
+    step: float = 0  # the height that the Lyman break adds, or takes away if it is missing
+    fault: str = ""  # how the template fails to fit, if it does
+
+    @property
+    def score(self) -> float:
+        """What peaks are ranked by. One strong line alone earns only half of its height."""
+        return (self.height + self.support) / 2 + self.step
+
+    @property
+    def tdr(self) -> float:
+        """Tonry and Davis's r."""
+        return float(self.height + self.step) / self.noise
 
 
-def measure_velocity(spectrum: Spectrum) -> Velocity:
-    """The best velocity from a blind cross-correlation with every template."""
-    return next(rank_velocities(spectrum), Velocity(doubt="nothing to measure"))
+def measure_velocity(
+    spectrum: Spectrum, templates: Sequence[Template] = TEMPLATES, z_range: Span = ANY_Z
+) -> Velocity:
+    """The best velocity within `z_range`, from a cross-correlation with each template."""
+    # A range can settle a tie, but it must not make a wrong peak look sure.
+    blind = measure_velocity(spectrum, templates) if z_range != ANY_Z else NO_VELOCITY
+    best = next(rank_velocities(spectrum, templates, z_range), NO_VELOCITY)
+    if blind.reliable and not agree(blind, best):
+        return best._replace(doubt=f"z = {blind.z:z.5f} fits better")
+    return best
 
 
-def rank_velocities(spectrum: Spectrum) -> Iterator[Velocity]:
-    """Each velocity that might be right, best first."""
-    pixels = prepare(spectrum)
+def agree(one: Velocity, other: Velocity, slack: float = 200) -> bool:
+    """Whether they differ by less than three times their errors, and `slack` km/s at rest."""
+    errors = np.nansum([one.verr, other.verr])
+    return abs(one.vrel - other.vrel) < 3 * errors + slack * (1 + one.z)
+
+
+def rank_velocities(
+    spectrum: Spectrum, templates: Sequence[Template], z_range: Span
+) -> Iterator[Velocity]:
+    """Each velocity that might be right, best first. It sets `spectrum.peaks` for the sheet."""
+    fine = prepare(spectrum)
+    if not fine:
+        return
+    binned = flatten_broadly(fine)
     peaks: list[Peak] = []
-    for template in TEMPLATES if pixels else ():
-        for width in template.widths:
-            peaks += find_peaks(pixels[template.broad], template, width)
+    for template in templates:
+        pixels = binned if template.broad else fine
+        suited = template.at_pixel_size(np.median(np.diff(pixels.x)))
+        for width in suited.widths:
+            peaks += find_peaks(pixels, suited, width, z_range)
     peaks.sort(key=lambda peak: -peak.score)
-    while peaks:
-        peak, doubt = choose_peak(peaks)
-        template = peak.template
-        velocity, error = centre_peak(pixels[template.broad], peak)
-        doubt = spectrum.doubt or doubt
-        if error > 3.33 * template.floor:  # the lines disagree
-            doubt = doubt or "its error is large"
-        stretch = math.exp(velocity / C)  # 1 + z
-        yield Velocity(
-            C * (stretch - 1), error * stretch, peak.tdr, doubt, template.name, peak.line
-        )
-        peaks = [other for other in peaks if apart(other, peak)]
+
+    remaining = peaks
+    while remaining:
+        peak, doubt = choose_peak(remaining)
+        velocity = centre_peak(peak)
+        doubt = spectrum.doubt or doubt or velocity.doubt or second_velocity(velocity, remaining)
+        spectrum.peaks = [peak] + [other for other in peaks if apart(other, peak)]
+        yield velocity._replace(doubt=doubt)
+        remaining = [other for other in remaining if apart(other, peak)]
+
+
+def second_velocity(velocity: Velocity, peaks: list[Peak]) -> str:
+    """A doubt, if dark lines alone or bright lines alone are sure of some other velocity."""
+    stars = [peak for peak in peaks if not peak.template.bright]
+    gas = [peak for peak in peaks if not (peak.template.dark or peak.template.broad)]
+    slack = 20 if is_star(velocity.vrel) else 100  # km/s: a galaxy's gas moves among its stars
+    for group in (stars, gas):
+        if group and not doubt_of(group[0], group):
+            other = centre_peak(group[0])
+            if not agree(velocity, other, slack):
+                return f"cz = {other.vrel:.0f} km/s fits too"
+    return ""
 
 
 def choose_peak(peaks: list[Peak]) -> tuple[Peak, str]:
     """The likeliest of these peaks, which come best first, and any doubt about it."""
-    narrow = [peak for peak in peaks if not peak.template.broad] or peaks
-    broad = [peak for peak in peaks if peak.template.broad] or peaks
-    best = narrow[0]
-    quasar = broad[0]
-    doubt = doubt_of(best, narrow)
-    quasar_doubt = doubt_of(quasar, peaks)
-    if not doubt and (quasar_doubt or not apart(quasar, best)):
-        return best, ""  # narrow lines are the more exact
-    if not quasar_doubt or quasar.score > max(1.3 * best.score, 7):  # sure, or clearly better
-        return quasar, quasar_doubt
-    for peak in narrow:  # as a guess, a star is likelier than a galaxy that fits little better
-        if abs(peak.velocity) < STAR_SPEED and peak.score > 0.8 * best.score:
+    # Scores compare well only between templates of one cell size, so each size has a leader.
+    leaders: dict[float, Peak] = {}
+    for peak in peaks:
+        leaders.setdefault(peak.template.cell, peak)
+    trusted = [peak for peak in leaders.values() if not doubt_of(peak, peaks)]
+    if trusted:  # they are views of one redshift, or each would be the other's rival
+        return min(trusted, key=inexactness), ""
+
+    guess = max(leaders.values(), key=lambda peak: peak.score * peak.tdr)
+    doubt = doubt_of(guess, peaks)
+    for peak in peaks:  # a star is likelier than a galaxy that fits little better
+        if is_star(peak.velocity) and peak.score > 0.8 * guess.score:
             return peak, doubt
-    return best, doubt
+    return guess, doubt
+
+
+def inexactness(peak: Peak) -> float:
+    """Narrow lines place z best. A far galaxy's come last: beside a quasar, they are its gas."""
+    is_far_galaxy = peak.template.lyman_break and not peak.template.broad
+    return math.inf if is_far_galaxy else peak.template.cell
 
 
 def doubt_of(best: Peak, peaks: list[Peak]) -> str:
-    """Why a peak may be false, or "" if it can be trusted. Every limit is in sigmas, or a ratio."""
-    rivals = [peak for peak in peaks if apart(peak, best)]
-    rival = max((peak.score for peak in rivals), default=0)
-    if best.template.broad:  # its weaker lines decide
-        support = max((peak.support for peak in rivals if peak.template.broad), default=0)
-        is_weak = best.score < 7 or best.tdr < 4
-        has_few_lines = best.support < 5
-        is_tied = best.score < 1.3 * rival or best.support < 1.6 * support
-    else:  # in a Lyman forest, chance makes higher peaks
-        is_far_absorber = abs(best.velocity) > STAR_SPEED and not best.template.emission
-        is_crowded = is_far_absorber and rival > max(4, best.score / 2.1)
-        is_weak = best.score < 6 or best.tdr < (8.5 if is_crowded else 6)
-        has_few_lines = best.support < 3
-        is_tied = best.score < 1.6 * rival
-    if is_weak:
+    """Why a peak may be false, or "" if it can be trusted."""
+    needs = BROAD_NEEDS if best.template.broad else NARROW_NEEDS
+    rival = max((peak.score for peak in peaks if is_rival(peak, best)), default=0)
+    if is_weak(best) or may_be_forest(best, rival):
         return "the peak is weak"
-    if has_few_lines:
+    if best.support + best.step / 2 < needs.support:  # a step is worth half as much as a line
         return "too few lines agree"
-    return "another z fits too" if is_tied else ""
+    if best.score < needs.lead * rival:
+        return "another z fits too"
+    return best.fault
+
+
+def may_be_forest(best: Peak, rival: float) -> bool:
+    """Whether a galaxy's dark lines may be a chance pattern in the crowd of a Lyman forest."""
+    rests_on_dark_lines = bool(best.template.dark) and best.step <= 0 and not is_star(best.velocity)
+    is_crowded = rival > max(4, best.score / 2.1)  # higher than noise makes, and not far behind
+    return rests_on_dark_lines and is_crowded and best.tdr < 8.5  # the most that a forest makes
+
+
+def is_weak(peak: Peak) -> bool:
+    """Whether noise, or the spectrum's other features, could have made it."""
+    needs = BROAD_NEEDS if peak.template.broad else NARROW_NEEDS
+    return peak.score < needs.score or peak.tdr < needs.tdr
+
+
+def is_rival(peak: Peak, best: Peak) -> bool:
+    """Whether a peak counts against the best. Wider lines score high on any bump, so need more."""
+    is_wider = peak.template.cell > best.template.cell
+    misfits = peak.fault and (is_wider or peak.template.broad)
+    return apart(peak, best) and not (misfits or (is_wider and is_weak(peak)))
 
 
 def apart(one: Peak, other: Peak) -> bool:
@@ -774,25 +1013,31 @@ def apart(one: Peak, other: Peak) -> bool:
     return abs(one.velocity - other.velocity) > 20 * cell  # 600 km/s for narrow lines
 
 
-def prepare(spectrum: Spectrum) -> dict[bool, Pixels]:
-    """The pixels in which to seek narrow lines (False) and broad ones (True), if there are any."""
+def prepare(spectrum: Spectrum) -> Pixels | None:
+    """The pixels in which to seek narrow lines, or None if there are too few."""
     wave = spectrum.wavelength
     x = C * np.log(wave if spectrum.medium == "vacuum" else to_vacuum(wave)) + spectrum.correction
     flux = spectrum.flux
     noise = np.ones_like(x) if spectrum.noise is None else spectrum.noise
-    usable = np.flatnonzero(spectrum.good & ~inside(wave, AIRGLOW))[3:-3]  # the ends are often bad
+    usable = np.flatnonzero(spectrum.good & ~inside(wave, AIRGLOW))
+    usable = usable[~is_filling(flux[usable])][3:-3]  # the very ends are often bad
     arms = np.split(usable, np.searchsorted(wave[usable], spectrum.seams))
     arms = [arm for arm in arms if arm.size >= 100]  # enough to find a continuum
     if not arms:
-        return {}
+        return None
 
     window = NARROW_WINDOW
     if len(arms) > 1:  # each has its own continuum, and an echelle order's bends quickly
         window = min(window, np.ptp(x) / len(arms) / 5)
     flat_arms = [flatten(x[arm], flux[arm], noise[arm], window) for arm in arms]
-    narrow = Pixels._make(np.hstack(flat_arms))
-    kept = np.hstack(arms)[narrow.weight > 0]
-    return {False: narrow, True: flatten_broadly(x[kept], flux[kept], noise[kept])}
+    return Pixels._make(np.hstack(flat_arms))
+
+
+def is_filling(flux: Array) -> Array:
+    """True along each straight line, with which a pipeline has filled an end or a gap."""
+    bends = abs(ndimage.laplace(flux))
+    is_straight = bends < np.percentile(bends, 75) / 100  # far smoother than noise could be
+    return ndimage.binary_opening(is_straight, np.ones(8))  # for 8 pixels or more
 
 
 def flatten(x: Array, flux: Array, noise: Array, window: float) -> Pixels:
@@ -814,13 +1059,14 @@ def flatten(x: Array, flux: Array, noise: Array, window: float) -> Pixels:
     weight[residual > 8] = np.median(weight)  # or a bright line's own noise would hollow it
     beside = ndimage.maximum_filter(abs(residual), footprint=[1, 0, 1])
     weight[abs(residual) > 3 + 4 * beside] = 0  # a cosmic ray is far above both its neighbours
-    return Pixels(x, residual, weight)
+    return Pixels(x, residual, weight, flux, noise)
 
 
-def flatten_broadly(x: Array, flux: Array, noise: Array) -> Pixels:
-    """Bin the pixels, and take away both the continuum and any narrow lines."""
+def flatten_broadly(fine: Pixels) -> Pixels:
+    """The pixels in which to seek broad lines: binned, and without any narrow lines."""
+    x, _, _, flux, noise = np.array(fine)[:, fine.weight > 0]
     _, bins = np.unique(x // BROAD_PIXEL, return_inverse=True)
-    weight = noise**-2
+    weight = (noise / noise.max()) ** -2
     total = np.bincount(bins, weight)
     mean_x = np.bincount(bins, weight * x) / total
     mean_flux = np.bincount(bins, weight * flux) / total
@@ -843,41 +1089,53 @@ def strengths(text: str) -> dict[float, float]:
 
 @functools.cache
 def build_profile(template: Template, width: float, cores_only: bool = False) -> Profile:
-    """Draw a template with lines of this sigma, in km/s."""
-    lines, wings, bands = map(strengths, (template.lines, template.wings, template.bands))
-    every = lines | wings | bands
+    """Draw a template with lines of this sigma, in km/s. Dark lines are negative."""
+    lists = (template.dark, template.bright, template.wings, template.bands)
+    dark, bright, wings, bands = map(strengths, lists)
+    every = dark | bright | wings | bands
     air = np.array(sorted(every))
-    places = C * np.log(air)
+    places = position(air)
     cell = template.cell
     margin = 300 * cell  # room for the widest line
     x = np.arange(places[0] - margin, places[-1] + margin, cell)
 
-    values = cell * draw_lines(x, lines, width) + draw_bands(x, bands, width)
+    values = draw_lines(x, bright, width) - draw_lines(x, dark, width) - draw_bands(x, bands, width)
     if not cores_only:
-        values += cell * draw_lines(x, wings, math.hypot(width, 450))
+        values -= draw_lines(x, wings, math.hypot(width, 450))
     # With no mean, it is blind to what is left of the continuum.
     values -= ndimage.gaussian_filter1d(values, 5 * width / cell if cores_only else 50)
 
-    cuts = 1 + np.flatnonzero(np.diff(places) > max(700, 4 * width))  # not inside a blend
+    cuts = 1 + np.flatnonzero(np.diff(places) > max(template.blend, 4 * width))  # sigmas
     starts = np.searchsorted(x, [0, *(places[cuts - 1] + places[cuts]) / 2])
-    keys = [float(max(blend, key=every.__getitem__)) for blend in np.split(air, cuts)]
-    return Profile(x, values if template.emission else -values, starts, keys)
+    lines = [float(max(blend, key=lambda line: abs(every[line]))) for blend in np.split(air, cuts)]
+    return Profile(x, values, starts, lines)
+
+
+def position(air: Array | float) -> Array:
+    """The x of a wavelength in air."""
+    return C * np.log(to_vacuum(air))
 
 
 def draw_lines(x: Array, lines: dict[float, float], sigma: float) -> Array:
     """A Gaussian for each line, with an area in proportion to its strength."""
-    values = np.zeros_like(x)
-    for line, strength in lines.items():
-        offset = (x - C * np.log(to_vacuum(line))) / sigma
-        values += strength / sigma * np.exp(-0.5 * offset**2)
-    return values
+    cell = x[1] - x[0]
+    places = (position(np.array(list(lines))) - x[0]) / cell
+    spikes = share_out(places, np.array(list(lines.values())), x.size)
+    return 2.5 * ndimage.gaussian_filter1d(spikes, sigma / cell)  # 1 high, if one cell wide
+
+
+def share_out(places: Array, amounts: Array, size: int = 0) -> Array:
+    """Add up amounts in cells. One at the place 2.25 goes 3/4 to cell 2, and 1/4 to cell 3."""
+    cell, share = np.divmod(places, 1)
+    cells = np.hstack([cell, cell + 1]).astype(int)
+    return np.bincount(cells, np.hstack([amounts * (1 - share), amounts * share]), size)
 
 
 def draw_bands(x: Array, bands: dict[float, float], sigma: float) -> Array:
     """A step at the head of each band, which then fades."""
     values = np.zeros_like(x)
     for head, depth in bands.items():
-        offset = x - C * np.log(to_vacuum(head))
+        offset = x - position(head)
         step = (1 + np.tanh(offset / sigma)) / 2
         values += depth * step * np.exp(-abs(offset) / 4000)  # km/s
     return values
@@ -889,19 +1147,14 @@ def on_grid(pixels: Pixels, template: Template, limit: float) -> Array:
     For template values t, sum(signal t) / sqrt(sum(variance t^2)) is their match in sigmas.
     Residuals past `limit` sigmas are softened, so that no line outweighs the rest.
     """
-    x, residual, weight = pixels
-    residual = limit * np.arcsinh(residual / limit)
-    residual = np.maximum(residual, -3) if template.emission else np.minimum(residual, 3)
-    if template.broad or not template.emission:  # only narrow emission shows through our air
-        weight = weight * ~inside(np.exp(x / C), TELLURIC)
-
-    # Each pixel is shared between its two nearest cells. So a gap counts as nothing.
-    cell, share = np.divmod((x - x[0]) / template.cell, 1)
-    cells = np.array([cell, cell + 1], int)
-    shares = np.array([1 - share, share])
-    signal = np.bincount(cells.flat, (shares * weight * residual).flat)
-    variance = np.bincount(cells.flat, (shares * weight**2).flat)
-    return np.array([signal, variance])
+    residual = limit * np.arcsinh(pixels.residual / limit)
+    # A strong line of a kind that the template lacks must not count much against it.
+    residual = residual.clip(-np.inf if template.dark else -3, np.inf if template.bright else 3)
+    weight = pixels.weight
+    if template.broad or template.dark:  # only narrow emission shows through our air's bands
+        weight = weight * ~inside(np.exp(pixels.x / C), TELLURIC)
+    places = (pixels.x - pixels.x[0]) / template.cell  # a gap adds nothing to either row
+    return np.array([share_out(places, weight * residual), share_out(places, weight**2)])
 
 
 def match_features(grid: Array, profile: Profile, first: int, shifts: int) -> tuple[Array, Array]:
@@ -926,57 +1179,169 @@ def correlate(grid: Array, values: Array) -> tuple[Array, Array]:
     return match / np.sqrt(np.where(overlaps, power, np.inf)), overlaps
 
 
-def tonry_davis_r(heights: Array, overlaps: Array, top: int) -> float:
-    """A peak's height over its noise. A true peak is symmetric, so what is not is noise."""
+def peak_noise(heights: Array, overlaps: Array, top: int) -> float:
+    """What Tonry and Davis divide a peak by. A true peak is symmetric, so what is not is noise."""
     steps = np.arange(1000)
     left = (top - steps) % heights.size
     right = (top + steps) % heights.size
     antisymmetric = (heights[right] - heights[left]) / 2
     noise = antisymmetric[overlaps[left] | overlaps[right]]
-    return float(heights[top] / np.sqrt(2 * np.mean(noise**2)))
+    return math.sqrt(2 * np.mean(noise**2))
 
 
-def find_peaks(pixels: Pixels, template: Template, width: float) -> Iterator[Peak]:
+def find_peaks(pixels: Pixels, template: Template, width: float, z_range: Span) -> Iterator[Peak]:
     """The three highest peaks of a template's correlation with the spectrum."""
     profile = build_profile(template, width)
     grid = on_grid(pixels, template, limit=4)
     heights, overlaps = correlate(grid, profile.values)
     shifts = np.arange(heights.size) + 1 - profile.values.size
-    velocity = pixels.x[0] - profile.x[0] + shifts * template.cell
-    is_allowed = (velocity > MIN_VELOCITY) & (velocity < C * np.log1p(template.max_redshift))
+    velocities = pixels.x[0] - profile.x[0] + shifts * template.cell
+    z = np.expm1(velocities / C)
+    is_allowed = inside(z, [z_range]) & (z < template.max_redshift)
     is_top = (heights > 0) & (heights == ndimage.maximum_filter1d(heights, 41))
     tops = np.flatnonzero(is_allowed & is_top)
+    curve = (z[is_allowed], heights[is_allowed])
     for i in tops[np.argsort(heights[tops])[-3:]]:
-        # Among so many redshifts, two features fit anything. So a peak is also
-        # judged without its strongest two; or one, where there are few to try.
-        (match,), (power,) = match_features(grid, profile, shifts[i], shifts=1)
-        left_out = 1 if abs(velocity[i]) < STAR_SPEED or template.broad else 2
-        others = np.argsort(match)[:-left_out]
-        variance = power[others].sum() + 0.01 * power.sum()  # faint lines alone prove little
-        support = match[others].sum() / math.sqrt(variance)
-        score = (heights[i] + support) / 2
-        tdr = tonry_davis_r(heights, overlaps, i)
-        line = profile.lines[match.argmax()]
-        yield Peak(score, support, tdr, velocity[i], template, shifts[i], line)
+        noise = peak_noise(heights, overlaps, i)
+        peak = Peak(template, pixels, curve, velocities[i], shifts[i], heights[i], noise)
+        examine(peak, grid, profile)
+        yield peak
 
 
-def centre_peak(pixels: Pixels, peak: Peak) -> tuple[float, float]:
-    """A peak's exact c ln(1 + z), and its error."""
+def examine(peak: Peak, grid: Array, profile: Profile) -> None:
+    """Test a peak's fit feature by feature, and fill in its lines, support, step and fault."""
     template = peak.template
-    grid = on_grid(pixels, template, limit=300)
-    heights, offsets, errors = np.transpose([centre_cores(grid, peak, w) for w in CORE_WIDTHS])
+    (match,), (power,) = match_features(grid, profile, peak.shift, shifts=1)
+    peak.lines = lines_found(profile, match, power)
+    # Among so many redshifts, any two features fit somewhere. Stars and quasars have fewer to try.
+    left_out = 1 if is_star(peak.velocity) or template.broad else 2
+    peak.support = height_without(match, power, left_out)
+    if peak.lines[0] == OXYGEN_DOUBLET[1] and is_doublet(peak.pixels, peak.velocity):
+        peak.support = peak.height  # its shape is enough to name it
+    if template.lyman_break:
+        peak.step = lyman_break(peak.pixels, peak.velocity, template)
+
+    scales = match / power  # by which each feature is best multiplied
+    if share_present(match, power) < MIN_PRESENT or peak.step < -2:
+        peak.fault = "lines that it predicts are missing"
+    elif template.broad and share_explained(grid, profile, peak.shift, scales) < MIN_EXPLAINED:
+        peak.fault = "strong features are unexplained"
+
+
+def lines_found(profile: Profile, match: Array, power: Array) -> list[float]:
+    """The line that counts most, and after it each that stands 3 sigmas clear."""
+    first, *others = np.argsort(-match)
+    clear = [i for i in others if match[i] > 3 * math.sqrt(power[i])]
+    return [profile.lines[i] for i in [first, *clear]]
+
+
+def is_star(velocity: float) -> bool:
+    """Whether a star of our Galaxy could have this velocity."""
+    return abs(velocity) < 600  # km/s
+
+
+def height_without(match: Array, power: Array, strongest: int) -> float:
+    """The height in sigmas of the features' joint match, without so many of the strongest."""
+    others = np.argsort(match)[:-strongest]
+    variance = power[others].sum() + 0.01 * power.sum()  # faint lines alone prove little
+    return match[others].sum() / math.sqrt(variance)
+
+
+def share_present(match: Array, power: Array) -> float:
+    """The share of a template's weight that is in features which the spectrum does have."""
+    expected = power * match.sum() / power.sum()
+    return np.average(match > expected / 4, weights=power)  # real lines vary by this much
+
+
+def share_explained(grid: Array, profile: Profile, shift: int, scales: Array) -> float:
+    """How much of the spectrum's broad structure goes, once each feature is fitted and taken away.
+
+    A supernova's bumps may fall on a quasar's lines, but it has as many again between them.
+    """
+    sizes = np.diff(profile.starts, append=profile.values.size)
+    fitted = profile.values * np.repeat(scales.clip(min=0), sizes)
+    signal, variance = grid
+    model = np.interp(np.arange(signal.size) - shift, np.arange(fitted.size), fitted)
+    rows = [signal, signal - variance * model, variance]
+    before, after, variance = ndimage.gaussian_filter1d(rows, sigma=7.5, mode="constant")
+    weight = 1 / np.where(variance > 0, variance, np.inf)
+    return 1 - (after**2 @ weight) / (before**2 @ weight)
+
+
+def lyman_break(pixels: Pixels, velocity: float, template: Template) -> float:
+    """The sigmas by which the flux steps down past Lyman alpha, beyond the least that it should.
+
+    With too small a step it is negative. A step places z only roughly, and other things make
+    steps too, so a galaxy gains 2 at most, and a quasar nothing.
+    """
+    rest = np.exp((pixels.x - velocity) / C)
+    weight = pixels.noise**-2
+    blue = weight * inside(rest, [(1130, 1200)])
+    red = weight * inside(rest, [(1235, 1300)])
+    if not (blue.any() and red.any()):
+        return -10 if blue.any() else 0  # with no red side, it has none of the lines either
+    stretch = math.exp(velocity / C)  # 1 + z
+    passed = math.exp(-0.0018 * stretch**3.92)  # by the gas on the way (Faucher-Giguere 2008)
+    # Half of that step will do for a galaxy. A quasar's own light may rise steeply to the blue.
+    ratio = passed + 0.35 if template.broad else (1 + passed) / 2
+    step = ratio * np.average(pixels.flux, weights=red) - np.average(pixels.flux, weights=blue)
+    error = math.sqrt(1 / blue.sum() + 1 / red.sum())
+    return min(step / error, 0 if template.broad else 2)
+
+
+def gaussian(x: Array) -> Array:
+    """A bell of height 1 and sigma 1."""
+    return np.exp(-0.5 * x**2)
+
+
+def is_doublet(pixels: Pixels, velocity: float) -> bool:
+    """Whether the two lines of [O II] fit much better than one line of any width."""
+    blue, red = position(np.array(OXYGEN_DOUBLET)) + velocity
+    near = abs(pixels.x - red) < 1000  # km/s
+    residual = pixels.residual[near]
+    narrowest = max(20, 2000 / (1 + near.sum()))  # a pixel at least, or two hot pixels would fit
+    centres, widths, x = np.ix_(
+        np.arange(-200, 100, 10), np.geomspace(narrowest, 300, 12), pixels.x[near]
+    )
+
+    def best_fit(*lines: float) -> float:
+        """The most chi-squared that equal lines near these places can take away."""
+        shapes = sum(gaussian((x - line - centres) / widths) for line in lines)
+        return np.max((shapes @ residual) ** 2 / (np.sum(shapes**2, axis=2) + 1e-9))  # never 0
+
+    two = best_fit(blue, red)
+    fits_well = two > 0.8 * (residual @ residual - 1.5 * residual.size)  # of all that is not noise
+    return fits_well and two > 1.05 * best_fit(red) + 25  # by 5 sigmas, and 5% for a line's shape
+
+
+def centre_peak(peak: Peak) -> Velocity:
+    """A peak's exact velocity and its error, from the cores of its lines."""
+    template = peak.template
+    grid = on_grid(peak.pixels, template, limit=300)
+    widths = template.cell * np.array(CORE_WIDTHS)
+    heights, offsets, errors = np.transpose([centre_cores(grid, peak, width) for width in widths])
     # Average the widths that fit well, as the best one alone follows the lines' wings.
     weights = (heights >= 0.7 * heights.max()) / errors**2
     offset, error = template.cell * np.average([offsets, errors], axis=1, weights=weights)
-    if template.broad:
-        error = math.hypot(error, 250)  # a quasar's winds move every line
-    return peak.velocity + offset, error
+    width = widths[heights.argmax()]  # of the real lines, with the instrument's blur
+
+    doubt = ""
+    if width > template.widest:
+        doubt = "its lines are too wide"
+    elif error > 3.33 * template.floor:  # the lines disagree
+        doubt = "its error is large"
+    blur = max(width - max(300, *template.widths), 0)  # km/s beyond what the template allows for
+    pull = blur / 8  # by neighbouring lines, which the blur has blended in
+    error = math.hypot(error, template.wind, pull)
+    stretch = math.exp((peak.velocity + offset) / C)  # 1 + z
+    cz = C * (stretch - 1)
+    return Velocity(cz, error * stretch, peak.tdr, doubt, template.name, peak.lines[0])
 
 
 def centre_cores(grid: Array, peak: Peak, width: float) -> tuple[float, float, float]:
-    """A peak's height, offset and error, from line cores of this sigma. Lengths are in cells."""
+    """A peak's height, offset and error, in cells, from line cores with this sigma in km/s."""
     template = peak.template
-    profile = build_profile(template, width * template.cell, cores_only=True)
+    profile = build_profile(template, width, cores_only=True)
     first = peak.shift - REACH
     match, power = match_features(grid, profile, first, shifts=2 * REACH + 1)
     sigmas = match / np.sqrt(power)  # (shifts, features)
@@ -1021,6 +1386,26 @@ def parabola_top(heights: Array, slope_variance: float) -> tuple[float, float]:
     return i - REACH + nudge, math.sqrt(max(slope_variance, disagreement)) / total
 
 
+def template_from(pixels: Pixels, name: str, z: float, noise: Span) -> Template:
+    """A template from a real spectrum at redshift z. Each pixel is a line, if it stands out.
+
+    A residual within the span `noise`, in sigmas, does not stand out.
+    """
+    seen = np.exp(pixels.x / C)
+    excess = pixels.residual - pixels.residual.clip(*noise)
+    kept = (excess != 0) & (pixels.weight > 0) & ~inside(seen, TELLURIC)
+    rest = seen[kept] / (1 + z)
+    dark = bright = ""
+    for air, height in zip(
+        rest / refractive_index(rest), excess[kept] / pixels.weight[kept], strict=True
+    ):
+        if height < 0:
+            dark += f"{air:.3f}:{-height:.4g} "
+        else:
+            bright += f"{air:.3f}:{height:.4g} "
+    return Template(name, widths=(60,), max_redshift=10, dark=dark, bright=bright, blend=0)
+
+
 # ==== Nothing below this line needs reading in order to change what is above it ==================
 
 # ---- Reading: headers ----
@@ -1041,10 +1426,11 @@ FRAMES = {  # by their SPECSYS
     "LSRK": "LSRK",
     "SOURCE": "rest",
 }
+RESULT_CARDS = r"Z|REDSHIFT|VREL|VERR|Z_?ERR|TDR|SN[12]|SG|NQ|QOP|Z?QUALITY|ZWARN(ING)?"
 SETTABLE = {  # the cards that --set takes, and their values
     r"(CRVAL|CDELT|CRPIX|LTV|COEFF)\d|(CD|PC|LTM)\d_\d|DC-FLAG|DISPAXIS": NUMBER,
     "BERV": r"[-+]?([12]?\d|3[01])(\.\d*)?",  # km/s, so under 32
-    r"Z|REDSHIFT|VREL|VERR|Z_?ERR|TDR|SN[12]|SG|NQ|QOP|Z?QUALITY|ZWARN(ING)?": NUMBER,
+    RESULT_CARDS: NUMBER,
     r"(CTYPE|CUNIT|TTYPE|TUNIT|BANDID)\d+|EXTNAME|BUNIT": ".*",
     "VACUUM|AIRORVAC": "|".join(["air", "vac", "vacuum", *YES, *NO]),
     "SPECSYS": "|".join(FRAMES),
@@ -1057,18 +1443,36 @@ class UsageError(ValueError):
     """A bad flag, file or folder. The user gets its text as one line."""
 
 
-class Header:
-    """A file's cards, and over them those that --set gives."""
+class Overrides:
+    """The cards that --set gives, and which of them have been asked for."""
 
-    def __init__(self, *own: Cards, given: Cards | None = None) -> None:
-        self.given = given or {}
+    def __init__(self, cards: Cards) -> None:
+        self.cards = {key.upper(): str(value) for key, value in cards.items()}
+        self.used: set[str] = set()
+
+
+class Header:
+    """An HDU's own cards, in layers of which the first wins, and over them those of --set."""
+
+    def __init__(self, *own: Cards, overrides: Overrides | None = None, hdu: int = 0) -> None:
         self.own: ChainMap[str, Any] = ChainMap(*own)  # type: ignore[arg-type]
+        self.overrides = overrides or Overrides({})
+        self.hdu = hdu
+
+    def given(self, key: str) -> str | None:
+        """What --set gives for a card, if anything. 1:EXTNAME is for HDU 1 alone."""
+        for name in (f"{self.hdu}:{key}", key):
+            if name in self.overrides.cards:
+                self.overrides.used.add(name)
+                return self.overrides.cards[name]
+        return None
 
     def get(self, *keys: str) -> str:
         """The text of the first of these cards that is not blank, trying the user's first."""
-        for key in sorted(keys, key=lambda key: key not in self.given):
+        for key in sorted(keys, key=lambda key: self.given(key) is None):
+            given = self.given(key)
             with suppress(fits.VerifyError):  # a card that cannot be parsed
-                value = self.given[key] if key in self.given else self.own.get(key)
+                value = self.own.get(key) if given is None else given
                 if value not in (None, ""):
                     return str(value).strip()
         return ""
@@ -1082,12 +1486,6 @@ class Header:
         """What IRAF says of an axis. It cuts that text into cards of 68 characters."""
         cards = (self.own.get(f"WAT{axis}_{n:03}") for n in count(1))
         return "".join(f"{card:68}" for card in takewhile(bool, cards))
-
-
-def make_header(own: Cards, cards: Cards, hdu: int = 0) -> Header:
-    """The header of one HDU. A card such as 1:EXTNAME is given only to the HDU of its number."""
-    given = {key.upper().removeprefix(f"{hdu}:"): value for key, value in cards.items()}
-    return Header(own, given=given)
 
 
 def check_cards(cards: Cards) -> None:
@@ -1115,7 +1513,7 @@ def as_float(value: str) -> float:
 
 NOT_WAVELENGTH = re.compile(  # an axis, by its name or its unit
     r"(?i)\b(vrad|vopt|[vf]elo?|freq|ener|wavn|waven|zopt|beta|time|[mbh]?jd|phase|chan|deg)"
-    r"|(hz|ev|/s|m-1)\b|^(ra\b|dec\b|gl[oa]|(wave|awav)-(tab|gr|.2))"
+    r"|(hz|ev|/s|m-1)\b|^(ra\b|dec\b|gl[oa])"
 )
 SPELLINGS = {
     "Angstrom": "aa?|å|angs?|[aå]ngstr.*",
@@ -1181,21 +1579,27 @@ def positive_values(values: Array) -> Array:
     return known
 
 
+def from_logarithms(values: Array) -> Array:
+    """Wavelengths from their logarithms. Past 5.5 those are natural, as 10^5.5 A is 30 microns."""
+    return np.exp(values) if np.nanmedian(values) > 5.5 else 10**values  # in Angstrom or nm
+
+
 def make_axis(values: Array, unit: str, label: str, header: Header, k: int = 1) -> Axis:
     """Convert axis k to Angstrom. Its label may give the unit and the medium, or say "log"."""
     values = np.asarray(values, float)
     known = positive_values(values)
-    given = header.given.get(f"CUNIT{k}")
+    given = header.given(f"CUNIT{k}")
     unit = given or unit
-    advice = f"--set CUNIT{k}=UNIT decides"
-    says_log = re.search(r"(?i)\b(log|ln)", f"{unit} {label}") and given != "um"
-    if says_log and known.max() < 13:  # or the label is stale
-        values = np.exp(values) if known.min() > 5.5 else 10**values  # 10^5.5 A is 30 microns
-        unit = "Angstrom"
+    medium = medium_in(f"wavelength {label} {unit}")
     named = units_in(unit or label)
-    if not re.search(r"\d", unit):  # astropy reads one such as 0.1 nm
+    says_log = re.search(r"(?i)\b(log|ln)", f"{unit} {label}") and "um" not in named
+    if says_log and known.max() < 13:  # or the label is stale
+        values = from_logarithms(values)
+        unit = "nm" if "nm" in named else "Angstrom"
+    elif not re.search(r"\d", unit):  # astropy reads one such as 0.1 nm
         unit = named[0] if named else unit.lower()
 
+    advice = f"--set CUNIT{k}=UNIT decides"
     note = ""
     if not (given or NOT_WAVELENGTH.search(unit) or re.search("pix|m$", unit)):  # none we know
         unit = guess_unit(known, header.get("COMMENT"), advice)
@@ -1204,7 +1608,7 @@ def make_axis(values: Array, unit: str, label: str, header: Header, k: int = 1) 
         angstroms = np.where(values > 0, values * units.Unit(unit).to("Angstrom"), np.nan)
     except ValueError:
         raise UsageError(f"its unit, {unit}, is not a wavelength; {advice}") from None
-    return Axis(as_rows(angstroms), medium_in(f"wavelength {label}"), note)
+    return Axis(as_rows(angstroms), medium, note)
 
 
 def says_wavelength(header: Header, k: int) -> bool:
@@ -1216,9 +1620,10 @@ def says_wavelength(header: Header, k: int) -> bool:
 def start_and_offsets(header: Header, k: int, size: int) -> tuple[float, Array]:
     """Axis k's value at its reference pixel, and how far each pixel's is from that."""
     start = header.number(f"CRVAL{k}", "CRVAL", default=header.number("COEFF0"))
-    step = header.number(f"CDELT{k}", "CDELT", "COEFF1") * header.number(f"PC{k}_{k}", default=1)
-    if f"CDELT{k}" not in header.given:
-        step = header.number(f"CD{k}_{k}", default=0) or step
+    scale = header.number(f"PC{k}_{k}", default=0)
+    step = header.number(f"CDELT{k}", "CDELT", "COEFF1", default=1 if scale else np.nan)
+    if not header.given(f"CDELT{k}"):
+        step = header.number(f"CD{k}_{k}", default=0) or step * (scale or 1)
     counts_pixels = step in (1, 2, 4) and 0 <= start <= step  # perhaps binned ones
     if math.isnan(start + step) or counts_pixels:
         advice = SET_AXIS.replace("1=", f"{k}=")
@@ -1232,6 +1637,10 @@ def header_axis(header: Header, k: int, size: int) -> Axis:
     ctype = header.get(f"CTYPE{k}", "CTYPE").upper()
     if NOT_WAVELENGTH.search(ctype):
         raise UsageError(f"its axis is {ctype}, not a wavelength; if it is, --set CTYPE{k}=LINEAR")
+    if re.match("(WAVE|AWAV)-(TAB|GR|V2)", ctype):
+        raise UsageError(
+            f"its axis, {ctype}, is not read; save it as columns of wavelength and flux"
+        )
     unit = header.get(f"CUNIT{k}", "CUNIT")
     is_raw_frames = re.match("(?i)pix|deg|arcsec", unit) and says_wavelength(header, k)
     if not unit or is_raw_frames:
@@ -1239,14 +1648,18 @@ def header_axis(header: Header, k: int, size: int) -> Axis:
 
     start, offsets = start_and_offsets(header, k, size)
     values = start + offsets
-    label = ctype.replace("LOG", "")
-    says_log = "LOG" in ctype or header.number("DC-FLAG") == 1 or header.get("COEFF0")
-    if says_log and 2 < start < 12 and "um" not in units_in(unit):  # it starts at a logarithm
-        label += " log"
+    is_iraf_log = header.number("DC-FLAG") == 1 and start < 12  # or the flag is stale
+    starts_at_log = 2 < start < 12 and "um" not in units_in(unit)  # as many do, in Angstrom or nm
+    if is_iraf_log or (starts_at_log and ("LOG" in ctype or header.get("COEFF0"))):
+        values = from_logarithms(values)
+        unit = unit or ("Angstrom" if start > 3 else "")
     elif "-LOG" in ctype:  # the standard's starts at a wavelength
         values = start * np.exp(offsets / start)
-    medium = {"WAVE": "vacuum", "AWAV": "air"}.get(ctype.removesuffix("-LOG"), "")
-    return make_axis(values, unit, f"{label} {medium}", header, k)
+    elif "-F2" in ctype:  # even steps of frequency
+        values = start / (1 - offsets / start)
+    standard = re.sub("-(LOG|.2.)$", "", ctype)
+    medium = {"WAVE": "vacuum", "AWAV": "air"}.get(standard, "")
+    return make_axis(values, unit, f"{ctype} {medium}", header, k)
 
 
 def multispec_axis(header: Header, shape: tuple[int, ...]) -> Axis:
@@ -1276,7 +1689,9 @@ def multispec_line(solution: str, pixels: Array) -> Array:
         values = 10**values
     while dtype == 2 and rest:  # a sum of functions
         weight, offset, kind, order, low, high, *rest = rest
-        degree = {1: 0, 2: 0, 3: 3, 4: 1}[int(kind)]  # kinds 3 and 4 are splines of `order` pieces
+        if kind > 4:  # a list of wavelengths
+            raise UsageError(f"multispec function {kind:.0f} is not read; run IRAF's dispcor on it")
+        degree = {3: 3, 4: 1}.get(int(kind), 0)  # kinds 3 and 4 are splines of `order` pieces
         size = int(order) + degree
         terms = rest[:size]
         rest = rest[size:]
@@ -1296,6 +1711,7 @@ NAMELESS = re.compile(r"(col|column|row|HDU) ?\d+")  # what an array with no nam
 MAX_BANDS = 6  # an image with more rows than this is not one object's flux, error, sky and so on
 # The columns that name each row's object, in order of preference.
 FIBRE_NAMES = ("NAME", "OBJECT", "OBJNAME", "TARGNAME", "TARGET", "TARGETID", "OBJID", "ID")
+SOURCE_NAMES = ("SOURCE_ID", "SOURCEID")  # JWST's, which may be columns or cards
 
 
 @dataclass(eq=False)
@@ -1436,7 +1852,7 @@ def find_noise(flux: Part, parts: list[Part]) -> Part | None:
         second = noise.rows[0].astype(float)
         kind = noise.kind or guess_noise(first, second)
         is_misfit = noise.kind == "error" and guess_noise(first, second) != "error"
-        if is_misfit and guess_noise(first, second * first) == "error":
+        if is_misfit and guess_noise(first, second * first) == "error":  # a share of the flux
             kind = "relative"
         if kind:
             note = "" if kind == noise.kind else f"{noise.name} taken as ERRTYPE={kind}"
@@ -1466,14 +1882,16 @@ def column_parts(
     data: Mapping[str, Array], column_units: dict[str, str], header: Header
 ) -> list[Part]:
     """The columns of numbers that may matter, under any names that --set gives them."""
-    given = header.given
-    reassigned = {role(name) for key, name in given.items() if key.startswith("TTYPE")} - {None}
+    renamed = {key: header.given(f"TTYPE{n}") for n, key in enumerate(column_units, 1)}
+    reassigned = {role(name) for name in renamed.values() if name} - {None}
     parts = []
     for n, (key, unit) in enumerate(column_units.items(), 1):
-        name = given.get(f"TTYPE{n}", "" if role(key) in reassigned else key)
+        name = renamed[key]
+        if name is None:
+            name = "" if role(key) in reassigned else key
         values = column_values(data[key]) if role(name) or NAMELESS.fullmatch(name) else None
         if values is not None:
-            part = Part(name, values, given.get(f"TUNIT{n}", unit), header, role(name))
+            part = Part(name, values, header.given(f"TUNIT{n}") or unit, header, role(name))
             part.remark = header.get(f"TUCD{n}", f"TCOMM{n}")
             parts.append(part)
     return parts
@@ -1486,20 +1904,48 @@ def table_pieces(
     header.own.maps.append({"COLUMNS": " ".join(column_units)})  # they may tell who made it
     parts = column_parts(data, column_units, header)
     fluxes = [part for part in parts if part.kind == "flux"]
+    fluxes.sort(key=lambda part: (is_blank(part.values), part.name.lower() != "flux"))
     waves = [part for part in parts if part.kind == "wave"]
-    flux = min(fluxes, key=lambda p: (is_blank(p.values), p.name.lower() != "flux"), default=None)
-    if flux and "CRVAL1" in header.given:
-        return pieces_of(header_axis(header, 1, flux.values.shape[-1]), flux, parts)
-    if not flux or not waves or waves[0].values.shape != flux.values.shape:
+    waves.sort(key=lambda part: bool(re.search("(?i)rest|emit", part.name)))  # observed ones first
+    if fluxes and (header.given("CRVAL1") or (not waves and header.get("CRVAL1", "CRVAL"))):
+        return pieces_of(header_axis(header, 1, fluxes[0].values.shape[-1]), fluxes[0], parts)
+    if fluxes and waves and "DELTAW" in column_units:  # IUE gives each row a start and a step
+        offsets = np.outer(data["DELTAW"], range(fluxes[0].values.shape[-1]))
+        waves[0].values = (waves[0].values[:, None] + offsets).squeeze()
+    arms = pair_columns(waves, fluxes)
+    if not arms:
         problem = f"no columns of wavelength and flux among {', '.join(column_units):.80}"
         raise UsageError(f"{problem}; name them, as in --set TTYPE1=wave TTYPE2=flux")
+    pieces = []
+    for wave, flux in arms.items():
+        if max(len(fluxes), len(waves)) > len(arms):
+            flux.note = f"columns {wave.name} and {flux.name} taken"
+        pieces += pieces_of(column_axis(wave, waves), flux, parts)
+    return pieces
 
-    flux.note = f"{flux.name} taken as the flux" if flux is not fluxes[0] else ""
-    wave, *others = waves
-    axis = make_axis(wave.values, wave.unit, f"{wave.name} {wave.remark}", header)
-    if any("air" in name_words(other.name) for other in others):
-        axis = axis._replace(medium="vacuum")  # as a plain WAVE is, beside a WAVE_AIR
-    return pieces_of(axis, flux, parts)
+
+def pair_columns(waves: list[Part], fluxes: list[Part]) -> dict[Part, Part]:
+    """The flux of each column of wavelengths that has one. Both lists come best first."""
+    pairs: dict[Part, Part] = {}
+    for flux in fluxes if waves else ():
+        wave = max(waves, key=lambda wave: len(tags(wave.name) & tags(flux.name)))
+        if wave.values.shape == flux.values.shape:
+            pairs.setdefault(wave, flux)
+    return pairs
+
+
+def tags(name: str) -> set[str]:
+    """What tells a column from others of its role: b for FLUX_B, and 2 for wave2."""
+    words = re.findall(r"[a-z]+|\d+", re.sub(r"[(\[].*", "", name.lower()))
+    return {word for word in words if not role(word)}
+
+
+def column_axis(wave: Part, waves: list[Part]) -> Axis:
+    """The wavelengths in one of a table's columns of them."""
+    axis = make_axis(wave.values, wave.unit, f"{wave.name} {wave.remark}", wave.header)
+    if not axis.medium and any("air" in tags(other.name) for other in waves):
+        return axis._replace(medium="vacuum")  # as a plain WAVE is, beside a WAVE_AIR
+    return axis
 
 
 def dispersion_axis(header: Header, shape: tuple[int, ...]) -> int:
@@ -1519,7 +1965,7 @@ def image_axis(flux: Part, parts: list[Part], k: int, hdus: fits.HDUList) -> Axi
     """An image's wavelengths. If they are its own first row, that is cut from `flux`."""
     header = flux.header
     waves = companions(flux, parts, "wave")
-    if "CRVAL1" not in header.given:
+    if not header.given("CRVAL1"):
         if waves:
             wave = waves[0]
             label = f"{wave.name} {wave.header.get('AIRORVAC')}"
@@ -1580,9 +2026,9 @@ def image_part(hdus: fits.HDUList, i: int, header: Header) -> Part:
     return Part(name, hdus[i].data, header.get("BUNIT"), header, kind)
 
 
-def fits_pieces(hdus: fits.HDUList, cards: Cards) -> list[Piece]:
+def fits_pieces(hdus: fits.HDUList, overrides: Overrides) -> list[Piece]:
     """The spectra in every HDU. If there are none, the first HDU's fault is raised."""
-    headers = [make_header(hdu.header, cards, i) for i, hdu in enumerate(hdus)]
+    headers = [Header(hdu.header, overrides=overrides, hdu=i) for i, hdu in enumerate(hdus)]
     numbers = [i for i, hdu in enumerate(hdus) if hdu.is_image and hdu.shape]
     images = {i: image_part(hdus, i, headers[i]) for i in numbers}
     pieces: list[Piece] = []
@@ -1610,12 +2056,12 @@ def fits_pieces(hdus: fits.HDUList, cards: Cards) -> list[Piece]:
 TEXT_FORMATS = {"ascii.ecsv": "# %ECSV", "ascii.cds": "Byte-by-byte", "votable": "<VOTABLE"}
 
 
-def text_pieces(text: str, cards: Cards) -> list[Piece]:
+def text_pieces(text: str, overrides: Overrides) -> list[Piece]:
     """The spectrum in a text file. Remarks such as "# Z = 0.1" are its header."""
     lines = [line.strip() for line in text.replace("\u2212", "-").splitlines() if line.strip()]
     remarks = "\n".join(line for line in lines[:500] if re.search("[A-Za-z]{2}|=", line))
     found = re.findall(r"(?m)^\W*([\w-]+) *[=:] *'?([^\s'/}]*)", remarks.upper())
-    header = make_header(dict(found, COMMENT=remarks), cards)
+    header = Header(dict(found, COMMENT=remarks), overrides=overrides)
 
     for form, mark in TEXT_FORMATS.items():
         if mark in remarks and not re.search("STREAM[^>]*href", text):  # astropy would fetch it
@@ -1624,9 +2070,12 @@ def text_pieces(text: str, cards: Cards) -> list[Piece]:
             column_units = {name: str(column.unit or "") for name, column in table.items()}
             return table_pieces(table, column_units, header)
 
-    columns = text_columns(lines)
+    columns, strays = text_columns(lines)
     column_units = {name: "".join(re.findall(r"[(\[](.*)[)\]]", name)) for name in columns}
-    return table_pieces(columns, column_units, header)
+    pieces = table_pieces(columns, column_units, header)
+    if strays:
+        pieces[0].flux.note += f" {strays} lines among the data are not numbers"
+    return pieces
 
 
 def separator_of(line: str) -> str:
@@ -1644,28 +2093,36 @@ def numbers_in(line: str, separator: str) -> list[float]:
     return [as_float(cell.strip(' "').replace(",", ".")) for cell in re.split(separator, line)]
 
 
-def text_columns(lines: list[str]) -> dict[str, Array]:
-    """Columns of numbers, by name. With no heading, they are wavelength, flux and perhaps noise."""
+def text_columns(lines: list[str]) -> tuple[dict[str, Array], int]:
+    """Columns of numbers by name, and how many lines among them are something else.
+
+    With no heading, they are wavelength, flux and perhaps noise.
+    """
     body = [line for line in lines if line[0] not in "#%!\\"] or [""]
-    sample = body[len(body) // 2]
-    separator = separator_of(sample)
-    width = len(numbers_in(sample, separator))
-    rows = {}
-    for i, line in enumerate(body):
-        row = numbers_in(line, separator)
-        if len(row) == width and np.isfinite(row).any():
-            rows[i] = row
-    enough = max(MIN_PIXELS, len(body) / 2)
-    if width < 2 or len(rows) < enough:
+    separator = separator_of(body[len(body) // 2])
+    rows = [numbers_in(line, separator) for line in body]
+    start = first_data_row(rows)
+    rows = [row for row in rows[start:] if any(map(math.isfinite, row))]
+    if len(rows) < max(MIN_PIXELS, len(body) / 2):
         raise UsageError("it is neither FITS nor a text spectrum (results go with --table)")
 
-    data = np.transpose(list(rows.values()))
-    names = [f"column {n + 1}" for n in range(width)]
+    data = np.array(list(zip_longest(*rows, fillvalue=np.nan)))  # a row may end early
+    names = [f"column {n + 1}" for n in range(len(data))]
     if is_axis(data[0]):
         names[:2] = ["wavelength", "flux"]
-    for line in lines[: lines.index(body[min(rows)])]:
-        names = heading_names(line, separator, width) or names
-    return dict(zip(names, data, strict=True))
+    for line in lines[: lines.index(body[start])]:
+        names = heading_names(line, separator, len(data)) or names
+    # wave flux wave flux are two arms, and must not share names.
+    names = [f"{name} {names[:i].count(name) or ''}".strip() for i, name in enumerate(names)]
+    return dict(zip(names, data, strict=True)), len(body) - start - len(rows)
+
+
+def first_data_row(rows: list[list[float]]) -> int:
+    """A title may hold numbers too, so the data start at two rows of numbers of one length."""
+    for i, (row, following) in enumerate(pairwise(rows)):
+        if len(row) == len(following) > 1 and any(map(math.isfinite, row)):
+            return i
+    return len(rows)
 
 
 def heading_names(line: str, separator: str, width: int) -> list[str] | None:
@@ -1698,6 +2155,12 @@ CORRECTIONS = {  # the cards that give the km/s from the telescope's frame to an
 }
 
 
+TOO_LARGE = f"unpacked, it is over {MAX_BYTES / 1e6:g} MB"
+# What a damaged file may raise. Any other error is a mistake in the script: it gets a traceback.
+DAMAGE = (OSError, EOFError, ValueError, TypeError, LookupError, ArithmeticError)
+DAMAGE_IN_LIBRARIES = (fits.VerifyError, csv.Error, zlib.error, lzma.LZMAError, BadZipFile)
+
+
 class Contents(NamedTuple):
     """All that a file holds."""
 
@@ -1719,15 +2182,13 @@ def read_spectrum(
 
 @contextmanager
 def reading(path: str | Path) -> Iterator[None]:
-    """Name the file in whatever goes wrong."""
+    """Turn whatever a bad file makes the readers raise into one line that names it."""
     try:
         with warnings.catch_warnings(action="ignore"):  # as of untidy cards
             yield
-    except OverflowError:
-        raise UsageError(f"{path}: unpacked, it is over {MAX_BYTES / 1e6:g} MB") from None
     except (UsageError, FileNotFoundError, PermissionError) as error:
         raise UsageError(f"{path}: {error}") from error
-    except Exception as error:
+    except DAMAGE + DAMAGE_IN_LIBRARIES as error:
         raise UsageError(f"{path}: it is truncated or damaged ({error!r})") from error
 
 
@@ -1736,7 +2197,7 @@ def read_bytes(path: str | Path) -> bytes:
     with open(path, "rb") as packed, get_readable_fileobj(packed, "binary") as file:
         raw = file.read(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
-        raise OverflowError
+        raise UsageError(TOO_LARGE)
     return raw
 
 
@@ -1750,11 +2211,13 @@ def decode(raw: bytes) -> str:
 def open_fits(raw: bytes) -> fits.HDUList:
     """Every HDU of a FITS file that is whole and not too large."""
     hdus = fits.open(io.BytesIO(raw), lazy_load_hdus=False, ignore_missing_simple=True)
+    if not all(hasattr(hdu, "data") for hdu in hdus):  # astropy could make nothing of a header
+        raise EOFError
     last = hdus[-1].fileinfo()
     if raw.startswith(b"X", last["datLoc"] + last["datSpan"]):  # astropy drops a cut XTENSION
         raise EOFError
     if sum(hdu.size for hdu in hdus) > MAX_BYTES:  # an image may be packed in tiles
-        raise OverflowError
+        raise UsageError(TOO_LARGE)
     return hdus
 
 
@@ -1763,7 +2226,8 @@ def read_contents(path: str | Path, cards: Cards) -> Contents:
     check_cards(cards)
     raw = read_bytes(path)
     hdus = open_fits(raw) if raw.startswith(b"SIMPLE") else fits.HDUList()
-    pieces = fits_pieces(hdus, cards) if hdus else text_pieces(decode(raw), cards)
+    overrides = Overrides(cards)
+    pieces = fits_pieces(hdus, overrides) if hdus else text_pieces(decode(raw), overrides)
 
     # The rows of one array are the orders of an object, or an object each.
     by_array = []
@@ -1783,7 +2247,7 @@ def are_arms(pieces: list[Piece], hdus: fits.HDUList) -> bool:
     """Whether they are one object's arms or orders, each with its own range. Slits share one."""
     axes = (np.log(piece.take(piece.axis)) for piece in pieces)
     spans = sorted((np.nanmin(x), np.nanmax(x)) for x in axes if not is_blank(x))
-    names = {name_of(piece.flux, piece.row, hdus) for piece in pieces}
+    names = {(name_of(p.flux, p.row, hdus), p.flux.header.get("OBJECT", "NAME")) for p in pieces}
     if len(spans) < 2 or len(names) > 1:
         return False
     low, high = np.transpose(spans)
@@ -1802,10 +2266,10 @@ def tables_of(hdus: fits.HDUList, rows: int) -> list[fits.FITS_rec]:
 def name_of(flux: Part, row: int, hdus: fits.HDUList) -> str:
     """The name of a row's object, from a table with a line for each row or from IRAF, or ""."""
     tables = tables_of(hdus, len(flux.rows)) if len(flux.rows) > 1 else []
-    for column, table in product(FIBRE_NAMES, tables):
+    for column, table in product(FIBRE_NAMES + SOURCE_NAMES, tables):
         with suppress(KeyError):
             return str(table[column][row]).strip()
-    return flux.header.get(f"APID{row + 1}")
+    return flux.header.get(f"APID{row + 1}", *(SOURCE_NAMES if len(flux.rows) == 1 else ()))
 
 
 def survey_flags(header: Header) -> list[bool]:
@@ -1836,7 +2300,7 @@ def frame_of(header: Header, remarks: str) -> tuple[str, float]:
 
     applied = header.get("HELIO", "HELCORR").lower()
     says_not_applied = applied in NO or re.search("(?i)not (yet )?applied", remarks)
-    if frame == "topocentric" or "BERV" in header.given or (says_not_applied and not frame):
+    if frame == "topocentric" or header.given("BERV") or (says_not_applied and not frame):
         for name, keys in CORRECTIONS.items():
             correction = header.number(*keys)
             if 0 < abs(correction) < 32:  # the Earth is no faster, so more is another unit
@@ -1853,18 +2317,24 @@ def read_piece(piece: Piece, makers: str) -> Spectrum:
     spectrum = Spectrum(wave[order], piece.take(piece.flux)[order])
     spectrum.notes = [p.note for p in (piece.axis, piece.flux, piece.noise) if p and p.note]
     if piece.noise:
-        sigma = piece.take(piece.noise)[order] ** NOISE_POWERS[str(piece.noise.kind)]
+        values = piece.take(piece.noise)[order]
+        sigma = values ** NOISE_POWERS[str(piece.noise.kind)]
         if piece.noise.kind == "relative":
             sigma *= abs(spectrum.flux)
-        if np.any(np.isfinite(sigma) & (sigma > 0)):
+        usable = sigma[np.isfinite(sigma) & (sigma > 0)]
+        missing = np.isnan(values) & spectrum.good
+        if usable.size:
             spectrum.noise = sigma
+            if missing.mean() > 0.05:  # too many to be just bad pixels
+                sigma[missing] = np.median(usable)
+                spectrum.notes.append(f"{missing.sum()} missing errors set to the median")
     apply_masks(spectrum, piece, order, makers)
     return spectrum
 
 
 def apply_masks(spectrum: Spectrum, piece: Piece, order: Array, makers: str) -> None:
     """Set `spectrum.masked`. A mask marks bad pixels, unless its name, maker or --set says good."""
-    given = str(piece.flux.header.given.get("MASK", "")).lower()
+    given = (piece.flux.header.given("MASK") or "").lower() if piece.masks else ""
     has_weights = piece.noise and piece.noise.kind == "ivar"
     is_sdss = re.search("(?i)sdss|apogee", makers)
     good = usable = spectrum.good
@@ -1903,7 +2373,7 @@ def join(arms: list[Spectrum]) -> Spectrum:
 
 def choose_pieces(contents: Contents, index: int | None) -> list[int]:
     """The object that has piece `index`, that piece of a lone object, or else the best object."""
-    pieces, objects, _ = contents
+    pieces, objects, hdus = contents
     if index is not None:
         if index not in range(len(pieces)):
             raise UsageError(f"--index goes from 0 to {len(pieces) - 1}")
@@ -1917,7 +2387,14 @@ def choose_pieces(contents: Contents, index: int | None) -> list[int]:
         return is_blank(flux), has_failed, flux.size < 0.7 * longest  # as one arm of two is
 
     longest = max(piece.flux.values.shape[-1] for piece in pieces)
-    return min(objects, key=faults)
+    best = min(objects, key=faults)
+    flux = pieces[best[0]].flux
+    # A long slit's first row is sky. Only names tell that the rows are objects.
+    is_named = name_of(flux, 0, hdus) or flux.header.get("APNUM1", "COLUMNS")
+    if len(flux.rows) > len(best) and not is_named:
+        choice = f"--index N, from 0 to {len(pieces) - 1}, or --index all"
+        raise UsageError(f"its {len(flux.rows)} rows name no object; give {choice}")
+    return best
 
 
 def object_header(flux: Part, hdus: fits.HDUList, index: int | None) -> Header:
@@ -1927,7 +2404,7 @@ def object_header(flux: Part, hdus: fits.HDUList, index: int | None) -> Header:
         layers.append({key.upper(): table[key][0] for key in table.names if key[0] in "zZ"})
     if index is not None and len(flux.rows) > 1:  # one z is not every fibre's
         layers.insert(0, {"Z": "", "REDSHIFT": "", "VREL": ""})
-    return Header(*layers, given=flux.header.given)
+    return Header(*layers, overrides=flux.header.overrides, hdu=flux.header.hdu)
 
 
 def assemble(contents: Contents, index: int | None, medium: str | None) -> Spectrum:
@@ -1949,7 +2426,7 @@ def assemble(contents: Contents, index: int | None, medium: str | None) -> Spect
     if len(chosen) < len(pieces):
         spectrum.notes.append(f"index {chosen[0]} of 0 to {len(pieces) - 1}")
     set_frame(spectrum, hdus)
-    set_medium(spectrum, first.axis.medium or medium, makers)
+    set_medium(spectrum, first.axis.medium, medium, makers)
     set_images(spectrum, first.axis, hdus)
     return spectrum
 
@@ -1964,15 +2441,18 @@ def set_frame(spectrum: Spectrum, hdus: fits.HDUList) -> None:
         spectrum.notes.append(f"{spectrum.correction:+.2f} km/s added to make it {spectrum.frame}")
 
 
-def set_medium(spectrum: Spectrum, stated: str | None, makers: str) -> None:
-    """Set `medium` from a card, or else from what is `stated`, from remarks, or from custom."""
+def set_medium(spectrum: Spectrum, of_axis: str, flag: str | None, makers: str) -> None:
+    """Set `medium` from a card, or else from the axis, from --medium, from remarks or by custom."""
     header = spectrum.header
     card = header.get("VACUUM", "AIRORVAC", "MEDIUM").lower()
+    stated = of_axis
     if card in YES or card in ("vac", "vacuum"):
         stated = "vacuum"
     elif card in NO or card == "air":
         stated = "air"
-    stated = stated or medium_in(header.get("COMMENT"))
+    stated = stated or flag or medium_in(header.get("COMMENT"))
+    if flag and flag != stated:
+        spectrum.notes.append(f"--medium not used: the file says {stated}")
 
     first, last = spectrum.wavelength[[0, -1]]
     is_optical = 2900 < first < 9500 and last < 26000  # by custom, only those are in air
@@ -2005,8 +2485,9 @@ INDEX = "INDEXINFILE"  # which spectrum of its file
 FINGERPRINT = "FINGERPRINT"
 HASH_LENGTH = 13
 REDSHIFTS = ("REDSHIFT", "Redshift", "redshift", "Z", "z")  # in order of preference
+ESCAPED_BYTE = r"\\u(dc[0-9a-f]{2})"  # how `as_csv` writes one of a path that is not UTF-8
 BLANKS = ("", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "indef", "-", "--")
-SUFFIX = r"(?i)\.(fits?|fts|e?csv|tsv|txt|dat|asc|ascii|tbl|vot|xml|spec|flm|s)(\.[bgxf]z2?)?$"
+SUFFIX = r"(?i)\.(fits?|fts|e?csv|tsv|txt|dat|asc|ascii|tbl|vot|xml|spec|flm|mxlo|s)(\.[bgxf]z2?)?$"
 
 
 def read_table(path: str | Path) -> list[Row]:
@@ -2015,11 +2496,12 @@ def read_table(path: str | Path) -> list[Row]:
         rows = list(ResultsTable(decode(read_bytes(path))).rows.values())
     folder = Path(path).parent
     for row in rows:
-        name = row["ORIGINALFILE"]
+        name: str = row["ORIGINALFILE"]
+        name = re.sub(ESCAPED_BYTE, lambda code: chr(int(code[1], 16)), name)
         parts = PureWindowsPath(name).parts  # which splits at both kinds of slash
         tails = [folder.joinpath(*parts[i:]) for i in range(len(parts))]
         places = [folder / name, os.path.expanduser(name), *tails]
-        row["ORIGINALFILE"] = str(next(filter(os.path.isfile, places), name))
+        row["ORIGINALFILE"] = next(filter(os.path.isfile, map(str, places)), name)
     return rows
 
 
@@ -2121,13 +2603,11 @@ def tidy_row(cells: Row, decimal: str = ".") -> Row:
 
 def with_name(row: Row) -> Row:
     """Fill in ID and DETECT from the file's name. INDEX stays only if the row has one."""
-    stem = re.sub(SUFFIX, "", PureWindowsPath(row["ORIGINALFILE"]).name)
+    file = PureWindowsPath(row["ORIGINALFILE"]).name.encode(errors="replace").decode()
+    stem = re.sub(SUFFIX, "", file)
     numbered = re.fullmatch(r"(\d+)_([1-9]\d?)", stem)  # ID_DETECT
     name, detect = numbered.groups() if numbered else (stem, 1)
     index = row.pop(INDEX)
-    in_name = re.search(r"-index(\d+)$", row.get("ID", "").removeprefix(stem))
-    if in_name and not index >= 0:
-        index = int(in_name[1])
     if index >= 0:
         row[INDEX] = int(index)
         name += f"-index{index:.0f}"
@@ -2164,7 +2644,7 @@ def as_csv(lines: Iterable[Iterable[str]], separator: str = ",") -> bytes:
     csv.writer(
         text, delimiter=separator, skipinitialspace=is_spaced, lineterminator="\n"
     ).writerows(lines)
-    return text.getvalue().encode(errors="replace")
+    return text.getvalue().encode(errors="backslashreplace")
 
 
 # ---- Files ----
@@ -2246,10 +2726,7 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        if path.exists() and path.stat().st_nlink > 1:
-            shutil.copyfile(partial, path)  # only a copy keeps a hard link
-        else:
-            os.replace(partial, path)
+        os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -2264,9 +2741,12 @@ def complete(row: Row, args: Namespace) -> tuple[Row, Spectrum]:
     with reading(row["ORIGINALFILE"]):
         contents = cached_contents(path, stamp, *args.cards.items())
         spectrum = assemble(contents, row.get(INDEX), args.medium)
-        middle = spectrum.wavelength.mean() + spectrum.correction
-        fingerprint = f"{data_hash(path, stamp)}-{spectrum.medium:.1}{middle:.2f}"
-        velocity, source, frame = choose_velocity(row, spectrum, fingerprint, args)
+    middle = spectrum.wavelength.mean() + spectrum.correction
+    fingerprint = f"{data_hash(path, stamp)}-{spectrum.medium:.1}{middle:.2f}"
+    velocity, source, frame = choose_velocity(row, spectrum, fingerprint, args)
+    grade = grade_of(row)
+    if velocity.reliable and grade in GRADES and grade not in TRUSTED:
+        velocity = velocity._replace(doubt=LOW_GRADE)
 
     row = dict(zip(set_aside(row), row.values(), strict=True))
     for name in ("SN1", "SN2", "SG"):
@@ -2283,6 +2763,11 @@ def complete(row: Row, args: Namespace) -> tuple[Row, Spectrum]:
     return with_velocity(row, velocity, source, frame), spectrum
 
 
+def grade_of(row: Row) -> str:
+    """A row's grade, or "". A spreadsheet may have turned 2 into 2.0."""
+    return row.get("GRADE", "").removesuffix(".0")
+
+
 def signal_to_noise(spectrum: Spectrum) -> float:
     """The median, per pixel."""
     good = spectrum.good
@@ -2295,8 +2780,14 @@ def choose_velocity(
     row: Row, spectrum: Spectrum, fingerprint: str, args: Namespace
 ) -> tuple[Velocity, str, str]:
     """The table's velocity, or else the file's, or else a measurement; its source; its frame."""
-    velocity = None if args.measure else from_table(row, spectrum)
+    z_range = (args.z_range[0], args.z_range[1])
+    measure = functools.partial(measure_velocity, spectrum, templates_of(args), z_range)
+    must_measure = args.measure or args.template or z_range != ANY_Z
+    velocity = None if must_measure else from_table(row)
     if velocity:
+        is_bare_z = math.isnan(row["VREL"]) and row["RELIABLE"] is None and velocity.reliable
+        if is_bare_z:
+            velocity = checked(velocity, measure())
         stored = row.get(FINGERPRINT, "")
         if not velocity.template:  # only a measurement depends on the axis as well as the data
             stored = stored[:HASH_LENGTH]
@@ -2304,13 +2795,18 @@ def choose_velocity(
             velocity = velocity._replace(doubt="its data have changed: --measure")
         source = "reviewer" if row.get("SOURCE") == "reviewer" else "table"
         return velocity, source, (stored and row.get("FRAME")) or "unknown"
-    velocity = None if args.measure else from_file(spectrum)
-    if velocity:
+
+    stated, is_vouched_for = from_file(spectrum)
+    if stated and not must_measure:
+        velocity = stated if is_vouched_for or stated.doubt else checked(stated, measure())
         return velocity, "file", "unknown" if spectrum.correction else spectrum.frame
-    return measure_velocity(spectrum), "measured", spectrum.frame
+    velocity = measure()
+    if stated and stated.reliable and velocity.reliable and not agree(stated, velocity):
+        velocity = velocity._replace(doubt=f"its header gives z = {stated.z:z.5f}")
+    return velocity, "measured", spectrum.frame
 
 
-def from_table(row: Row, spectrum: Spectrum) -> Velocity | None:
+def from_table(row: Row) -> Velocity | None:
     """The velocity that a row states, if any."""
     ours = row if FINGERPRINT in row else {}  # in another's table, these columns mean other things
     doubt = ""
@@ -2325,44 +2821,84 @@ def from_table(row: Row, spectrum: Spectrum) -> Velocity | None:
         return velocity
 
     z = next((as_float(row[name]) for name in REDSHIFTS if name in row), np.nan)
-    if not z > -0.5:  # missing, or a placeholder
-        return None
-    velocity = velocity._replace(vrel=C * z)
-    if doubt or row["RELIABLE"]:
-        return velocity
-    return checked(velocity, measure_velocity(spectrum))
+    return velocity._replace(vrel=C * z) if z > -0.5 else None  # less is a placeholder
 
 
-def from_file(spectrum: Spectrum) -> Velocity | None:
-    """The velocity that a header states, if any."""
+def from_file(spectrum: Spectrum) -> tuple[Velocity | None, bool]:
+    """The velocity that a header states, if any, and whether a survey or --set vouches for it."""
     header = spectrum.header
-    set_by_user = {"Z", "REDSHIFT", "VREL"}.intersection(header.given)
+    z_is_set = header.given("Z") is not None or header.given("REDSHIFT") is not None
     cz = C * header.number("Z", "REDSHIFT")
-    if not set_by_user - {"VREL"}:
+    if not z_is_set:
         cz = header.number("VREL", default=cz)
     is_stated = cz > -C / 2 and cz != 0  # a z of 0 or -9 is a placeholder
     if not is_stated or spectrum.frame == "rest":
-        return None
+        return None, False
 
     error = header.number("VERR", default=C * header.number("Z_ERR", "ZERR"))
-    given = Velocity(cz, error if error > 0 else np.nan, header.number("TDR"))
     flags = survey_flags(header)
-    if flags or set_by_user:
-        return given if all(flags) else given._replace(doubt="its survey does not trust it")
-    measured = measure_velocity(spectrum)
-    given = checked(given, measured)
-    if given.doubt and measured.reliable:
-        spectrum.notes.append(f"the header's z of {cz / C:.5g} is overruled")
-        return None
-    return given
+    doubt = "" if all(flags) else "its survey does not trust it"
+    velocity = Velocity(cz, error if error > 0 else np.nan, header.number("TDR"), doubt)
+    return velocity, bool(flags or z_is_set or header.given("VREL"))
 
 
 def checked(given: Velocity, measured: Velocity) -> Velocity:
     """Trust a given redshift only if a measurement agrees: "Z" may be a metallicity or a height."""
-    slack = 3 * np.nansum([measured.verr, given.verr]) + 30 * (1 + given.vrel / C)  # for frames
-    if measured.reliable and abs(given.vrel - measured.vrel) < slack:
-        return given._replace(template=measured.template, line=measured.line)
-    return given._replace(doubt="the spectrum does not bear it out")
+    if not measured.reliable:
+        return given._replace(doubt="the spectrum does not bear it out")
+    if not agree(given, measured, slack=30):  # which is as much as frames can differ
+        return given._replace(doubt=f"the spectrum gives z = {measured.z:z.5f}")
+    return given._replace(template=measured.template, line=measured.line)
+
+
+def templates_of(args: Namespace) -> list[Template]:
+    """The templates that the flags ask for. The spectra's --set Z= is not meant for them."""
+    templates = [] if args.no_built_in else list(TEMPLATES)
+    cards = reading_cards(args.cards).items()
+    for text in map(str, args.template):
+        path, _, z = text.rpartition("=") if re.search(f"={NUMBER}$", text) else (text, "", "")
+        templates += cached_template(path, z, file_stamp(path), args.medium, *cards)
+    return templates
+
+
+def reading_cards(cards: Cards) -> Cards:
+    """Those of the cards that say how to read a file, and not what was found in it."""
+    return {k: v for k, v in cards.items() if not re.fullmatch(rf"(?i)(\d+:)?({RESULT_CARDS})", k)}
+
+
+@functools.cache
+def cached_template(
+    path: str, z: str, stamp: Stamp, medium: str | None, *cards: tuple[str, object]
+) -> list[Template]:
+    """Read a template once, and again only when its `stamp` changes."""
+    return read_template(path, float(z) if z else None, medium, dict(cards))
+
+
+def read_template(
+    path: str | Path, z: float | None = None, medium: str | None = None, cards: Cards | None = None
+) -> list[Template]:
+    """Templates for `measure_velocity`, from a spectrum at redshift z, its header's, or else 0."""
+    spectrum = read_spectrum(path, None, medium, cards)
+    fine = prepare(spectrum)
+    measured = measure_velocity(spectrum)
+    if z is None:
+        stated = from_file(spectrum)[0] or Velocity(0)
+        z = stated.z
+        if measured.reliable and not agree(stated, measured, slack=30):
+            problem = f"its lines are at z = {measured.z:.6f}, not {z:g}"
+            raise UsageError(f"{path}: {problem}; give its true z, as in --template {path}=Z")
+    if not fine or is_blank(fine.flux) or z <= -1:
+        raise UsageError(f"{path}: a template needs 100 good pixels, lines, and a z above -1")
+
+    name = Path(path).name
+    templates = [template_from(fine, name, z, noise=(-0.7, 3))]  # weak dark lines are mostly real
+    binned = flatten_broadly(fine)
+    has_narrow_lines = measured.reliable and not spectrum.peaks[0].template.broad
+    has_bumps = np.any(abs(binned.residual) > binned.weight / 4)  # of a quarter of the continuum
+    if has_bumps and not has_narrow_lines:  # as a quasar or a supernova has
+        bumps = template_from(binned, name, z, noise=(-0.5, 0.5))
+        templates += [replace(bumps, widths=(480,), broad=True, cell=240, floor=500, wind=250)]
+    return [template for template in templates if template.dark or template.bright]
 
 
 def with_velocity(row: Row, velocity: Velocity, source: str, frame: str) -> Row:
@@ -2417,7 +2953,7 @@ def draw_pdf(rows: list[Row], path: Path, args: Namespace) -> Iterator[Row | str
     """Draw each row as a page, and yield what `render` returns."""
     with suppress(EOFError), atomic(path) as file, PdfPages(file, metadata=OUR_PDF) as pages:
         for row in rows:
-            yield render(args, (row, pages))
+            yield render(args, row, pages)
         if not pages.get_pagecount():
             raise EOFError  # which stops `atomic` from replacing an earlier PDF
 
@@ -2425,33 +2961,40 @@ def draw_pdf(rows: list[Row], path: Path, args: Namespace) -> Iterator[Row | str
 def draw_pngs(rows: list[Row], folder: Path, args: Namespace) -> Iterator[Row | str]:
     """Draw each row as a PNG, on every core, and yield what `render` returns."""
     draw = functools.partial(render, args)
-    jobs = list(zip(rows, sheet_paths(rows, folder), strict=True))
+    paths = list(sheet_paths(rows, folder))
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     workers = min(args.workers or cores or 1, len(rows), 60)  # Windows allows no more
     if workers < 2:
-        yield from map(draw, jobs)
-    else:  # they leave Ctrl-C to this process
-        with multiprocessing.Pool(workers, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
-            yield from pool.imap(draw, jobs)
+        yield from map(draw, rows, paths)
+        return
+    pool = ProcessPoolExecutor(workers, initializer=start_worker)
+    try:
+        yield from pool.map(draw, rows, paths)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
-def render(args: Namespace, job: tuple[Row, Path | PdfPages]) -> Row | str:
+def start_worker() -> None:
+    """Leave Ctrl-C to the main process, and end whenever that does, even if it is killed."""
+
+    def end_with(parent: multiprocessing.process.BaseProcess) -> None:
+        parent.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=end_with, args=[multiprocessing.parent_process()], daemon=True).start()
+
+
+def render(args: Namespace, row: Row, target: Path | PdfPages) -> Row | str:
     """Draw a row to a PNG or a PDF. Returns the completed row, or why it was skipped."""
-    row, target = job
-    flags = {k: v for k, v in vars(args).items() if k not in ("paths", "out", "workers")}
-    inputs = ascii((file_stamp(__file__), file_stamp(row["ORIGINALFILE"]), row, flags))
-    if isinstance(target, Path) and png_notes(target).get("Inputs") == inputs:
-        return json.loads(png_notes(target)["Result"])  # drawn already
     try:
         row, spectrum = complete(row, args)
-        with reading(row["ORIGINALFILE"]):
-            figure = own_sheet().draw(row, spectrum, args)
     except UsageError as error:
         return str(error)
-
+    figure = own_sheet().draw(row, spectrum, args)
     if isinstance(target, Path):
-        notes = {"Source": identity(row), "Inputs": inputs, "Result": json.dumps(row)}
         with atomic(target) as file:
+            notes = {"Source": identity(row)}
             figure.savefig(file, format="png", metadata=notes, pil_kwargs={"compress_level": 1})
     else:
         target.savefig(figure)
@@ -2464,28 +3007,23 @@ def identity(row: Row) -> str:
     return f"{row['ID']}_{row['DETECT']}{index} {os.path.realpath(row['ORIGINALFILE'])!a}"
 
 
-def png_notes(path: Path) -> Row:
-    """The text that is stored in a PNG."""
+def is_free(path: Path, row: Row) -> bool:
+    """Whether a PNG can be written here without replacing anything but this object's own sheet."""
     with suppress(OSError), Image.open(path) as image:
-        return {str(key): value for key, value in image.info.items()}
-    return {}
+        return image.info.get("Source") == identity(row)
+    return not path.exists()
 
 
 def sheet_paths(rows: list[Row], folder: Path) -> Iterator[Path]:
     """ID_DETECT.png for each row, with -2, -3... if another object has that name."""
-    owned = {}
-    taken = set()
-    for path in folder.glob("*.png"):
-        owned[png_notes(path).get("Source"), re.sub(r"-\d+$", "", path.stem)] = path
-        taken.add(path.stem.lower())
-
+    numbers: dict[str, Iterator[int]] = defaultdict(lambda: count(1))  # those left, for each name
     for row in rows:
-        stem = re.sub(r"[^\w.+-]|^\.", "_", row["ID"])[:80] + f"_{row['DETECT']}"
-        names = chain([stem], (f"{stem}-{n}" for n in count(2)))
-        name = next(name for name in names if name.lower() not in taken)
-        path = owned.pop((identity(row), stem), folder / f"{name}.png")
-        taken.add(path.stem.lower())
-        yield path
+        name = re.sub(r"[^\w.+-]|^\.", "_", f"{row['ID']:.80}_{row['DETECT']}")
+        for n in numbers[name.lower()]:  # some disks ignore case
+            path = folder / (f"{name}.png" if n == 1 else f"{name}-{n}.png")
+            if is_free(path, row):
+                yield path
+                break
 
 
 def write_summary(path: Path, rows: list[Row]) -> None:
@@ -2495,16 +3033,13 @@ def write_summary(path: Path, rows: list[Row]) -> None:
     data = as_csv(map(as_cell, line) for line in lines)
     earlier = path.read_bytes().splitlines() if path.is_file() else []
     if set(earlier).difference(data.splitlines()):
-        names = chain([f"{path}.bak"], (f"{path}.{n}.bak" for n in count(2)))
-        copy = next(name for name in names if not os.path.exists(name))
-        print("the earlier summary is kept as", shutil.copyfile(path, copy))
+        print("the earlier summary is kept as", shutil.copyfile(path, f"{path}.bak"))
     with atomic(path) as file:
         file.write(data)
 
 
 # ---- The review ----
 
-LOW_GRADE = "its grade is low"
 KEYS = (
     "n → next   b ← back   ↑↓ smooth   Backspace ungrade   q quit\n"
     "Wrong velocity?   p next peak   z type a z   v type a cz   o original   or click on a line"
@@ -2543,7 +3078,9 @@ class Grades:
             old_path = (self.path.parent / saved["ORIGINALFILE"]).resolve()
             if stored_hash(saved):  # under another name, it must have moved and not been copied
                 has_moved = data_hash(old_path, file_stamp(old_path)) != content
-                is_same = saved["ID"] == row["ID"] or has_moved
+                is_same = (
+                    saved["ID"] == row["ID"] or has_moved or (INDEX in row and old_path == path)
+                )
             elif old_path.exists():
                 is_same = old_path == path
             else:  # every night has a spec001.fits, so the folder must match too
@@ -2591,7 +3128,7 @@ class Review:
         self.rows = list(rows)
         self.args = args
         self.sheet = Sheet(figure)
-        self.grades = Grades(args.grades)
+        self.grades = Grades(args.grades or Path("grades.csv"))
         self.graded = {identity(row) for row in rows if self.grades.find(row)[1].get("GRADE")}
         self.at = next((i for i, row in enumerate(rows) if identity(row) not in self.graded), 0)
         self.unsaved: dict[str, Velocity | None] = {}  # corrections by identity; None undoes one
@@ -2606,8 +3143,8 @@ class Review:
         saved = saved or self.rows[self.at]
         if stored_hash(saved) not in self.original[FINGERPRINT]:  # it was of other data
             saved = {}
-        row = self.original | {"GRADE": saved.get("GRADE", "").removesuffix(".0")}
-        velocity = from_table(saved, self.spectrum) if saved.get("SOURCE") == "reviewer" else None
+        row = self.original | {"GRADE": grade_of(saved)}
+        velocity = from_table(saved) if saved.get("SOURCE") == "reviewer" else None
         velocity = self.unsaved.get(identity(row), velocity)
         return with_velocity(row, velocity, "reviewer", self.spectrum.frame) if velocity else row
 
@@ -2635,7 +3172,7 @@ class Review:
         """Offer each line that the clicked feature could be."""
         panel = event.inaxes.get_label() if event.inaxes else ""
         is_zooming = event.canvas.widgetlock.locked()
-        if panel not in ("main", "blue zoom", "red zoom") or is_zooming or event.xdata is None:
+        if panel not in SPECTRUM_PANELS or is_zooming or event.xdata is None:
             return
         seen = event.xdata * self.sheet.stretch
         if self.spectrum.medium == "air":
@@ -2644,12 +3181,10 @@ class Review:
         prompt = f"At {event.xdata:.0f} is:"
         for key, (name, air) in zip(LINE_KEYS, self.args.lines, strict=False):
             cz = (C + self.spectrum.correction) * seen / to_vacuum(air) - C
-            if cz > MIN_VELOCITY:
+            if cz > C * ANY_Z[0]:
                 menu[key] = Velocity(float(cz), line=air)
-                prompt += f"    {key}: {name} {air:.0f}"
-                if len(menu) == 10:  # as many as fit on a line
-                    prompt += "\n"
-        self.show(prompt)
+                prompt += f"   {key}:\xa0{name}\xa0{air:.0f}"  # a line is not broken at \xa0
+        self.show(textwrap.fill(prompt, width=200))
         self.menu = menu
 
     def type(self, key: str) -> None:
@@ -2711,7 +3246,8 @@ class Review:
                 del self.rows[self.at]
                 step = min(step, 0)  # the next one has moved into its place
             else:
-                self.peaks = cycle(rank_velocities(self.spectrum))
+                ranked = rank_velocities(self.spectrum, templates_of(self.args), self.args.z_range)
+                self.peaks = cycle(ranked)
                 self.show()
                 return
         raise SystemExit(1)
@@ -2725,8 +3261,8 @@ class Review:
         progress = f"{self.at + 1} of {len(self.rows)}, {len(self.graded)} graded"
         status = f"grade {row['GRADE']}" if row["GRADE"] else "not graded"
         if identity(row) in self.unsaved:
-            status = f"a grade saves this velocity\n{status}"
-        self.sheet.write(SIDE, 0.1, f"{status}\n{progress}", 11, ACCENT)
+            status = f"a grade saves this velocity  ·  {status}"
+        self.sheet.write(RIGHT, 0.965, f"{status}  ·  {progress}", 11, ACCENT, ha="right")
         keys = "   ".join(f"{key} {meaning}" for key, meaning in GRADES.items())
         self.sheet.write(
             LEFT, 0.025, prompt or f"{keys}   |   {KEYS}", 10, WARNING if prompt else INK
@@ -2752,7 +3288,7 @@ def run_review(rows: list[Row], args: Namespace) -> int:
     canvas.mpl_connect("button_press_event", review.click)
     pyplot.show()
 
-    print(f"{len(review.graded)} of {len(review.rows)} graded in {args.grades}")
+    print(f"{len(review.graded)} of {len(review.rows)} graded in {review.grades.path}")
     for name, velocity in review.unsaved.items():
         print(f"not graded since, so not saved: {velocity and velocity.vrel} km/s for {name}")
     return len(rows) - len(review.rows)
@@ -2775,7 +3311,7 @@ def write_synthetic(path: Path, kind: str, cz: float, snr: float, seed: int = 0)
     profile = build_profile(next(each for each in TEMPLATES if each.name == kind), width=140)
     at_rest = C * np.log(to_vacuum(wave) / (1 + cz / C))
     flux = 1 + np.interp(at_rest, profile.x, 1.5 * profile.values, 0, 0)  # with deeper lines
-    slit, star = (np.exp(-(np.linspace(-4, 4, size) ** 2)) for size in (22, 50))
+    slit, star = (gaussian(np.linspace(-5.7, 5.7, size)) for size in (22, 50))
     images = {"FLUX": flux, "2D": np.outer(slit, flux), "THUMBNAIL": np.outer(star, star)}
     hdus = [fits.ImageHDU(rng.normal(data, 1 / snr), name=name) for name, data in images.items()]
     hdus[0].header.update(CRVAL1=4800, CD1_1=2.6, CTYPE1="AWAV", CUNIT1="A", SPECSYS="HELIOCEN")
@@ -2803,6 +3339,27 @@ def find_rows(args: Namespace) -> list[Row]:
     return objects
 
 
+def check_flags_apply(rows: list[Row], args: Namespace) -> None:
+    """Refuse a --set or a --medium that has no effect on any file. Mostly the first settles it."""
+    idle = {
+        key.upper(): f"--set {key}: no file is read by that card"
+        for key in reading_cards(args.cards)
+    }
+    if args.medium:
+        idle[args.medium] = "--medium: every file states the other; --set VACUUM=T or F overrides"
+    has_read = False
+    for row in rows:
+        if not idle:
+            return
+        with suppress(UsageError):  # the batch will report it
+            spectrum = read_spectrum(row["ORIGINALFILE"], row.get(INDEX), args.medium, args.cards)
+            used = {spectrum.medium, *spectrum.header.overrides.used}
+            idle = {key: message for key, message in idle.items() if key not in used}
+            has_read = True
+    if idle and has_read:
+        raise UsageError("; ".join(idle.values()))
+
+
 def run(args: Namespace) -> int:
     """Do what the flags ask, and return how many objects were skipped."""
     check_cards(args.cards)
@@ -2815,6 +3372,8 @@ def run(args: Namespace) -> int:
             args.paths.append(write_synthetic(path, kind, cz, snr, seed))
 
     rows = find_rows(args)
+    check_flags_apply(rows, args)
+    templates_of(args)  # so that a bad one is refused now
     skipped = run_batch(rows, out, args) if args.out or not args.review else 0
     if args.smoke:  # once more, from the summary to a PDF
         skipped += run_batch(read_table(folder / "summary.csv"), folder / "pdf/smoke.pdf", args)
@@ -2827,9 +3386,12 @@ def main(argv: list[str] | None = None) -> None:
     """Run the command. Its status is 1 if a file was skipped, and 2 for a bad flag or table."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # so that any path can be printed
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    args = parse_args(argv)
+    # Unless workers are forked, each imports the calling script, and so might call this again.
+    if argv is not None and multiprocessing.get_start_method() != "fork":
+        args.workers = args.workers or 1
     try:
-        if run(parse_args(argv)):
+        if run(args):
             raise SystemExit(1)
     except (UsageError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -8,6 +8,7 @@ from spectra_plot import C, Spectrum
 BALMER = [3970.07, 4101.73, 4340.46, 4861.33, 6562.80]
 METALS = [3933.66, 3968.47, 5167.32, 5172.68, 5183.60, 5889.95, 5895.92, 8498.02, 8542.09, 8662.14]
 NEBULAR = [3726.03, 3728.82, 4958.91, 5006.84, 6548.05, 6583.45, 6716.44, 6730.82]
+INTERSTELLAR = [1260.4, 1303.3, 1334.5, 1393.8, 1402.8, 1526.7, 1549.1, 1608.5, 1670.8]
 KINDS = ("cool star", "hot star", "old galaxy", "emission galaxy")
 # Vacuum wavelength and typical equivalent width, in Angstrom at rest.
 BROAD = [(1033, 9), (1215.7, 75), (1240, 18), (1304, 4), (1398, 9), (1549, 35), (1640, 6)]
@@ -87,3 +88,27 @@ def forest(rng: np.random.Generator) -> Spectrum:
     clouds = rng.uniform((wave[0], 40), (wave[-1], 120), (count, 2))
     depth = sum(rng.lognormal(-1, 1.2) * bell(wave, centre, width) for centre, width in clouds)
     return observe(wave, np.exp(-depth), rng.uniform(5, 30), rng)
+
+
+def far_galaxy(rng: np.random.Generator, snr: float = 4) -> tuple[Spectrum, float]:
+    """A Lyman-break galaxy from z = 3 to 5, with Lyman alpha bright or dark, and its true cz."""
+    wave, z = np.arange(4800, 9800, 5.0), rng.uniform(3, 5)
+    rest = wave / (1 + z)
+    model = (rest / 1300) ** rng.uniform(-2.2, -1)
+    for line in INTERSTELLAR:
+        model *= 1 - rng.uniform(0.2, 0.6) * bell(rest, line, rng.uniform(200, 350))
+    model *= 1 - 0.7 * bell(rest, 1213, 1500)
+    model *= np.exp(-0.0018 * (wave / 1215.67) ** 3.92 * (rest < 1215.67))
+    model += rng.choice([0, 1, 4]) * bell(rest, rng.uniform(1216.5, 1218), 250)
+    noise = np.full(wave.size, 1 / snr)
+    return Spectrum(wave, rng.normal(model, noise), noise, medium="vacuum"), C * z
+
+
+def supernova(rng: np.random.Generator) -> Spectrum:
+    """Broad peaks at random, each with a trough on its blue side."""
+    wave = np.arange(rng.uniform(3300, 4000), rng.uniform(6500, 9500), 4.0)
+    model, speed = np.ones_like(wave), rng.uniform(2500, 5000)
+    for centre in rng.uniform(wave[0], wave[-1], rng.integers(6, 16)):
+        shape = bell(wave, centre, speed) - bell(wave, centre * (1 - 2.5 * speed / C), speed)
+        model *= 1 + rng.uniform(0.1, 0.6) * shape
+    return observe(wave, model, rng.uniform(10, 60), rng)

@@ -3,7 +3,8 @@
     python -m benchmarks.spectra.velocities [--count 200] [--seed 1] [FOLDERS]
 
 Without folders it measures simulations. With them, it measures blind each spectrum that carries a
-redshift of its own. Wrong means 1,500 km/s off at rest for a quasar, and 150 for anything else.
+redshift of its own. Wrong means 1,500 km/s off at rest for a quasar, 1,000 for a far galaxy, and
+150 for anything else.
 """
 
 import argparse
@@ -17,15 +18,20 @@ from typing import Any
 import numpy as np
 
 import spectra_plot
-from rigs.spectra import KINDS, forest, noise_spectrum, quasar, simulate
+from rigs.spectra import KINDS, far_galaxy, forest, noise_spectrum, quasar, simulate, supernova
 from spectra_plot import C, Spectrum, measure_velocity
 
+HEADING = (
+    "| | Spectra | RELIABLE | Wrongly | Median miss, km/s | Within VERR |\n" + "|---" * 6 + "|"
+)
+TOLERANCES = {"quasar": 1500, "far galaxy": 1000}
 
-def report(name: str, pairs: Iterator[tuple[Spectrum, float]]) -> None:
+
+def report(name: str, pairs: Iterator[tuple[Spectrum, float]], tolerance: float = 150) -> None:
     found = [(measure_velocity(spectrum), cz) for spectrum, cz in pairs]
     trusted = [(abs(v.vrel - cz), v.verr, 1 + cz / C) for v, cz in found if v.reliable]
     miss, error, stretch = np.reshape(trusted, (-1, 3)).T
-    wrong = np.sum(~(miss / stretch < (1500 if "quasar" in name else 150)))
+    wrong = np.sum(~(miss / stretch < tolerance))
     cells: list[Any] = [name, len(found), len(trusted), wrong]
     if trusted:
         cells += [f"{np.median(miss / stretch):.0f}", f"{np.mean(miss < error):.0%}"]
@@ -47,20 +53,21 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
     real = list(catalogued(args.folders))
-    print("| | Spectra | RELIABLE | Wrongly | Median miss, km/s | Within VERR |")
-    print("|---" * 6 + "|")
+    print(HEADING)
     if real:
         report("real stars and galaxies", (pair for pair in real if pair[1] < C / 2))
-        report("real quasars", (pair for pair in real if pair[1] >= C / 2))
+        report("real quasars", (pair for pair in real if pair[1] >= C / 2), TOLERANCES["quasar"])
         return
 
     makers: dict[str, Callable[..., Any]] = {k: functools.partial(simulate, k) for k in KINDS}
     makers["quasar"] = quasar
+    makers["far galaxy"] = far_galaxy
+    makers["supernova"] = lambda rng: (supernova(rng), math.nan)
     makers["noise"] = lambda rng: (noise_spectrum(rng), math.nan)
     makers["Lyman forest alone"] = lambda rng: (forest(rng), math.nan)
     for name, make in makers.items():
         rng = np.random.default_rng(args.seed)
-        report(name, (make(rng) for _ in range(args.count)))
+        report(name, (make(rng) for _ in range(args.count)), TOLERANCES.get(name, 150))
 
 
 if __name__ == "__main__":

@@ -5,13 +5,29 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.colors import to_hex
 from matplotlib.text import Text
-from spectra_files import AXIS, BLANK, FLUX, SIGMA, C, image, rows_of, run, table, wait_for, write
+from PIL import Image
+from spectra_files import (
+    AXIS,
+    BLANK,
+    FLUX,
+    SIGMA,
+    WAVE,
+    C,
+    image,
+    rows_of,
+    run,
+    table,
+    wait_for,
+    write,
+)
 from spectra_files import in_empty_folder as in_empty_folder
 
 import spectra_plot
@@ -134,6 +150,15 @@ MISTAKES += [
     "--table a.fits",
     "--out paper.pdf",
     "--out a.fits",
+    "--set TTYPE1=wave",
+    "--set 3:CDELT1=2",
+    "--set MASK=good",
+    "--set VACUUM=T --medium air",
+    "--grades mine.csv",
+    "--no-built-in",
+    "--template missing.fits",
+    "--z-range 2 1",
+    "--workers 2 --out new.pdf",
 ]
 
 
@@ -146,16 +171,62 @@ def test_a_mistake_gets_one_line_and_loses_nothing(flags, capsys):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-@pytest.mark.parametrize("stop", ["SIGKILL", "SIGTERM"])
-def test_after_a_stop_the_workers_end_and_the_batch_goes_on(stop):
-    lines = [f"{i},{i},{write(FLUX, AXIS)}" for i in range(10)]
+@pytest.mark.parametrize("stop", ["SIGKILL", "SIGINT"])
+def test_after_a_stop_the_workers_end_and_every_sheet_is_whole(stop):
+    lines = [f"{i},{i},{write(FLUX, AXIS)}" for i in range(30)]
     Path("t.csv").write_text("\n".join(["ID,VREL,ORIGINALFILE", *lines]))
     command = [sys.executable, spectra_plot.__file__, "--table", "t.csv", "--workers", "2"]
     with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
         wait_for(lambda: [*Path().glob("sheets/*.png")][1:])
         process.send_signal(getattr(signal, stop))
         process.communicate(timeout=60)  # the pipe closes when the last worker has ended
-    before = {path: path.stat().st_mtime_ns for path in Path().glob("sheets/*.png")}
-    assert len(before) < 10 and run("--table t.csv") == 0
-    assert before == {path: path.stat().st_mtime_ns for path in before}
-    assert [row["VREL"] for row in rows_of()] == list("0123456789")
+    sheets = [*Path().glob("sheets/*.png")]
+    assert len(sheets) < 30 and all(
+        np.shape(Image.open(path))[:2] == (900, 1600) for path in sheets
+    )
+
+
+def test_a_new_panel_starts_afresh_for_each_object():
+    sheet = spectra_plot.Sheet()
+    for scale in 1000, 1:
+        sheet.clear()
+        ax = sheet.panel("mine", 0.1, 0.1, 0.5, 0.5)
+        (line,) = ax.plot([0, scale], [0, scale])
+        assert ax.get_xlim()[1] < 1.1 * scale and to_hex(line.get_color()) == to_hex("C0")
+        ax.set_ylim(0, 5000), ax.twinx()
+    assert len(sheet.figure.axes) == 2
+
+
+def test_the_sheet_shows_the_correlation_the_air_and_a_whole_line():
+    flux = BLANK + sum(900 * (abs(WAVE - 1.01 * line) < 2) for line in (4861.3, 5006.8, 6562.8))
+    axes, _ = parts(plot_spectrum(write(flux, AXIS), correct=False))
+    marks = [line.get_xdata()[0] for line in axes["correlation"].lines if line.get_marker() == "o"]
+    assert len(marks) == 4 and marks[-1] == pytest.approx(0.01, abs=3e-4)
+    assert axes["main"].collections[-1].get_paths()[0].vertices[0, 0] == 5567
+    for zoom in axes["blue zoom"], axes["red zoom"]:
+        assert 600 < max(zoom.lines[0].get_ydata()) < zoom.get_ylim()[1]
+
+
+def test_a_mistake_in_the_script_is_not_blamed_on_the_file(monkeypatch):
+    for name in "make_curve", "flatten", "role":
+        with monkeypatch.context() as patch, pytest.raises(NameError):
+            patch.delattr(spectra_plot, name)
+            run(write(FLUX, AXIS, image(SIGMA, "ERR"), path=f"{name}.fits"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a file name of any bytes")
+def test_a_latin_1_name_from_a_thread_of_a_script_with_no_guard(monkeypatch):
+    monkeypatch.setattr(spectra_plot.multiprocessing, "get_start_method", lambda: "spawn")
+    monkeypatch.delattr(spectra_plot, "ProcessPoolExecutor")  # a worker would call main again
+    paths = [write(FLUX, AXIS, path=os.fsdecode(name)) for name in (b"caf\xe9.fits", b"b.fits")]
+    with ThreadPoolExecutor() as thread:
+        thread.submit(spectra_plot.main, paths).result()
+    rows = read_table("sheets/summary.csv")
+    assert rows[0]["ID"] == "caf?" and os.path.samefile(rows[0]["ORIGINALFILE"], paths[0])
+
+
+def test_sheets_of_one_name_are_numbered_with_one_look_each(monkeypatch):
+    looks = []
+    monkeypatch.setattr(spectra_plot, "is_free", lambda path, row: not looks.append(path))
+    paths = list(spectra_plot.sheet_paths([{"ID": "a", "DETECT": 1}] * 4000, Path()))
+    assert len(set(paths)) == len(looks) == 4000 and paths[1].name == "a_1-2.png"

@@ -22,6 +22,10 @@ HEADERS = [
     (AXIS, WAVE),
     ({"CRVAL1": 4198.0, "CRPIX1": 100, "CD1_1": 2.0, "CDELT1": 1.0}, WAVE),
     ({"CRVAL1": 4000.0, "CDELT1": 4.0, "PC1_1": 0.5}, WAVE),
+    ({"CRVAL1": 4000.0, "PC1_1": 2.0}, WAVE),
+    ({"CRVAL1": 4e-7, "CDELT1": 4e-11, "CTYPE1": "WAVE-F2W"}, 1 / (1 / 4e3 - np.arange(N) / 4e7)),
+    ({"CRVAL1": 2.7, "CD1_1": 1e-4, "DC-FLAG": 1, "WAT1_001": "units=nanometers"}, LOG),
+    ({"CRVAL1": -0.3, "CD1_1": 1e-4, "DC-FLAG": 1, "CUNIT1": "um"}, LOG),
     ({"CRVAL": 4002.0, "CDELT": 2.0, "CRPIX": 2.0, "CUNIT": "Angstroms"}, WAVE),
     ({"CRVAL1": 0.4, "CDELT1": 2e-4, "CUNIT1": "MICRON"}, WAVE),
     ({"CRVAL1": 4e-7, "CDELT1": 2e-10, "CTYPE1": "WAVE"}, WAVE),
@@ -70,6 +74,7 @@ def test_iraf_orders_whole_and_sliced(solution, cards, expected):
 RAGGED = {"wave": np.array([WAVE, WAVE[:99]], "O"), "flux": np.array([FLUX, FLUX[:99]], "O")}
 UNITS = {"Flux (Jy)": [FLUX], "Flux Error (Jy)": [SIGMA], "Wavelength (Ang)": [WAVE]}
 BANDS = {"BANDID1": "spectrum - background fit", "BANDID2": "background", "BANDID3": "sigma"}
+USUAL = [("WAVE", WAVE), ("FLUX", FLUX), ("ERR", SIGMA)]
 LAYOUTS = [
     (FLUX, AXIS, image(SIGMA**2, "VARIANCE")),
     (FLUX, AXIS, image(SIGMA**-2, "UNCERT", UTYPE="InverseVariance")),
@@ -82,8 +87,23 @@ LAYOUTS = [
     tuple(image(data, BUNIT=unit) for unit, data in UNITS.items()),
     ([WAVE / 1e4, FLUX, SIGMA], {"XUNITS": "um"}),
     (np.c_[WAVE, FLUX, SIGMA],),
-    (np.c_[FLUX, FLUX], {"DISPAXIS": 2, "CRVAL2": 4000, "CD2_2": 2}, image(SIGMA, "ERR")),
-    ([FLUX] * 8, AXIS | {"DISPAXIS": 2, "CRVAL2": 1.0}, image([SIGMA] * 8, "ERR")),
+    (np.c_[FLUX], {"DISPAXIS": 2, "CRVAL2": 4000, "CD2_2": 2}, image(SIGMA, "ERR")),
+    ([FLUX] * 8, AXIS | {"DISPAXIS": 2, "CRVAL2": 1.0, "APID1": "a"}, image([SIGMA] * 8, "ERR")),
+    (table(None, {"CRVAL": 4000.0, "CDELT": 2.0}, flux=[FLUX] * 2, ivar=[SIGMA**-2] * 2),),
+    (table(rest_wavelength=WAVE / 1.1, wavelength=WAVE, flux=FLUX, err=SIGMA),),
+    (
+        table(
+            **{
+                f"{name}_{arm}": np.split(values, 2)[n]
+                for name, values in USUAL
+                for n, arm in enumerate("BR")
+            }
+        ),
+    ),
+    *[
+        (table(WAVELENGTH=[4000.0] * n, DELTAW=[2.0] * n, FLUX=[FLUX] * n, SIGMA=[SIGMA] * n),)
+        for n in (1, 2)
+    ],  # IUE
     ([FLUX, FLUX - 50, SIGMA], AXIS | {"ARRAY1": "SPECTRUM", "ARRAY2": "SKY", "ARRAY3": "ERROR"}),
     ([[FLUX], [FLUX * 9], [SIGMA]], AXIS | BANDS),
     (table(wave=WAVE, flux_skysub=FLUX, wave_err=WAVE, inv_var=SIGMA**-2),),
@@ -108,7 +128,7 @@ def test_layouts_give_wavelength_flux_and_sigma(contents):
 @pytest.mark.parametrize("scale", [0.6, 1, 3, 1000])
 def test_a_second_spectrum_is_not_taken_for_noise(scale):
     other = scale * star(seed=1)[::-1]
-    assert read_spectrum(write([FLUX, other], AXIS)).noise is None
+    assert read_spectrum(write([FLUX, other], AXIS), 0).noise is None
     assert_allclose(read_spectrum("a.fits", 1).flux, other)
 
 
@@ -173,7 +193,6 @@ def test_a_column_of_something_else_is_no_wavelength(name):
 REFUSALS = [
     ((FLUX, {"CRVAL1": 1.0, "CDELT1": 1.0}), "no wavelengths", AXIS),
     ((FLUX, AXIS | {"CTYPE1": "RA---TAN"}), "RA---TAN", {"CTYPE1": "LINEAR"}),
-    ((FLUX, AXIS | {"CTYPE1": "WAVE-TAB"}), "WAVE-TAB", {"CTYPE1": "LINEAR"}),
     *[((FLUX, AXIS | {"CUNIT1": u}), "not a wave", {"CUNIT1": "A"}) for u in ("MHZ", "pixels")],
     ((table(wave=X * 900, flux=FLUX),), "below zero", AXIS),
     ((table(wave=np.arange(1, N + 1), flux=FLUX),), "pixel numbers", AXIS),
@@ -210,6 +229,34 @@ def test_masks_of_bits_and_of_good_pixels_and_placeholders():
     assert (read_spectrum(path).good == ~BAD).all()
     path = write({"PYP_SPEC": "keck"}, table(wave=WAVE, flux=FLUX, mask=~BAD))
     assert (read_spectrum(path).good == ~BAD).all()
+
+
+@pytest.mark.parametrize(
+    ("contents", "advice"),
+    [
+        (([FLUX] * 40, AXIS), "40 rows name no object; give --index N"),
+        ((FLUX, AXIS | {"CTYPE1": "WAVE-TAB"}), "save it as columns"),
+        ((FLUX, multispec(FUNCTION + "5 3 4000. 4002. 4004.")), "dispcor"),
+        ((FLUX, multispec(FUNCTION + "6 2 0 1. 4000. 1500. 6998.")), "dispcor"),
+    ],
+)
+def test_what_cannot_be_read_rightly_is_refused_with_true_advice(contents, advice):
+    with pytest.raises(ValueError, match=advice):
+        read_spectrum(write(*contents))
+
+
+def test_rows_with_no_error_are_kept_and_other_lines_are_counted():
+    errors = np.where(WAVE < 5000, "", "5")
+    path = Path(text("wave flux error", WAVE, FLUX, errors))
+    path.write_text(path.read_text() + "\nend of data")
+    spectrum = read_spectrum(path)
+    assert_usual(spectrum)
+    assert "500 missing errors" in str(spectrum.notes) and "1 lines among" in str(spectrum.notes)
+
+
+def test_arms_in_text_columns_may_share_their_names():
+    blue, red = np.split(np.array([WAVE, FLUX, SIGMA]), 2, axis=1)
+    assert_usual(read_spectrum(text("wave flux err wave flux err", *blue, *red)))
 
 
 def test_the_best_of_several_is_taken():

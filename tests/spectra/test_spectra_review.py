@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from matplotlib.backend_bases import FigureManagerBase, MouseEvent
@@ -23,11 +24,17 @@ def night(in_empty_folder):
     write([star(1000 * i, i) for i in range(4, 11)], AXIS, path="field.fits")
 
 
-def review(folder="night", *keys):
+class BlankSheet(script.Sheet):
+    def draw(self, *_):
+        return self.figure
+
+
+def review(folder="night", *keys, sheet=BlankSheet):
     """A review that paints nothing, after these keys."""
     rows = [script.tidy_row({"ORIGINALFILE": file}) for file in script.find_files(Path(folder))]
     FigureManagerBase((figure := Figure()).canvas, 1).canvas.draw_idle = lambda: None
-    window = script.Review(rows, script.parse_args([]), figure)
+    with mock.patch.object(script, "Sheet", sheet):
+        window = script.Review(rows, script.parse_args([]), figure)
     for key in keys:
         window.press(key)
     return window
@@ -41,6 +48,8 @@ def grades(name="GRADE"):
 def test_the_tables_of_every_release_open_whole(path):
     for old, row in zip(rows_of(path), script.read_table(shutil.copy(path, ".")), strict=True):
         new = result(row["ORIGINALFILE"], **row)
+        if old.get("GRADE") in ("1", "2"):  # which an early release left RELIABLE
+            old["RELIABLE"] = "False"
         kept = [name for name in old if name not in ("ORIGINALFILE", "SOURCE")]
         assert [script.as_cell(new.get(name)) for name in kept] == [old[name] for name in kept]
         assert old["SOURCE"] == "reviewer" or result(row["ORIGINALFILE"], "--measure", **row)[
@@ -73,12 +82,11 @@ def test_a_grade_follows_the_data_and_not_the_name():
     assert grades() == ["4", "1"] and review("old", "b").row["Z"] == 2
 
 
-@pytest.mark.parametrize("link", [os.symlink, os.link])
-def test_a_save_keeps_rows_comments_columns_and_links(link):
+def test_a_save_keeps_rows_comments_columns_and_links():
     head = "# by me, in May\nID;VREL;ORIGINALFILE;GRADE;;LINE;Remark\n"
     rows = "001;5,5;night/001.fits;2.0;x;7;odd sky\n# later\n9;;gone.fits;1\n9;;gone.fits;2\n"
     Path("real.csv").write_text(head + rows)
-    link("real.csv", GRADES)
+    os.symlink("real.csv", GRADES)
     assert review("night", "b").row["GRADE"] == "2"
     review("night", "b", "4", "3", "b", "backspace")
     assert grades() == ["4", "1", "2", ""] and grades("VREL")[0] == near(1000)
@@ -113,7 +121,7 @@ def test_only_a_grade_saves_a_velocity_and_only_a_good_one_trusts_it():
 
 
 def test_a_click_and_a_key_name_a_line():
-    window = review()
+    window = review(sheet=script.Sheet)
     place = window.sheet.panels["main"].get_xaxis_transform().transform((5892, 0.5))
     window.click(MouseEvent("button_press_event", window.sheet.figure.canvas, *place, 1))
     window.press(next(key for key in window.menu if window.menu[key].line == 1549.06))

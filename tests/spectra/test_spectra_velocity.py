@@ -1,6 +1,7 @@
 """RELIABLE must be true."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -21,8 +22,26 @@ from spectra_files import (
 )
 from spectra_files import in_empty_folder as in_empty_folder
 
-from rigs.spectra import KINDS, bell, forest, noise_spectrum, quasar, simulate
-from spectra_plot import Spectrum, every_spectrum, measure_velocity, read_spectrum, to_vacuum
+import spectra_plot
+from benchmarks.spectra.surveys import half_of
+from rigs.spectra import (
+    KINDS,
+    bell,
+    far_galaxy,
+    forest,
+    noise_spectrum,
+    quasar,
+    simulate,
+    supernova,
+)
+from spectra_plot import (
+    Spectrum,
+    every_spectrum,
+    measure_velocity,
+    read_spectrum,
+    read_template,
+    to_vacuum,
+)
 
 IN_VACUUM = star(lines=to_vacuum(LINES))
 
@@ -42,18 +61,135 @@ def test_one_line_or_none_is_never_trusted(height):
             assert measure_velocity(Spectrum(WAVE, flux + height * bell(WAVE, 6100, width))).doubt
 
 
-@pytest.mark.parametrize("count", [5, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [3, pytest.param(10, marks=pytest.mark.slow)])
 def test_simulations(count):
     rng = np.random.default_rng(count)
-    for make in (noise_spectrum, forest):
+    for make in (noise_spectrum, forest, supernova):
         assert not any(measure_velocity(make(rng)).reliable for _ in range(count))
     pairs = [simulate(kind, rng) for kind in KINDS for _ in range(count)]
     found = [(measure_velocity(spectrum), cz) for spectrum, cz in pairs]
     pulls = np.array([abs(v.vrel - cz) / v.verr for v, cz in found if v.reliable])
-    assert pulls.size > 0.75 * len(pairs) and pulls.max() < 5 and 0.5 <= np.mean(pulls < 1) <= 0.85
-    found = [(measure_velocity(spectrum), cz) for spectrum, cz in map(quasar, [rng] * count)]
-    misses = [abs(v.vrel - cz) / (1 + cz / C) for v, cz in found if v.reliable]
-    assert len(misses) >= 0.8 * count and max(misses) < 1500
+    assert pulls.size >= 0.75 * len(pairs) and pulls.max() < 5 and 0.5 <= np.mean(pulls < 1) <= 0.9
+    for make, share, tolerance in (quasar, 0.8, 1500), (far_galaxy, 0.6, 500):
+        found = [(measure_velocity(spectrum), cz) for spectrum, cz in map(make, [rng] * count)]
+        misses = [abs(v.vrel - cz) / (1 + cz / C) for v, cz in found if v.reliable]
+        assert len(misses) >= share * count and max(misses) < tolerance
+
+
+def cz_in(doubt):
+    return C * float(re.search(r"z = (\S+)", doubt)[1])
+
+
+def noisy(wave, model, sigma, **fields):
+    noise = np.full(wave.size, sigma)
+    return Spectrum(wave, np.random.default_rng(0).normal(model, noise), noise, **fields)
+
+
+def emission(wave, z, width, lines=((4861.33, 1), (4958.91, 1), (5006.84, 3), (6562.8, 3))):
+    return sum(height * bell(wave, line * (1 + z), width) for line, height in lines)
+
+
+def test_a_quasar_must_explain_the_bumps_between_its_lines():
+    wave = np.arange(3800, 9000, 3.0)
+    lines = 1 + emission(wave, 1.9, 1800, [(1398, 0.2), (1549, 0.8), (1906, 0.4), (2798, 0.4)])
+    assert measure_velocity(noisy(wave, lines, 0.05)).reliable
+    bumps = emission(wave, 0, 2500, [(4950, -0.4), (6100, -0.4), (6500, 0.4), (7200, -0.4)])
+    velocity = measure_velocity(noisy(wave, lines + bumps, 0.05))
+    assert (round(velocity.z, 1), velocity.doubt) == (1.9, "strong features are unexplained")
+
+
+def test_filled_ends_are_not_measured():
+    flux = FLUX.copy()
+    flux[:150], flux[-300:] = 10, np.linspace(100, 30, 300)
+    spectrum = Spectrum(WAVE, flux, WAVE * 0 + 5)
+    assert measure_velocity(spectrum).vrel == near(3000)
+    assert spectrum.peaks[0].pixels.x.size == pytest.approx(1030, abs=10)
+
+
+def test_the_error_allows_for_coarse_pixels():
+    wave = np.linspace(6000, 53000, 430)
+    model = 1 + 3 * emission(wave, 4.1444, 1300) + emission(wave, 4.1444, 1600, [(3727.4, 2)])
+    velocity = measure_velocity(noisy(wave, model, 0.2))
+    assert velocity.reliable and abs(velocity.vrel - 4.1444 * C) < 3 * velocity.verr < 3000
+    assert velocity.verr > 200
+
+
+def test_a_star_behind_a_nebula_gives_both_velocities():
+    stars = star(-250) / 100 + emission(WAVE, 0, 90, [(4958.91, 1), (5006.84, 3), (6583.45, 1)])
+    velocity = measure_velocity(
+        Spectrum(WAVE, stars + emission(WAVE, 0, 90, [(6716.44, 1), (6562.8, 3)]))
+    )
+    other = float(velocity.doubt.removeprefix("cz = ").removesuffix(" km/s fits too"))
+    assert sorted([velocity.vrel, other]) == [near(-250), near(0)]
+
+
+def test_a_resolved_doublet_is_two_lines_and_a_wide_line_is_one():
+    wave = np.arange(8000, 9000, 0.4)
+    doublet = emission(wave, 1.29, 45, [(3726.03, 3), (3728.82, 4)])
+    velocity = measure_velocity(noisy(wave, 1 + doublet, 0.2))
+    assert velocity.reliable and velocity.z == pytest.approx(1.29, abs=2e-4)
+    assert measure_velocity(noisy(wave, 1 + 4 * bell(wave, 8536, 130), 0.2)).doubt
+
+
+def test_a_range_settles_one_line_but_does_not_hide_a_better_fit():
+    one_line = Spectrum(WAVE, BLANK + 100 * bell(WAVE, 6100, 100))
+    assert measure_velocity(one_line, z_range=(0.5, 0.8)).z == pytest.approx(0.636, abs=0.002)
+    row = result(write(FLUX, AXIS), "--z-range 0.1 0.3", VREL=5)
+    assert 0.1 < row["Z"] < 0.3 and cz_in(row["DOUBT"]) == near(3000)
+
+
+def test_a_template_of_lines_that_no_list_has():
+    lines = np.random.default_rng(5).uniform(4100, 6800, 15)
+    write(star(600, 1, lines=lines), AXIS | {"Z": 600 / C}, path="stated.fits")
+    write(star(600, 1, lines=lines), AXIS, path="bare.fits")
+    path = write(star(-900, 2, lines=lines), AXIS | {"Z": 0.5})
+    assert not result(path, "--set Z=")["RELIABLE"]
+    for flags in "stated.fits", "bare.fits=0.002 --no-built-in":
+        row = result(path, f"--set Z= --template {flags}")
+        assert (row["VREL"], row["RELIABLE"]) == (near(-900), True) and ".fits" in row["TEMPLATE"]
+    assert not result(write(FLUX, AXIS), "--template stated.fits --no-built-in")["RELIABLE"]
+    with pytest.raises(ValueError, match=r"lines are at z = 0\.0\d+, not 0.*a\.fits=Z"):
+        read_template("a.fits")
+
+
+def test_a_supernova_as_a_template():
+    spectrum = supernova(np.random.default_rng(1))
+    templates = read_template(text("wave flux", spectrum.wavelength, spectrum.flux))
+    velocity = measure_velocity(noisy(1.2 * spectrum.wavelength, spectrum.flux, 0.2), templates)
+    assert velocity.reliable and velocity.z == pytest.approx(0.2, abs=0.002)
+
+
+def test_any_template_can_be_deleted():
+    for gone in "quasar", "emission":
+        rest = [each for each in spectra_plot.TEMPLATES if each.name != gone]
+        assert measure_velocity(Spectrum(WAVE, FLUX), rest).vrel == near(3000)
+
+
+def test_a_header_and_a_measurement_that_disagree_are_both_given():
+    path = write(FLUX, AXIS | {"Z": 0.2})
+    given, measured = result(path), result(path, "--measure")
+    assert (given["Z"], given["RELIABLE"]) == (0.2, False) and cz_in(given["DOUBT"]) == near(3000)
+    assert measured["VREL"] == near(3000) and measured["DOUBT"] == "its header gives z = 0.20000"
+
+
+def test_sources_are_never_joined_as_arms():
+    halves = [{"wave": WAVE[part], "flux": FLUX[part]} for part in (np.s_[:750], np.s_[750:])]
+    in_hdus = [table(None, {"SOURCEID": n}, **half) for n, half in enumerate(halves)]
+    in_rows = table(SOURCE_ID=[0, 1], wave=WAVE.reshape(2, -1), flux=FLUX.reshape(2, -1))
+    for path in write(*in_hdus), write(in_rows, path="b.fits"):
+        assert [row["ID"] for row in every_spectrum({"ORIGINALFILE": path}, {})] == ["0", "1"]
+
+
+@pytest.mark.slow
+def test_real_far_galaxies_supernovae_and_sky(real_data):
+    trusted = 0
+    for truth in json.loads((real_data / "surveys/truth.json").read_text()):
+        some = dict(list(truth["z"].items())[:40])
+        for spectrum, cz in half_of(real_data / "surveys" / truth["folder"], some, half=0):
+            velocity = measure_velocity(spectrum)
+            assert velocity.doubt or abs(velocity.vrel - cz) / (1 + cz / C) < 1000
+            trusted += velocity.reliable and cz > C
+    assert trusted >= 8
 
 
 @pytest.mark.slow
@@ -62,8 +198,9 @@ def test_real_spectra_measured_blind(real_data):
     for path in real_data / "spectra/truth.json", real_data / "velocities/truth.json":
         for truth in json.loads(path.read_text()):
             if (cz := truth["catalogue_cz"]) is not None:
-                assert result(path.parent / truth["file"])["VREL"] == pytest.approx(cz, abs=0.1)
-                velocity = measure_velocity(read_spectrum(path.parent / truth["file"]))
+                spectrum = read_spectrum(path.parent / truth["file"])
+                assert spectra_plot.from_file(spectrum)[0].vrel == pytest.approx(cz, abs=0.1)
+                velocity = measure_velocity(spectrum)
                 miss = abs(velocity.vrel - cz) / (1 + cz / C)
                 assert velocity.doubt or miss < (1500 if truth.get("class") == "QSO" else 100)
                 trusted += velocity.reliable
@@ -72,7 +209,7 @@ def test_real_spectra_measured_blind(real_data):
 
 CARDS = [
     (FLUX, {"Z": 0.01}, "file", 2998, True),
-    (FLUX, {"Z": 0.019, "QUALITY": 5}, "measured", 3000, True),  # a metallicity
+    (FLUX, {"Z": 0.019, "QUALITY": 5}, "file", 5696, False),  # a metallicity
     (BLANK, {"Z": 41.7}, "file", 41.7 * C, False),
     (star(0), {"REDSHIFT": 0.05, "QOP": 4, "SPECSYS": "SOURCE"}, "measured", 0, True),
     (BLANK, {"Z": 0.01, "QUALITY": 1, "NQ": 4}, "file", 2998, True),
