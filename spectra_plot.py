@@ -41,6 +41,7 @@ import signal
 import sys
 import textwrap
 import threading
+import unicodedata
 import warnings
 import zlib
 from argparse import Namespace
@@ -2058,7 +2059,8 @@ TEXT_FORMATS = {"ascii.ecsv": "# %ECSV", "ascii.cds": "Byte-by-byte", "votable":
 
 def text_pieces(text: str, overrides: Overrides) -> list[Piece]:
     """The spectrum in a text file. Remarks such as "# Z = 0.1" are its header."""
-    lines = [line.strip() for line in text.replace("\u2212", "-").splitlines() if line.strip()]
+    plain = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
+    lines = [line.strip() for line in plain.splitlines() if line.strip()]
     remarks = "\n".join(line for line in lines[:500] if re.search("[A-Za-z]{2}|=", line))
     found = re.findall(r"(?m)^\W*([\w-]+) *[=:] *'?([^\s'/}]*)", remarks.upper())
     header = Header(dict(found, COMMENT=remarks), overrides=overrides)
@@ -2073,8 +2075,10 @@ def text_pieces(text: str, overrides: Overrides) -> list[Piece]:
     columns, strays = text_columns(lines)
     column_units = {name: "".join(re.findall(r"[(\[](.*)[)\]]", name)) for name in columns}
     pieces = table_pieces(columns, column_units, header)
+    first = pieces[0]
+    strays += np.isnan(first.axis.rows).sum()
     if strays:
-        pieces[0].flux.note += f" {strays} lines among the data are not numbers"
+        first.flux.note = f"{first.flux.note}; {strays} lines have no wavelength".lstrip("; ")
     return pieces
 
 

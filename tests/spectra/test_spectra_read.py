@@ -251,7 +251,7 @@ def test_rows_with_no_error_are_kept_and_other_lines_are_counted():
     path.write_text(path.read_text() + "\nend of data")
     spectrum = read_spectrum(path)
     assert_usual(spectrum)
-    assert "500 missing errors" in str(spectrum.notes) and "1 lines among" in str(spectrum.notes)
+    assert "500 missing errors" in str(spectrum.notes) and "1 lines have no" in str(spectrum.notes)
 
 
 def test_arms_in_text_columns_may_share_their_names():
