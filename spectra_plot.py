@@ -229,19 +229,17 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         key, _, value = text.partition("=")
         args.cards[key] = value
     zooms_rise = all(low < high for low, high in args.zooms)
+    sources = bool(args.paths) + bool(args.table) + args.smoke
     is_pdf = args.out and folder_of(args.out) != args.out
+    least_z, most_z = args.z_range
     faults = {
-        "give only one of files, --table and --smoke": bool(args.paths)
-        + bool(args.table)
-        + args.smoke
-        > 1,
+        "give only one of files, --table and --smoke": sources > 1,
         "--index takes a whole number or all": not re.fullmatch(r"\d+|all", args.index or "all"),
         "--smooth goes from 0 to 1000": not 0 <= args.smooth <= 1000,
         "--zoom takes two rising wavelengths, at most twice": len(args.zooms) > 2 or not zooms_rise,
-        "--z-range takes two rising redshifts": not args.z_range[0] < args.z_range[1],
+        "--z-range takes two rising redshifts, up to 10": not least_z < most_z <= ANY_Z[1],
         "--no-built-in needs --template": args.no_built_in and not args.template,
-        "--grades needs --review; to draw a file of grades, use --table": args.grades
-        and not args.review,
+        "--grades needs --review; to draw them, use --table": args.grades and not args.review,
         "--workers cannot share out one PDF": is_pdf and args.workers not in (None, 1),
     }
     for message, is_true in faults.items():
@@ -611,7 +609,7 @@ class Sheet:
         for name, text in facts.items():
             if text and "nan" not in text:
                 self.write(SIDE, y, name)
-                self.write(EDGE, y, text, color=INK, ha="right")
+                self.write(EDGE, y, f"{text:.20}", color=INK, ha="right")
                 y -= 0.026
 
 
@@ -898,8 +896,11 @@ def measure_velocity(
     spectrum: Spectrum, templates: Sequence[Template] = TEMPLATES, z_range: Span = ANY_Z
 ) -> Velocity:
     """The best velocity within `z_range`, from a cross-correlation with each template."""
-    # A range can settle a tie, but it must not make a wrong peak look sure.
-    blind = measure_velocity(spectrum, templates) if z_range != ANY_Z else NO_VELOCITY
+    # A range or fewer templates can settle a tie, but must not make a wrong peak look sure.
+    left_out = [template for template in TEMPLATES if template not in templates]
+    blind = NO_VELOCITY
+    if left_out or z_range != ANY_Z:
+        blind = measure_velocity(spectrum, [*left_out, *templates])
     best = next(rank_velocities(spectrum, templates, z_range), NO_VELOCITY)
     if blind.reliable and not agree(blind, best):
         return best._replace(doubt=f"z = {blind.z:z.5f} fits better")
@@ -998,7 +999,7 @@ def may_be_forest(best: Peak, rival: float) -> bool:
 def is_weak(peak: Peak) -> bool:
     """Whether noise, or the spectrum's other features, could have made it."""
     needs = BROAD_NEEDS if peak.template.broad else NARROW_NEEDS
-    return peak.score < needs.score or peak.tdr < needs.tdr
+    return not (peak.score >= needs.score and peak.tdr >= needs.tdr)  # so NaN is weak too
 
 
 def is_rival(peak: Peak, best: Peak) -> bool:
@@ -1021,7 +1022,8 @@ def prepare(spectrum: Spectrum) -> Pixels | None:
     flux = spectrum.flux
     noise = np.ones_like(x) if spectrum.noise is None else spectrum.noise
     usable = np.flatnonzero(spectrum.good & ~inside(wave, AIRGLOW))
-    usable = usable[~is_filling(flux[usable])][3:-3]  # the very ends are often bad
+    if usable.size:
+        usable = usable[~is_filling(flux[usable])][3:-3]  # the very ends are often bad
     arms = np.split(usable, np.searchsorted(wave[usable], spectrum.seams))
     arms = [arm for arm in arms if arm.size >= 100]  # enough to find a continuum
     if not arms:
@@ -1031,7 +1033,9 @@ def prepare(spectrum: Spectrum) -> Pixels | None:
     if len(arms) > 1:  # each has its own continuum, and an echelle order's bends quickly
         window = min(window, np.ptp(x) / len(arms) / 5)
     flat_arms = [flatten(x[arm], flux[arm], noise[arm], window) for arm in arms]
-    return Pixels._make(np.hstack(flat_arms))
+    pixels = Pixels._make(np.hstack(flat_arms))
+    weighted = pixels.x[pixels.weight > 0]
+    return pixels if weighted.size and np.ptp(weighted) > 1000 else None  # km/s, for a few lines
 
 
 def is_filling(flux: Array) -> Array:
@@ -1361,7 +1365,9 @@ def centre_cores(grid: Array, peak: Peak, width: float) -> tuple[float, float, f
     floor = template.floor / template.cell
     weight = unit_length(weight / (1 + sharpness * (weight * floor) ** 2))
     offset, error = parabola_top(sigmas * weight, np.sum(weight**2 * sharpness))
-    return max(height, 0) if error else 0, offset, error or REACH
+    if not error:
+        return 0, 0, REACH
+    return max(height, 0), offset, error
 
 
 def unit_length(vector: Array) -> Array:
@@ -2214,14 +2220,17 @@ def decode(raw: bytes) -> str:
 
 def open_fits(raw: bytes) -> fits.HDUList:
     """Every HDU of a FITS file that is whole and not too large."""
-    hdus = fits.open(io.BytesIO(raw), lazy_load_hdus=False, ignore_missing_simple=True)
-    if not all(hasattr(hdu, "data") for hdu in hdus):  # astropy could make nothing of a header
-        raise EOFError
+    try:
+        hdus = fits.open(io.BytesIO(raw), lazy_load_hdus=False, ignore_missing_simple=True)
+        if sum(hdu.size for hdu in hdus) > MAX_BYTES:  # an image may be packed in tiles
+            raise UsageError(TOO_LARGE)
+        for hdu in hdus:
+            _ = hdu.data  # which reads it
+    except (AttributeError, AssertionError) as error:  # astropy's, on a header that it cannot parse
+        raise OSError(error) from error
     last = hdus[-1].fileinfo()
     if raw.startswith(b"X", last["datLoc"] + last["datSpan"]):  # astropy drops a cut XTENSION
         raise EOFError
-    if sum(hdu.size for hdu in hdus) > MAX_BYTES:  # an image may be packed in tiles
-        raise UsageError(TOO_LARGE)
     return hdus
 
 

@@ -98,6 +98,12 @@ def test_a_quasar_must_explain_the_bumps_between_its_lines():
     assert (round(velocity.z, 1), velocity.doubt) == (1.9, "strong features are unexplained")
 
 
+def test_too_little_to_measure_is_no_error():
+    counts = np.random.default_rng(0).poisson(0.2, WAVE.size) * 1.0
+    for spectrum in Spectrum(WAVE, counts), Spectrum(5000 + WAVE / 1e4, FLUX):
+        assert measure_velocity(spectrum).doubt == "nothing to measure"
+
+
 def test_filled_ends_are_not_measured():
     flux = FLUX.copy()
     flux[:150], flux[-300:] = 10, np.linspace(100, 30, 300)
