@@ -545,8 +545,7 @@ class Sheet:
         reach = math.expm1(max(peak.velocity for peak in shown) / C)
         ax.set(xlim=(-0.05 * reach - 0.01, 1.2 * reach + 0.02), ylim=(0, None))  # with margins
         ax.locator_params(nbins=5)
-        ax.set_xlabel("z", color=INK)
-        self.write(SIDE, 0.268, "match in sigmas; rivals in amber", 9)
+        self.write(SIDE, 0.268, "match against z; rivals in amber", 9)
 
     def mark_lines(self, ax: Axes, marks: list[tuple[str, float]]) -> None:
         """A vertical line for each mark, and its label in the first of two rows that has room."""
@@ -707,6 +706,16 @@ def show_image(ax: Axes, image: Array, aspect: Literal["equal", "auto"]) -> None
 # ---- Measuring a velocity ----
 #
 # Positions here are x = c ln(vacuum wavelength), in km/s, so a redshift is a plain shift along x.
+#
+# 1. `prepare` takes the continuum away, which leaves `Pixels`.
+# 2. `build_profile` draws a `Template` on a grid of even steps in x, called cells, and `on_grid`
+#    puts the pixels in cells of the same size.
+# 3. `find_peaks` slides one along the other. Where they match best, there is a `Peak`.
+# 4. `examine` tests each peak's fit, one feature at a time. A feature is a line or a blend.
+# 5. `choose_peak` and `doubt_of` decide between the peaks, and `centre_peak` gives a `Velocity`.
+#
+# A feature's `match` is the weighted sum of spectrum times template over it, and its `power` is
+# the variance of that sum. So match / sqrt(power) is in sigmas, and match / power is its strength.
 
 
 @dataclass(frozen=True)
@@ -856,7 +865,7 @@ class Pixels(NamedTuple):
 
 
 class Profile(NamedTuple):
-    """A template on an even grid, cut into features. A feature is a line or a blend of lines."""
+    """A template on an even grid, cut into features."""
 
     x: Array
     values: Array
@@ -962,7 +971,7 @@ def choose_peak(peaks: list[Peak]) -> tuple[Peak, str]:
     if trusted:  # they are views of one redshift, or each would be the other's rival
         return min(trusted, key=inexactness), ""
 
-    guess = max(leaders.values(), key=lambda peak: peak.score * peak.tdr)
+    guess = max(leaders.values(), key=lambda peak: peak.score * abs(peak.tdr))
     doubt = doubt_of(guess, peaks)
     for peak in peaks:  # a star is likelier than a galaxy that fits little better
         if is_star(peak.velocity) and peak.score > 0.8 * guess.score:
@@ -1071,7 +1080,7 @@ def flatten_broadly(fine: Pixels) -> Pixels:
     """The pixels in which to seek broad lines: binned, and without any narrow lines."""
     x, _, _, flux, noise = np.array(fine)[:, fine.weight > 0]
     _, bins = np.unique(x // BROAD_PIXEL, return_inverse=True)
-    weight = (noise / noise.max()) ** -2
+    weight = (noise / noise.max()) ** -2  # `flatten` sets the noise's level again
     total = np.bincount(bins, weight)
     mean_x = np.bincount(bins, weight * x) / total
     mean_flux = np.bincount(bins, weight * flux) / total
@@ -1203,7 +1212,7 @@ def find_peaks(pixels: Pixels, template: Template, width: float, z_range: Span) 
     velocities = pixels.x[0] - profile.x[0] + shifts * template.cell
     z = np.expm1(velocities / C)
     is_allowed = inside(z, [z_range]) & (z < template.max_redshift)
-    is_top = (heights > 0) & (heights == ndimage.maximum_filter1d(heights, 41))
+    is_top = (heights > 0) & (heights == ndimage.maximum_filter1d(heights, 41))  # within 20 cells
     tops = np.flatnonzero(is_allowed & is_top)
     curve = (z[is_allowed], heights[is_allowed])
     for i in tops[np.argsort(heights[tops])[-3:]]:
@@ -1267,6 +1276,7 @@ def share_explained(grid: Array, profile: Profile, shift: int, scales: Array) ->
     fitted = profile.values * np.repeat(scales.clip(min=0), sizes)
     signal, variance = grid
     model = np.interp(np.arange(signal.size) - shift, np.arange(fitted.size), fitted)
+    # Smooth to a broad line's width, and compare chi-squared before and after the model goes.
     rows = [signal, signal - variance * model, variance]
     before, after, variance = ndimage.gaussian_filter1d(rows, sigma=7.5, mode="constant")
     weight = 1 / np.where(variance > 0, variance, np.inf)
@@ -1305,6 +1315,7 @@ def is_doublet(pixels: Pixels, velocity: float) -> bool:
     near = abs(pixels.x - red) < 1000  # km/s
     residual = pixels.residual[near]
     narrowest = max(20, 2000 / (1 + near.sum()))  # a pixel at least, or two hot pixels would fit
+    # Try every centre with every width, in km/s. Each shape is (centres, widths, pixels).
     centres, widths, x = np.ix_(
         np.arange(-200, 100, 10), np.geomspace(narrowest, 300, 12), pixels.x[near]
     )
@@ -3196,8 +3207,8 @@ class Review:
             cz = (C + self.spectrum.correction) * seen / to_vacuum(air) - C
             if cz > C * ANY_Z[0]:
                 menu[key] = Velocity(float(cz), line=air)
-                prompt += f"   {key}:\xa0{name}\xa0{air:.0f}"  # a line is not broken at \xa0
-        self.show(textwrap.fill(prompt, width=200))
+                prompt += "   " + f"{key}: {name} {air:.0f}".replace(" ", "\xa0")  # unbreakable
+        self.show(textwrap.fill(prompt, width=195))
         self.menu = menu
 
     def type(self, key: str) -> None:
