@@ -123,7 +123,20 @@ def test_spikes_gaps_and_a_noisy_end(errors):
     assert 10 < np.ptp(main.get_ylim()) < 200 and np.isnan(main.lines[1].get_ydata()).sum() == 1
 
 
-def test_a_folder_its_summary_and_a_second_night(capsys):
+@pytest.fixture
+def unpainted(monkeypatch):
+    """Sheets with just a title, for tests of which files are written."""
+
+    class Title(spectra_plot.Sheet):
+        def draw(self, row, *_):
+            self.figure.set_size_inches(2, 1)
+            self.write(0, 0.5, row["ORIGINALFILE"][-15:])
+            return self.figure
+
+    monkeypatch.setattr(spectra_plot, "own_sheet", Title)
+
+
+def test_a_folder_its_summary_and_a_second_night(capsys, unpainted):
     write(FLUX, AXIS, path="1/0007_2.fits"), write(BLANK, AXIS, path="2/0007_2.fits")
     np.savetxt("1/sn.flm", np.c_[4000 + np.arange(1500), BLANK])
     Path("1/bad.fits").write_text("SIMPLE  =  T"), Path("1/night.log").touch()
@@ -137,7 +150,7 @@ def test_a_folder_its_summary_and_a_second_night(capsys):
     assert Path("sheets/0007_2.png").read_bytes() == kept
 
 
-def test_every_fibre_that_is_not_blank_gets_a_sheet():
+def test_every_fibre_that_is_not_blank_gets_a_sheet(unpainted):
     write([FLUX, FLUX * 0, FLUX * 2], AXIS | {"Z": 0.2, "QOP": 4}, table(NAME=["a", "b", "a"]))
     assert run("a.fits --index all") == 0 and len([*Path().glob("sheets/a_1*.png")]) == 2
     assert [(r["INDEXINFILE"], r["SOURCE"]) for r in rows_of()] == [(i, "measured") for i in "02"]
@@ -169,9 +182,14 @@ def test_a_mistake_gets_one_line_and_loses_nothing(flags, capsys):
     assert Path("paper.pdf").read_text() == "%PDF mine" and not Path("sheets").exists()
 
 
-@pytest.mark.slow
+STOPS = [
+    pytest.param("SIGKILL", marks=pytest.mark.slow),
+    pytest.param("SIGINT", marks=pytest.mark.long),
+]
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-@pytest.mark.parametrize("stop", ["SIGKILL", "SIGINT"])
+@pytest.mark.parametrize("stop", STOPS)
 def test_after_a_stop_the_workers_end_and_every_sheet_is_whole(stop):
     lines = [f"{i},{i},{write(FLUX, AXIS)}" for i in range(30)]
     Path("t.csv").write_text("\n".join(["ID,VREL,ORIGINALFILE", *lines]))
