@@ -18,10 +18,17 @@
     python dqn_hollow_knight.py --record mine  # you fight, about 15 times
     python dqn_hollow_knight.py --fights mine --hours 8
 
-Papers: branching heads (Tavakoli 2018), demonstrations (Hester 2018), shifts
-(Kostrikov 2021), prioritised replay (Schaul 2016), Muon (Jordan 2024).
-To change it, start at `ACTS`, `Referee.reward`, `QNetwork` or `td_target`.
+Papers: branching heads (Tavakoli et al. 2018), demonstrations (Hester et al. 2018), random shifts
+(Kostrikov et al. 2021), prioritised replay (Schaul et al. 2016) and Muon (Jordan et al. 2024).
+
+The game runs in real time, so the agent plays a whole fight, and learns before the next one.
+Rewards are read off the HUD: the knight's health is a row of masks, and the boss's is a bar.
+
+To change it, start at `ACTS` for the buttons, `Referee.reward` for the reward, `QNetwork` for the
+network, or `td_target` and `update` for the loss. `train` ties them together.
 """
+
+from __future__ import annotations
 
 import argparse
 import copy
@@ -37,19 +44,21 @@ import re
 import shlex
 import shutil
 import signal
+import statistics
 import sys
 import threading
 import time
 import zlib
 from argparse import Namespace
-from collections import deque, namedtuple
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 import mss
 import numpy as np
@@ -57,480 +66,570 @@ import torch
 import torch.nn.functional as F
 from filelock import FileLock, Timeout
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw
 from torch import Tensor, nn
 from tqdm import tqdm
 
-# Each step is a move and an act, which list their buttons.
+# An action has two branches, a move and an act. Each choice lists the buttons that it presses.
+# "long-jump" is the jump button, held down for LONG_JUMP_STEPS.
 MOVES = ["", "left", "right"]
-ACTS = {"basic": ["", "attack", "jump", "long-jump", "jump attack", "long-jump attack"]}
-ACTS["full"] = [*ACTS["basic"], "up attack", "cast", "up cast", "down cast", "dash"]
-KEYS = {"left": "left", "right": "right", "up": "up", "down": "down"}
-KEYS |= {"jump": "z", "attack": "x", "dash": "c", "cast": "f"}
+BASIC_ACTS = ["", "attack", "jump", "long-jump", "jump attack", "long-jump attack"]
+ACTS = {
+    "basic": BASIC_ACTS,
+    "full": [*BASIC_ACTS, "up attack", "cast", "up cast", "down cast", "dash"],
+}
+KEYS = {  # the key for each button, as the game comes; --keys changes them
+    "left": "left",
+    "right": "right",
+    "up": "up",
+    "down": "down",
+    "jump": "z",
+    "attack": "x",
+    "dash": "c",
+    "cast": "f",
+}
+MIRRORED = {"left": "right", "right": "left"}
 
-STEP_SECONDS, PRESS_SECONDS, MAX_FIGHT_STEPS = 0.165, 0.12, 2000
-STACK, HEIGHT, WIDTH = 4, 43, 76  # the frames that the agent sees
-SHIFT = 2  # updates crop them up to this far off the middle
+STEP_SECONDS = 0.165
+PRESS_SECONDS = 0.12  # an act's buttons then come up, so that the next step can press them anew
+LONG_JUMP_STEPS = 3
+MAX_FIGHT_STEPS = 2000
+
+STACK = 4  # frames in an observation
+HEIGHT = 43  # of a frame, as the agent gets it
+WIDTH = 76
+SHIFT = 2  # the network sees a crop, which in an update is up to this many pixels off the middle
 CROP = HEIGHT - 2 * SHIFT, WIDTH - 2 * SHIFT
+SCENERY_FRAMES = 300  # the scenery is the median of this many frames, which has no fighters in it
+
+OPTIMISM = 0.3  # a good surprise weighs 1 + this in the loss, and a bad one 1 - this
+IMITATION = 0.05  # the weight of the loss for not choosing as the recorded player did
+IMITATION_TEMPERATURE = 0.1  # divides the action values, to make them logits for that loss
+SAFE_STEPS = 8  # a recorded step is imitated only if this many pass without a wound
+PRIORITY_POWER = 0.7  # a step is drawn in proportion to its latest error, to this power
+LEAST_ERROR = 1e-4  # so that every step can be drawn
+
+EXPLORATION_FRACTION = 0.1  # epsilon falls from 1 over this share of the budget
+VALUE_NOISE = 0.02  # added to action values at first, so that near ties are tried both ways
+GREEDY_EVERY = 5  # every fifth fight has neither kind of exploration
+DECAY_FRACTION = 0.4  # the learning rate falls over this last share of the budget,
+LAST_RATE = 0.1  # until it is this share of its first value
+BEST_OF = 30  # the kept policy is the one that ended the best run of this many fights
+
+Controls = list[list[str]]  # the choices of each branch, such as [MOVES, BASIC_ACTS]
+Action = tuple[int, ...]  # for each branch, the index of a choice
+Policy = Callable[[np.ndarray], Action]  # it is given frames (STACK, 3, HEIGHT, WIDTH)
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
+    """This script's flags. `parse_run` adds those of every run, such as --seed and --resume."""
     parser = argparse.ArgumentParser(description=__doc__)
-    flag, count, share = parser.add_argument, number(int, 1), number(float, 0, 1)
-    flag("--practice", action="store_true", help="fight the built-in boss")
-    flag("--record", type=Path, metavar="DIR", help="store fights that you play")
-    flag("--fights", type=Path, nargs="+", default=[], help="recordings or runs")
-    flag("--actions", choices=list(ACTS), default="basic", help="full: spells, dash")
-    flag("--total-timesteps", type=count, help="200,000 (15 hours); practice: 60,000")
-    flag("--hours", type=number(float, 1e-6), help="a budget, over all resumes")
-    flag("--eval-episodes", type=count, help="final fights: 10; practice: 100")
-    flag("--render", action="store_true", help="show the practice fights")
-    flag("--capture-video", action="store_true", help="write one to policy.gif")
+    count = number(int, 1)
+    share = number(float, 0, 1)
+    positive = number(float, 1e-12)
 
-    flag("--masks", type=number(int, 1, 11), default=9, help="at full health")
-    flag("--keys", nargs="+", default=[], help="such as jump=space attack=j")
-    flag("--window-title", default="Hollow Knight", help="the whole title")
-    flag("--hud-offset", nargs=2, type=number(int, -14, 14), default=[0, 0], help="x y")
-    flag("--calibrate", nargs="?", const="", metavar="PNG", help="show what is read")
+    flag = parser.add_argument_group("what to do").add_argument
+    flag("--practice", action="store_true", help="fight the built-in boss, which needs no game")
+    flag("--record", type=Path, metavar="DIR", help="store the fights that you play in this folder")
+    flag(
+        "--fights",
+        type=Path,
+        nargs="+",
+        default=[],
+        metavar="DIR",
+        help="first learn from the fights in these recordings or runs",
+    )
+    flag(
+        "--calibrate",
+        nargs="?",
+        const="",
+        metavar="PNG",
+        help="show what is read from the game's window, or from this screenshot",
+    )
 
-    flag("--channels", type=number(int, 2), default=32, help="width of the trunk")
-    flag("--learning-rate", type=number(float, 1e-12), default=1.5e-3, help="at first")
-    flag("--buffer-size", type=count, default=75_000, help="steps, of 10 kB each")
-    flag("--batch-size", type=count, default=32, help="steps in an update")
-    flag("--gamma", type=share, default=0.95, help="discount")
-    flag("--n-step", type=count, default=3, help="rewards in a target")
-    flag("--mirror", type=share, default=0.5, help="share of a batch that is flipped")
-    flag("--tau", type=number(float, 1e-6, 1), default=0.02, help="the target's step")
-    flag("--end-e", type=share, default=0.05, help="last share of random choices")
-    flag("--learning-starts", type=number(int, 0), default=1500, help="after these steps")
-    flag("--train-frequency", type=count, default=2, help="steps for each update")
-    return complete(parse_run(parser, argv, task=task_name))
+    flag = parser.add_argument_group("the game").add_argument
+    flag(
+        "--actions", choices=ACTS, default="basic", help="full adds aimed slashes, spells and dash"
+    )
+    flag(
+        "--keys", nargs="+", default=[], help="keys that you have rebound, as in jump=space left=a"
+    )
+    flag("--masks", type=number(int, 1, MAX_MASKS), default=9, help="the knight's full health")
+    flag("--window-title", default="Hollow Knight", help="the whole title of the game's window")
+    flag(
+        "--hud-offset",
+        nargs=2,
+        type=number(int, -14, 14),
+        default=[0, 0],
+        metavar=("X", "Y"),
+        help="look for the masks this many pixels further right and down",
+    )
+
+    flag = parser.add_argument_group("the budget and the score").add_argument
+    flag(
+        "--total-timesteps",
+        type=count,
+        help="steps to train for: 200,000, which take about 15 hours, or 60,000 with --practice",
+    )
+    flag("--hours", type=positive, help="stop sooner, after this much training over all resumes")
+    flag(
+        "--eval-episodes", type=count, help="fights in the final score: 10, or 100 with --practice"
+    )
+    flag("--render", action="store_true", help="show the practice fights in a window")
+    flag("--capture-video", action="store_true", help="write a practice fight to policy.gif")
+
+    flag = parser.add_argument_group("learning").add_argument
+    flag("--channels", type=number(int, 2), default=32, help="width of the convolutions")
+    flag("--learning-rate", type=positive, default=1.5e-3, help="the rate until it starts to fall")
+    flag("--buffer-size", type=count, default=75_000, help="steps in replay, which take 10 kB each")
+    flag("--batch-size", type=count, default=32, help="steps in each update")
+    flag("--gamma", type=share, default=0.95, help="the discount factor")
+    flag("--n-step", type=count, default=3, help="rewards summed in each target")
+    flag("--mirror", type=share, default=0.5, help="share of a batch that is flipped left to right")
+    flag("--tau", type=number(float, 1e-6, 1), default=0.02, help="Polyak rate, for every update")
+    flag("--end-e", type=share, default=0.05, help="the last share of random choices")
+    flag("--learning-starts", type=number(int, 0), default=1500, help="steps before any update")
+    flag("--train-frequency", type=count, default=2, help="steps that are played for each update")
+    return fill_in_flags(parse_run(parser, argv, task=task_name))
+
+
+# ---- The algorithm ----
 
 
 class QNetwork(nn.Module):
-    """(batch, STACK, 3, *CROP) to (batch, choices) for each branch."""
+    """From frames (batch, STACK, 3, *CROP) to action values: (batch, choices) for each branch."""
 
     def __init__(self, branches: list[int], channels: int) -> None:
         super().__init__()
-        self.shrink = nn.Sequential(
-            nn.Conv2d(STACK + 2, channels // 2, 3, stride=3),
+        planes = STACK + 2  # one for each earlier frame, and three for the latest
+        hidden = 8 * channels  # the width of the dense layer
+        self.shrink = nn.Sequential(  # from 39 x 72 pixels to a map of 5 x 12 places
+            nn.Conv2d(planes, channels // 2, 3, stride=3),
             nn.MaxPool2d((3, 1), ceil_mode=True),
-            nn.ReLU(),  # the next kernel spans both fighters
+            nn.ReLU(),
+            # This kernel is wide enough to span both fighters.
             nn.Conv2d(channels // 2, channels, (3, 9), stride=(1, 2), padding=(1, 4)),
         )
-        dilated = nn.Conv2d(channels, channels, 3, padding="same", dilation=(1, 2))
-        self.residual = nn.Sequential(nn.ReLU(), dilated)
-        # Most features count where they are strongest, wherever that is.
-        self.widths = [2 * channels, math.ceil(channels / 4)]
-        self.features = nn.Sequential(nn.ReLU(), nn.Conv2d(channels, sum(self.widths), 1))
-        places = self.shrink(torch.zeros(1, STACK + 2, *CROP))[0, 0].numel()
-        inputs, hidden = self.widths[0] + self.widths[1] * places, 8 * channels
-        self.dense = nn.Sequential(nn.Linear(inputs, hidden), nn.LayerNorm(hidden), nn.ReLU())
+        self.residual = nn.Sequential(
+            nn.ReLU(),
+            nn.Conv2d(channels, channels, 3, padding="same", dilation=(1, 2)),
+        )
+        # Most features count where they are strongest, wherever that is. A few keep their place.
+        pooled = 2 * channels
+        placed = math.ceil(channels / 4)  # few, since each is an input for every place
+        self.kinds = [pooled, placed]
+        self.features = nn.Sequential(nn.ReLU(), nn.Conv2d(channels, pooled + placed, 1))
+        places = self.shrink(torch.zeros(1, planes, *CROP))[0, 0].numel()
+        self.dense = nn.Sequential(
+            nn.Linear(pooled + placed * places, hidden),
+            nn.LayerNorm(hidden),
+            nn.ReLU(),
+        )
         self.value = nn.Linear(hidden, 1)
-        self.advantages = nn.ModuleList(nn.Linear(hidden, n) for n in branches)
+        self.advantages = nn.ModuleList(nn.Linear(hidden, choices) for choices in branches)
         for head in (self.value, *self.advantages):
-            nn.init.zeros_(head.weight)  # or the trunk learns to hush them
+            nn.init.zeros_(head.weight)  # or else the first thing learnt is to silence their noise
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, frames: Tensor) -> list[Tensor]:
-        # Green is enough to show earlier motion.
-        planes = [*frames[:, :-1, 1].unbind(1), *frames[:, -1].unbind(1)]
-        x = self.shrink(torch.stack(planes, dim=3).permute(0, 3, 1, 2).float().div_(12))
-        anywhere, local = self.features(x + self.residual(x)).split(self.widths, dim=1)
-        strongest = F.adaptive_max_pool2d(anywhere, 1)
-        x = self.dense(torch.cat([strongest.flatten(1), local.flatten(1)], dim=1))
-        value, advantages = self.value(x), [head(x) for head in self.advantages]
+        """Dueling heads: the branches share one state value, and each has its own advantages."""
+        earlier = frames[:, :-1, 1]  # only their green, which is enough to show motion
+        latest = frames[:, -1]
+        planes = torch.cat([earlier, latest], dim=1)  # (batch, STACK + 2, *CROP)
+        planes = planes.contiguous(memory_format=torch.channels_last)  # which a CPU runs faster
+        x = self.shrink(planes / 12)  # to bring the pixels' usual size near 1
+        x = self.features(x + self.residual(x))  # (batch, pooled + placed, 5, 12)
+        pooled, placed = x.split(self.kinds, dim=1)
+        strongest = F.adaptive_max_pool2d(pooled, 1)
+        x = self.dense(torch.cat([strongest.flatten(1), placed.flatten(1)], dim=1))
+        value = self.value(x)
+        advantages = [head(x) for head in self.advantages]
         return [value + each - each.mean(dim=1, keepdim=True) for each in advantages]
 
 
 class Agent(nn.Module):
-    """Shows the network only how frames differ from the scenery."""
+    """A QNetwork, which is shown only how the frames differ from the arena's scenery."""
 
-    def __init__(self, controls: list, channels: int) -> None:
+    def __init__(self, controls: Controls, channels: int) -> None:
         super().__init__()
-        self.controls, self.branches = controls, [*map(len, controls)]
-        self.network = QNetwork(self.branches, channels).eval()
-        self.scenery = nn.Buffer(torch.zeros(3, HEIGHT, WIDTH, dtype=torch.uint8))
+        self.controls = controls
+        self.branches = [len(choices) for choices in controls]
+        self.network = QNetwork(self.branches, channels)
+        self.scenery = nn.Buffer(torch.zeros(3, HEIGHT, WIDTH, dtype=torch.uint8))  # set by `train`
+        self.eval()  # only `update` turns on any Dropout or BatchNorm that you add
 
-    def see(self, stacks: Any, shift: int = 0) -> Tensor:
-        scenery, crops = self.scenery.cpu().numpy() // 2, []
+    def see(self, stacks: Sequence[np.ndarray], shift: int = 0) -> Tensor:
+        """The network's input: each stack less the scenery, cropped up to `shift` off centre."""
+        scenery = self.scenery.numpy(force=True) // 2  # halved, so that a difference fits in int8
+        height, width = CROP
         corners = SHIFT + np.random.randint(-shift, shift + 1, (len(stacks), 2))
+        crops = []
         for stack, (top, left) in zip(stacks, corners, strict=True):
             foreground = (stack // 2 - scenery).view(np.int8)
-            crops.append(foreground[..., top : top + CROP[0], left : left + CROP[1]])
+            crops.append(foreground[..., top : top + height, left : left + width])
         return torch.as_tensor(np.stack(crops), device=self.scenery.device)
 
     @torch.no_grad()
-    def act(self, obs: np.ndarray, epsilon: float = 0, noise: float = 0) -> tuple:
+    def act(self, obs: np.ndarray, epsilon: float = 0, noise: float = 0) -> Action:
+        """Each branch takes its best choice after noise, or with chance epsilon a random one."""
         values = self.network(self.see([obs]))
         best = [int((q + noise * torch.randn_like(q)).argmax()) for q in values]
-        explores = np.random.random(len(best)) < epsilon  # each branch on its own
-        return tuple(np.where(explores, np.random.randint(self.branches), best).tolist())
+        explores = np.random.random(len(best)) < epsilon
+        random_choices = np.random.randint(self.branches)
+        return tuple(np.where(explores, random_choices, best).tolist())
 
     def probe(self) -> Tensor:
-        """Tells an edited copy from the script of a stored run."""
-        ramps = np.arange(STACK * 43200).reshape(STACK, 90, 160, 3) // 7
-        obs = np.stack([*map(observe, ramps.astype(np.uint8))])
+        """Outputs for a fixed input, and the controls. A saved run keeps them, to notice edits."""
+        ramps = np.arange(STACK * 90 * 160 * 3) // 7  # any four small screens would do
+        screens = ramps.astype(np.uint8).reshape(STACK, 90, 160, 3)
+        obs = np.stack([observe(screen) for screen in screens])
         values = torch.cat(self.network(self.see([obs])), dim=1)[0]
-        return torch.tensor([*values.tolist(), *str(self.controls).encode()])
+        return torch.tensor(values.tolist() + list(str(self.controls).encode()))
+
+
+class Batch(NamedTuple):
+    """N-step transitions. The TD target of each row is reward + discount * value(next_obs)."""
+
+    obs: Tensor  # as `Agent.see` gives it
+    next_obs: Tensor
+    action: Tensor  # (batch, branches)
+    reward: Tensor  # the discounted sum of up to n rewards
+    discount: Tensor  # gamma to the power of their number, or 0 if the fight has then ended
+    imitate: Tensor  # true where a recorded player chose the action, and came to no harm
+    weight: Tensor  # undoes the bias of drawing by priority
 
 
 def action_value(values: list[Tensor], action: Tensor) -> Tensor:
-    return torch.cat([q.gather(1, action[:, [k]]) for k, q in enumerate(values)], 1).mean(1)
+    """The value (batch,) of a whole action, which is the mean over its branches."""
+    chosen = [q.gather(1, action[:, [branch]]) for branch, q in enumerate(values)]
+    return torch.cat(chosen, dim=1).mean(dim=1)
 
 
 @torch.no_grad()
-def td_target(batch: Namespace, online: nn.Module, target: nn.Module) -> Tensor:
+def td_target(batch: Batch, online: QNetwork, target: QNetwork) -> Tensor:
+    """What each action's value should be. For Double DQN, let `online` pick the best action."""
     values = target(batch.next_obs)
     best = torch.stack([q.argmax(dim=1) for q in values], dim=1)
     return batch.reward + batch.discount * action_value(values, best)
 
 
-def update(batch: Namespace, online: Any, target: Any, optimizer: Any, tau: float) -> dict:
-    values = online.train()(batch.obs)  # Dropout works only here
-    q, goal = action_value(values, batch.action), td_target(batch, online.eval(), target)
-    # Targets hold an earlier, worse player's actions: trust good news more.
+def update(
+    batch: Batch, online: QNetwork, target: QNetwork, optimizer: torch.optim.Optimizer
+) -> dict[str, Tensor]:
+    """One gradient step. It returns "errors" for the priorities, and other figures for the log."""
+    online.train()
+    values = online(batch.obs)
+    online.eval()
+    q = action_value(values, batch.action)
+    goal = td_target(batch, online, target)
     errors = goal - q.detach()
-    weight = batch.weight * (1 + 0.3 * errors.sign())
-    loss = td_loss = (weight * F.smooth_l1_loss(q, goal, reduction="none")).mean()
-    if batch.copied.any():  # imitate the player
-        for branch, choice in zip(values, batch.action[batch.copied].T, strict=True):
-            loss = loss + 0.05 * F.cross_entropy(branch[batch.copied] / 0.1, choice)
+
+    # An n-step sum comes from the actions of an earlier, worse player, so trust good news more.
+    weight = batch.weight * (1 + OPTIMISM * errors.sign())
+    td_loss = (weight * F.smooth_l1_loss(q, goal, reduction="none")).mean()
+    loss = td_loss
+    if batch.imitate.any():
+        for branch, branch_values in enumerate(values):
+            logits = branch_values[batch.imitate] / IMITATION_TEMPERATURE
+            loss = loss + IMITATION * F.cross_entropy(logits, batch.action[batch.imitate, branch])
+
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
-    latest = online.state_dict()
-    for name, old in target.state_dict().items():
-        old.copy_(old.lerp(latest[name], tau) if old.is_floating_point() else latest[name])
     return {"td_loss": td_loss.detach(), "q_values": q.detach(), "errors": errors}
 
 
+@torch.no_grad()
+def follow(target: QNetwork, online: QNetwork, tau: float) -> None:
+    """Move the target network's weights a share tau of the way to the online network's."""
+    for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
+        follower.lerp_(leader, tau)
+    for old, new in zip(target.buffers(), online.buffers(), strict=True):  # as BatchNorm has
+        old.copy_(new)
+
+
 class Muon(torch.optim.AdamW):
-    """Steps a convolution equally in every direction."""
+    """Steps each convolution's kernel equally far in every direction, and is AdamW for the rest."""
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
+        """Update every parameter that has a gradient."""
         (group,) = self.param_groups
-        for weight in (x for x in group["params"] if x.ndim == 4 and x.grad is not None):
-            fresh = {"step": 0, "momentum": torch.zeros_like(weight)}
-            x = self.state.setdefault(weight, fresh)["momentum"].lerp_(weight.grad, 0.1)
-            x = x.flatten(1) / (x.norm() + 1e-12)
-            for _ in range(5):  # Newton-Schulz steps
-                square = x @ x.T
-                x = 3.4445 * x + (2.0315 * square @ square - 4.775 * square) @ x
-            change = 0.6 * max(x.shape) ** 0.5 * x.view(weight.shape)
-            weight.sub_(change + group["weight_decay"] * weight, alpha=group["lr"])
-            weight.grad = None  # AdamW does the rest
+        for weight in group["params"]:
+            if weight.ndim != 4 or weight.grad is None:  # only a kernel has four axes
+                continue
+            if weight not in self.state:  # AdamW's loader wants a "step"
+                self.state[weight] = {"step": 0, "momentum": torch.zeros_like(weight)}
+            momentum = self.state[weight]["momentum"]
+            momentum.lerp_(weight.grad, 0.1)  # a running mean of the gradients
+            direction = orthogonalise(momentum)
+            size = 0.6 * max(direction.shape) ** 0.5  # so that one learning rate suits AdamW too
+            change = size * direction.view(weight.shape) + group["weight_decay"] * weight
+            weight.sub_(change, alpha=group["lr"])
+            weight.grad = None  # so that AdamW passes over it
         super().step()
 
 
-Fight = namedtuple("Fight", "frames buttons rewards terminated won recorded task")
-Step = namedtuple("Step", "obs next_obs action mirrored reward discount copied")
+def orthogonalise(kernel: Tensor) -> Tensor:
+    """The kernel as a matrix (outputs, inputs), with every singular value brought near 1."""
+    x = kernel.flatten(1) / (kernel.norm() + 1e-12)  # now none is above 1
+    for _ in range(5):
+        square = x @ x.T
+        # A Newton-Schulz step, with the coefficients of Jordan et al.
+        x = 3.4445 * x + (2.0315 * square @ square - 4.775 * square) @ x
+    return x
+
+
+class Fight(NamedTuple):
+    """One episode, as `play` returns it and as its file holds it."""
+
+    frames: np.ndarray  # (steps + 1, 3, HEIGHT, WIDTH)
+    buttons: np.ndarray  # (steps,) of text, such as "left attack"
+    rewards: np.ndarray  # (steps,)
+    terminated: bool  # false if it was cut short
+    won: bool
+    recorded: bool = False  # a person played it
+
+
+class Transition(NamedTuple):
+    """One row of a Batch, as replay keeps it. Its stacks are views of a fight's frames."""
+
+    obs: np.ndarray
+    next_obs: np.ndarray
+    action: list[int]
+    mirrored_action: list[int]  # with left and right swapped
+    reward: float
+    discount: float
+    imitate: bool
+
+
+def transitions(fight: Fight, controls: Controls, n_step: int, gamma: float) -> list[Transition]:
+    """An n-step transition for each step of a fight."""
+    length = len(fight.rewards)
+    # The first frame is repeated to fill its stack, so step t sees frames[t : t + STACK].
+    frames = np.pad(fight.frames, [(STACK - 1, 0), (0, 0), (0, 0), (0, 0)], mode="edge")
+    # Early fights are mostly wounds. Square roots keep them from drowning out the smaller hits.
+    rewards = np.sign(fight.rewards) * np.abs(fight.rewards) ** 0.5
+    rows = []
+    for now, text in enumerate(fight.buttons):
+        then = min(now + n_step, length)
+        has_ended = fight.terminated and then == length  # value lives on past a cut
+        buttons = set(text.split())
+        mirrored = {MIRRORED.get(button, button) for button in buttons}
+        row = Transition(
+            obs=frames[now : now + STACK],
+            next_obs=frames[then : then + STACK],
+            action=[nearest(buttons, choices) for choices in controls],
+            mirrored_action=[nearest(mirrored, choices) for choices in controls],
+            reward=rewards[now:then] @ gamma ** np.arange(then - now),
+            discount=0 if has_ended else gamma ** (then - now),
+            imitate=fight.recorded and rewards[now : now + SAFE_STEPS].min() >= 0,
+        )
+        rows.append(row)
+    return rows
+
+
+def nearest(buttons: set[str], choices: list[str]) -> int:
+    """The index of the choice that has the most of these buttons, and no others."""
+    fits = [choice for choice in choices if buttons.issuperset(choice.split())]
+    return choices.index(max(fits, key=len))
 
 
 class ReplayBuffer:
-    """The latest steps, and all the recorded ones."""
+    """The agent's latest steps, which are drawn by priority, and a person's, drawn evenly."""
 
-    def __init__(self, args: Namespace, controls: list) -> None:
-        self.args, self.controls, self.due = args, controls, 0.0  # in updates
-        self.steps, self.lessons = list[Step](), list[Step]()
-        self.priorities, self.drawn = np.zeros(0), np.zeros(0, int)
-
-    def nearest(self, buttons: str) -> list[int]:
-        """The action with the most of these buttons, and no others."""
-        action = []
-        for choices in self.controls:
-            fits = [x for x in choices if set(x.split()) <= set(buttons.split())]
-            action.append(choices.index(max(fits, key=len)))
-        return action
+    def __init__(self, args: Namespace, controls: Controls) -> None:
+        self.args = args
+        self.controls = controls
+        self.steps: list[Transition] = []
+        self.priorities = np.zeros(0)  # one for each of `steps`
+        self.drawn = np.zeros(0, int)  # the indexes of `steps` that the latest batch began with
+        self.demonstrations: list[Transition] = []
+        self.added = 0  # steps of both kinds, including those that have been forgotten
 
     def add(self, fight: Fight) -> None:
-        args, length, swap = self.args, len(fight.rewards), {"left": "right", "right": "left"}
-        frames = fight.frames[np.arange(1 - STACK, length + 1).clip(0)]
-        rewards = np.sign(fight.rewards) * np.abs(fight.rewards) ** 0.5  # evened out
-        for now, buttons in enumerate(fight.buttons):
-            then = min(now + args.n_step, length)
-            stacks = frames[now : now + STACK], frames[then : then + STACK]
-            twin = re.sub("left|right", lambda side: swap[side[0]], buttons)
-            reward = rewards[now:then] @ args.gamma ** np.arange(then - now)
-            discount = 0 if fight.terminated and then == length else args.gamma ** (then - now)
-            actions = self.nearest(buttons), self.nearest(twin)
-            copied = fight.recorded and rewards[now : now + 8].min() >= 0  # no wound
-            step = Step(*stacks, *actions, np.float32(reward), np.float32(discount), copied)
-            (self.lessons if fight.recorded else self.steps).append(step)
-        fresh = np.ones(len(self.steps) - len(self.priorities))  # drawn soon
-        self.priorities = np.append(self.priorities, fresh)[-args.buffer_size :]
-        del self.steps[: -args.buffer_size]
-        self.due += length / args.train_frequency
+        """Keep a fight's steps, and forget the oldest that no longer fit."""
+        rows = transitions(fight, self.controls, self.args.n_step, self.args.gamma)
+        self.added += len(rows)
+        latest = slice(-self.args.buffer_size, None)
+        if fight.recorded:
+            self.demonstrations += rows
+        else:
+            self.steps = (self.steps + rows)[latest]
+            fresh = np.ones(len(rows))  # a high priority, so that they are soon drawn
+            self.priorities = np.append(self.priorities, fresh)[latest]
 
-    def sample(self, agent: Agent, progress: float) -> Namespace:
-        """A third is recorded. Weights undo the priorities' bias."""
-        weight = np.ones(size := self.args.batch_size, np.float32)
+    def draw(self, progress: float) -> tuple[list[Transition], np.ndarray]:
+        """A batch's rows and weights. A third of them are demonstrations, if there are any."""
+        size = self.args.batch_size
+        weight = np.ones(size)
         if self.steps:
-            count = size - size // 3 if self.lessons else size
+            count = size - size // 3 if self.demonstrations else size
             odds = self.priorities / self.priorities.sum()
             self.drawn = np.random.choice(len(odds), count, p=odds)
-            weight[:count] = odds[self.drawn] ** -((1 + progress) / 2)
+            beta = (1 + progress) / 2  # how much of the bias is undone: half at first, and then all
+            weight[:count] = odds[self.drawn] ** -beta
+            weight = weight.astype(np.float32)
             weight[:count] /= weight[:count].mean()
-        steps = [self.steps[row] for row in self.drawn]
-        steps += random.choices(self.lessons, k=size - len(steps))
-        obs, next_obs, *rest = zip(*steps, strict=True)
-        batch = Namespace(obs=agent.see(obs, SHIFT), next_obs=agent.see(next_obs, SHIFT))
-        for name, field in zip([*Step._fields[2:], "weight"], [*rest, weight], strict=True):
-            setattr(batch, name, torch.as_tensor(np.array(field), device=batch.obs.device))
-        flip = torch.rand(size) < self.args.mirror
+        rows = [self.steps[index] for index in self.drawn]
+        rows += random.choices(self.demonstrations, k=size - len(rows))
+        return rows, weight
+
+    def sample(self, agent: Agent, progress: float) -> Batch:
+        """A batch as the agent sees it, with each row shifted at random, and some mirrored."""
+        rows, weight = self.draw(progress)
+        obs, next_obs, action, mirrored_action, reward, discount, imitate = zip(*rows, strict=True)
+        tensor = partial(torch.tensor, device=self.args.device)
+        batch = Batch(
+            obs=agent.see(obs, SHIFT),
+            next_obs=agent.see(next_obs, SHIFT),
+            action=tensor(action),
+            reward=tensor(reward, dtype=torch.float32),
+            discount=tensor(discount, dtype=torch.float32),
+            imitate=tensor(np.array(imitate)),
+            weight=tensor(weight, dtype=torch.float32),
+        )
+        flip = torch.rand(len(rows)) < self.args.mirror
         for frames in batch.obs, batch.next_obs:
             frames[flip] = frames[flip].flip(-1)
-        batch.action[flip] = batch.mirrored[flip]
+        batch.action[flip] = tensor(mirrored_action)[flip]
         return batch
 
     def prioritise(self, errors: Tensor) -> None:
-        sizes = errors[: len(self.drawn)].abs().cpu().numpy()
-        self.priorities[self.drawn] = (sizes + 1e-4) ** 0.7
+        """Give the steps of the latest batch new priorities, from their TD errors."""
+        sizes = errors[: len(self.drawn)].abs().numpy(force=True)
+        self.priorities[self.drawn] = (sizes + LEAST_ERROR) ** PRIORITY_POWER
+
+    def scenery(self) -> Tensor:
+        """The arena without its fighters: (3, HEIGHT, WIDTH)."""
+        rows = random.choices(self.demonstrations + self.steps, k=SCENERY_FRAMES)
+        return torch.tensor(np.median([row.obs[-1] for row in rows], axis=0))
 
 
-def train(args: Namespace, env: Any) -> dict:
-    # The target network plays: it is steadier than the online one.
-    player = Agent(env.controls, args.channels).to(args.device)
-    online, best = copy.deepcopy(player.network), Agent(env.controls, args.channels)
+@dataclass
+class State:
+    """The numbers that a checkpoint keeps. Add your own counters here."""
+
+    steps: int = 0  # that the agent has played
+    updates: int = 0
+    progress: float = 0  # the share of the budget that is spent, which sets the schedules
+    epsilon: float = 1
+    best_return: float = 0  # the mean over the fights that chose the kept policy
+
+
+def train(args: Namespace, env: BossFight) -> dict[str, float]:
+    """Play a fight, remember it, learn and check, until the budget is spent."""
+    # The player's network is the target network. It acts, since it is the steadier of the two.
+    agent_args = env.controls, args.channels  # policy.pt keeps these, to build the agent again
+    player = Agent(*agent_args).to(args.device)
+    online = copy.deepcopy(player.network)
+    kept = Agent(*agent_args)  # the player, as it was after its best fights
     optimizer = Muon(online.parameters(), args.learning_rate, weight_decay=0.05, fused=True)
-    replay, losses = ReplayBuffer(args, env.controls), dict[str, Any]()
-    state = Namespace(steps=0, updates=0, progress=0.0, epsilon=1.0, best_return=0.0)
-    state.paid = args.learning_starts / args.train_frequency  # in updates
-    parts = {"online": online, "player": player, "policy": best}
-    about = {"shape": (env.controls, args.channels)}
-    run = Run(args, state, parts | {type(optimizer).__name__: optimizer}, about)
-    for path in gather_fights(args):
-        replay.add(load_fight(path, args))
-    if state.updates:  # files may have been deleted
-        state.paid = min(state.paid, replay.due)
-    elif args.fights:  # in place of random play
-        state.paid, state.epsilon = 0, args.end_e
+    replay = ReplayBuffer(args, env.controls)
+    state = State(epsilon=args.end_e if args.fights else 1)  # fights take random play's place
+
+    # A Run saves `state` and `parts`, and on a resume has loaded them by the time that it returns.
+    # Add anything with a state_dict. Keyed by its class, another optimiser cannot resume.
+    parts = {
+        "online": online,
+        "player": player,
+        "policy": kept,
+        type(optimizer).__name__: optimizer,
+    }
+    run = Run(args, state, parts, about={"shape": agent_args})
+    backlog = refill(replay, args, state)  # steps that have not had their updates yet
+    losses: dict[str, Tensor] = {}
 
     with run.training(args.total_timesteps):
-        while state.paid < replay.due or budget_spent(run) < 1 or not run.rows:
-            run.tick()
-            # Act, and remember. Every fifth fight is greedy.
-            explores = len(run.rows) % 5 < 4
-            epsilon, noise = explores * state.epsilon, explores * 0.02 * (1 - state.progress)
+        while backlog > 0 or budget_spent(run) < 1 or not run.rows:  # the log has a row a fight
+            run.tick()  # moves the progress bar, saves now and then, and heeds Ctrl-C
+
+            # Act, unless there are stored fights to learn from first.
+            explores = (len(run.rows) + 1) % GREEDY_EVERY != 0
+            epsilon = state.epsilon if explores else 0
+            noise = VALUE_NOISE * (1 - state.progress) if explores else 0
             policy = partial(player.act, epsilon=epsilon, noise=noise)
-            limit = min(MAX_FIGHT_STEPS, args.total_timesteps - state.steps)
-            began = time.monotonic()
-            if state.paid >= replay.due and (fight := play(env, policy, limit)):
-                save_fight(args.folder / "fights", fight)
+            fight = play_within_budget(env, policy, run) if backlog <= 0 else None
+
+            # Remember.
+            if fight:
+                save_fight(args.folder / "fights", fight, task_name(args))
                 replay.add(fight)
                 state.steps += len(fight.rewards)
+                backlog += len(fight.rewards)
                 run.log(describe(fight, run) | losses | {"epsilon": epsilon})
-                run.bar.total = round(state.steps / budget_spent(run))  # --hours may end it
-            elif state.paid >= replay.due:  # a pause spends no --hours
-                run.began["train_seconds"] += time.monotonic() - began
+                run.bar.total = round(state.steps / budget_spent(run))  # --hours may come first
 
-            # A larger budget does not turn the schedules back.
+            # Move the schedules on. A resume with a larger budget does not turn them back.
             state.progress = max(state.progress, min(budget_spent(run), 1))
-            state.epsilon = max(min(state.epsilon, 1 - state.progress / 0.1), args.end_e)
-            decay = min(max((1 - state.progress) / 0.4, 0.1), 1)
-            optimizer.param_groups[0]["lr"] = args.learning_rate * decay
+            falling_epsilon = 1 - state.progress / EXPLORATION_FRACTION
+            state.epsilon = max(min(state.epsilon, falling_epsilon), args.end_e)
+            decay = np.clip((1 - state.progress) / DECAY_FRACTION, LAST_RATE, 1)
+            optimizer.param_groups[0]["lr"] = args.learning_rate * float(decay)
 
-            # Learn, while the knight is in the hall.
-            for _ in progress_bar(range(math.ceil(replay.due - state.paid)), delay=60):
+            # Learn, while the knight waits between fights. After a minute, this gets its own bar.
+            for _ in progress_bar(range(0, backlog, args.train_frequency), delay=60):
                 run.tick()
-                if state.updates == 0:  # a median frame has no fighters
-                    seen = [x.obs[-1] for x in random.choices(replay.lessons + replay.steps, k=300)]
-                    player.scenery[:] = torch.tensor(np.median(seen, axis=0))
+                if state.updates == 0:
+                    player.scenery.copy_(replay.scenery())
                 batch = replay.sample(player, state.progress)
-                losses = update(batch, online, player.network, optimizer, args.tau)
+                losses = update(batch, online, player.network, optimizer)
+                follow(player.network, online, args.tau)
                 replay.prioritise(losses.pop("errors"))
-                state.updates, state.paid = state.updates + 1, state.paid + 1
+                state.updates += 1
+                backlog -= args.train_frequency
 
-            # Check: keep the best of any 30 fights.
-            returns = [row["episodic_return"] for row in run.rows if "won" in row][-30:]
-            if (score := np.mean(returns or 0)) >= state.best_return or len(run.rows) <= 30:
-                best.load_state_dict(player.state_dict())
+            # Check. Fights are too slow to spare any for this, so go by those of training.
+            returns = [row["episodic_return"] for row in run.rows if "episodic_return" in row]
+            score = statistics.fmean(returns[-BEST_OF:]) if returns else 0
+            if score >= state.best_return or len(run.rows) <= BEST_OF:
+                kept.load_state_dict(player.state_dict())
                 state.best_return = score
 
-    totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
-    return {"best_training_return": state.best_return, **totals}
+    totals = {"steps": state.steps, "updates": state.updates} | run.clock()
+    return {"best_training_return": state.best_return} | totals
 
 
-def budget_spent(run: "Run") -> float:
-    time_spent = run.clock()["train_seconds"] / 3600 / (run.args.hours or math.inf)
-    return max(run.state.steps / run.args.total_timesteps, time_spent)
+def budget_spent(run: Run) -> float:
+    """The share of --total-timesteps or of --hours that is spent, whichever is larger."""
+    hours = run.clock()["train_seconds"] / 3600  # over all resumes
+    return max(run.state.steps / run.args.total_timesteps, hours / (run.args.hours or math.inf))
 
 
-def describe(fight: Fight, run: "Run") -> dict:
-    row: dict = {"episodic_length": len(fight.rewards)}
-    if fight.terminated or budget_spent(run) < 1:  # or it was cut short
-        row = {"episodic_return": fight.rewards.sum(), "won": fight.won} | row
-    greedy = [each["won"] for each in [*run.rows, row][4::5] if "won" in each]
-    return {"greedy_win_rate": greedy[-10:]} | row
+def play_within_budget(env: BossFight, policy: Policy, run: Run) -> Fight | None:
+    """`play`, cut at the run's last step. A pause or a dropped fight spends none of --hours."""
+    steps_left = run.args.total_timesteps - run.state.steps
+    began = time.monotonic()
+    fight = play(env, policy, min(MAX_FIGHT_STEPS, steps_left))
+    if fight is None:
+        run.began["train_seconds"] += time.monotonic() - began  # sets the run's clock back
+    return fight
 
 
-class Referee:
-    """Turns HUD readings into rewards and an outcome."""
-
-    WORST_BLOW, LOW_BAR = 2, 0.25  # in masks; as a share of the bar
-
-    def __init__(self, masks: int) -> None:
-        self.masks, self.boss, self.quiet_steps = masks, 1.0, 0
-        self.recent = deque([Hud(masks, None)] * 3, maxlen=3)
-
-    def reward(self, dealt: float, taken: int, ending: int = 0) -> float:
-        return 25 * dealt - 2 * taken + ending
-
-    def judge(self, hud: "Hud") -> float:
-        """Health falls if two readings agree, and rises if three do."""
-        self.recent.append(hud)
-        counts, bars = zip(*self.recent, strict=True)
-        if self.boss < self.LOW_BAR and all(x and x > self.boss + 0.5 for x in bars):
-            self.boss = 1.0  # the next phase has a new bar
-        likely = [bar for bar in bars if bar and bar > self.boss - 0.5]
-        boss = min(self.boss, max(likely[-2:])) if len(likely) > 1 else self.boss
-        lost = self.masks - max(counts[-2:])
-        dealt, taken = self.boss - boss, lost if 0 < lost <= self.WORST_BLOW else 0
-        self.masks, self.boss = max(self.masks - taken, min(counts)), boss
-        self.quiet_steps = 0 if dealt or taken else self.quiet_steps + 1
-        if self.quiet_steps * STEP_SECONDS > 60:
-            raise BrokenFight("nobody was hit for a minute")
-        return self.reward(dealt, taken)
-
-    def verdict(self, masks_went_first: bool) -> tuple[float, bool]:
-        """After the change of scene: the last reward, and who won."""
-        if masks_went_first and self.recent[-1].masks <= self.WORST_BLOW:
-            return self.reward(0, self.masks, ending=-1), False
-        if self.boss < self.LOW_BAR and self.recent[-1].boss is None:
-            return self.reward(self.boss, 0, ending=1), True
-        raise BrokenFight("it ended while both fighters had health")
+def describe(fight: Fight, run: Run) -> dict[str, ArrayLike]:
+    """A fight's figures for metrics.csv. The first is shown in the progress bar."""
+    row = {}
+    if fight.terminated or budget_spent(run) < 1:  # one that the budget cut short has no result
+        row = {"episodic_return": fight.rewards.sum(), "won": fight.won}
+    greedy_rows = [*run.rows, row][GREEDY_EVERY - 1 :: GREEDY_EVERY]
+    wins = [each["won"] for each in greedy_rows if "won" in each]
+    # The log takes the mean of a list.
+    return {"greedy_win_rate": wins[-10:], **row, "episodic_length": len(fight.rewards)}
 
 
-class BossFight:
-    """Starts fights in a `Window` or an `Arena`, and keeps score."""
+# ---- The task ----
 
-    reward_delay = 1  # step, for the referee's second reading
-
-    def __init__(self, game: Any, args: Namespace) -> None:
-        self.game, self.args, self.bar_seen = game, args, args.practice
-        self.controls = [MOVES, ACTS[args.actions]]
-        self.fights, self.failures, self.trouble = 0, 0, ""
-
-    def look(self, slots: int = 0) -> "Hud":
-        self.frame = self.game.grab()
-        return read_hud(self.frame, slots or self.args.masks, self.args.hud_offset)
-
-    def hold(self, buttons: set[str], seconds: float = 0) -> None:
-        self.game.hold(buttons)
-        self.game.wait(seconds)
-
-    def expect(self, shows: Callable, seconds: float, what: str, tap: str = "") -> None:
-        """Tap once a second, until two looks in a row show something."""
-        streak = 0
-        for look in range(round(seconds / 0.09)):
-            self.frame = self.game.grab()
-            if (streak := streak + 1 if shows(self.frame) else 0) == 2:
-                return
-            self.hold({tap} if tap and look % 11 == 2 and not streak else set(), 0.09)
-        raise BrokenFight(f"waited {seconds} s for {what}")
-
-    def reset(self) -> np.ndarray:
-        if self.fights >= 5 and not self.bar_seen:
-            raise UsageError("no boss bar in 5 fights: install EnemyHPBar")
-        # Up wakes the knight, opens the menu, and goes to its first line.
-        self.expect(lambda frame: read_menu(frame) == 0, 180, "a statue's menu", "up")
-        self.expect(shows_loading, 20, "the loading screen: see --keys", "jump")
-        self.expect(lambda frame: not shows_loading(frame), 60, "loading to end")
-        self.game.wait(2.25)  # until it can move
-        masks = self.args.masks
-        self.expect(lambda _: self.look(11).masks == masks, 1, f"--masks {masks}")
-        self.referee, self.jump_steps, self.trouble = Referee(masks), 0, ""
-        self.fights += 1
-        return observe(self.frame)
-
-    def press(self, action: tuple) -> str:
-        move, act = MOVES[action[0]], self.controls[1][action[1]]
-        kept, tapped = set(move.split()), set(act.split())
-        if self.jump_steps or "long-jump" in tapped:  # for three steps
-            self.jump_steps = (self.jump_steps + 1) % 3
-            (kept if self.jump_steps else tapped).add("jump")
-        self.hold(kept | (tapped - {"long-jump"}), PRESS_SECONDS)
-        self.hold(kept, STEP_SECONDS - PRESS_SECONDS)
-        return f"{move} {act}".strip()
-
-    def outcome(self) -> tuple:
-        """The next frame, the reward and, at the end, who won."""
-        hud, seen = self.look(), observe(self.frame)
-        if hud.masks and not shows_loading(self.frame):
-            self.bar_seen |= self.referee.boss < 1
-            return seen, self.referee.judge(hud), None
-        # A death, a win, a menu or a flash? Let go, and see.
-        blank, masks_went_first, white_looks, hud_looks = False, True, 0, 0
-        for _ in range(40_000):
-            hurt = self.referee.masks < self.args.masks
-            if shows_loading(self.frame):
-                white_looks, masks_went_first = white_looks + 1, blank
-            elif not hud.masks:
-                blank = True
-            elif (hurt or white_looks > 2) and hud == (self.args.masks, None):
-                # The hall heals. If unhurt, see that all stays calm.
-                if hurt or (hud_looks := hud_looks + 1) > 100:
-                    return seen, *self.referee.verdict(masks_went_first)
-            elif (hud_looks := hud_looks + 1) > min(white_looks, 10):
-                return observe(self.frame), 0.0, None
-            self.hold(set(), 0.09)
-            hud = self.look()
-        raise BrokenFight("the masks were hidden for an hour")
-
-    def drop(self, reason: Exception) -> None:
-        """A wrong set-up ends the run, but bad luck does not."""
-        self.hold(set(), 0.25)
-        self.failures += not isinstance(reason, Paused)
-        if self.failures >= (5 if self.fights else 1):
-            Image.fromarray(self.frame).save(path := self.args.folder / "last_frame.png")
-            raise UsageError(f"{reason}; see {path}, and try --calibrate")
-        if self.trouble != str(reason):
-            say(f"No fight: {reason}.")
-        self.trouble = str(reason)
-
-
-def play(env: Any, policy: Callable, limit: int = MAX_FIGHT_STEPS) -> Fight | None:
-    """One fight, or None if it was disturbed."""
-    buttons, rewards, won = list[str](), np.zeros(limit), None
-    try:
-        frames = [env.reset()] * STACK
-        while won is None and len(buttons) < limit:
-            buttons.append(env.press(policy(np.stack(frames[-STACK:]))))
-            frame, reward, won = env.outcome()
-            frames.append(frame)
-            delay = env.reward_delay if won is None else 0
-            rewards[max(len(buttons) - 1 - delay, 0)] += reward
-    except BrokenFight as reason:
-        return env.drop(reason)
-    finally:
-        env.hold(set())
-    env.failures = 0
-    arrays = np.stack(frames[STACK - 1 :]), np.array(buttons), rewards[: len(buttons)]
-    return Fight(*arrays, won is not None, bool(won), False, task_name(env.args))
-
-
-def evaluate(env: BossFight, policy: Callable, count: int) -> dict:
-    scores, before = list[tuple](), env.fights
-    while len(scores) < count:
-        if fight := play(env, policy):
-            scores.append((fight.won, fight.rewards.sum()))
-    results = dict(zip(["win_rate", "eval_return"], np.mean(scores, 0), strict=True))
-    return results | {"eval_episodes": count, "dropped_fights": env.fights - before - count}
-
-
-# ==== Nothing below this line needs reading in order to change what is above it ====
-
-SCRIPT, PACKAGES, SAVE_EVERY = "dqn_hollow_knight", ["torch", "numpy"], 120
-OWN_FILES = ["fights", "policy.gif", "last_frame.png"]
-CURVES = ["win_rate", "return", "loss", "q_values"]
-SMOKE = {"practice": True, "total_timesteps": 400, "learning_starts": 100}
-SMOKE |= {"eval_episodes": 2, "channels": 4, "batch_size": 8, "train_frequency": 4}
-MAY_CHANGE = ["total_timesteps", "hours", "eval_episodes"]
-MAY_CHANGE += ["window_title", "keys", "masks", "hud_offset"]
-THIS_CALL = ["folder", "run_dir", "resume", "evaluate", "device", "render"]
-FORMAT_VERSION = 2  # of this script's run folders
-THIS_CALL += ["capture_video", "record", "fights", "calibrate"]
+LOOK_SECONDS = 0.09  # between looks at the screen, outside a fight
+LOOKS_IN_AN_HOUR = 40_000
+FLASH_LOOKS = 2  # a white screen that lasts longer is a change of scene
+CALM_LOOKS = 100  # an unhurt knight looks the same in the hall: wait this long to be sure
+SETTLE_LOOKS = 10  # the longest that the old HUD may linger after a white screen
+MAX_MASKS = 11
+WORST_BLOW = 2  # in masks
+LOW_BAR = 0.25  # as a share of the bar
+STALEMATE_SECONDS = 60
+MAX_FAILURES = 5
 
 
 class BrokenFight(Exception):
@@ -541,12 +640,256 @@ class Paused(BrokenFight, OSError):
     """The game is out of reach for now."""
 
 
+class Hud(NamedTuple):
+    """Both fighters' health, as one frame shows it."""
+
+    masks: int  # that are full
+    boss: float | None  # the filled share of the bar, or None if there is no bar
+
+
+class Outcome(NamedTuple):
+    """What an action led to."""
+
+    frame: np.ndarray
+    reward: float
+    won: bool | None  # None while the fight goes on
+
+
+class Referee:
+    """Turns HUD readings into rewards and an outcome."""
+
+    def __init__(self, masks: int) -> None:
+        self.masks = masks
+        self.boss = 1.0
+        self.quiet_steps = 0
+        self.recent = deque([Hud(masks, None)] * 3, maxlen=3)
+
+    def reward(self, dealt: float, taken: int, ending: int = 0) -> float:
+        """For a share of the boss's bar, a number of masks, and a win (1) or a loss (-1)."""
+        return 25 * dealt - 2 * taken + ending
+
+    def judge(self, hud: Hud) -> float:
+        """Health falls if two readings agree, and rises if three do."""
+        self.recent.append(hud)
+        counts, bars = zip(*self.recent, strict=True)
+        if self.boss < LOW_BAR and all(bar and bar > self.boss + 0.5 for bar in bars):
+            self.boss = 1.0  # the next phase has a new bar
+        likely = [bar for bar in bars if bar and bar > self.boss - 0.5]
+        boss = min(self.boss, max(likely[-2:])) if len(likely) > 1 else self.boss
+        dealt = self.boss - boss
+        lost = self.masks - max(counts[-2:])
+        taken = lost if 0 < lost <= WORST_BLOW else 0
+        self.masks = max(self.masks - taken, min(counts))
+        self.boss = boss
+        self.quiet_steps = 0 if dealt or taken else self.quiet_steps + 1
+        if self.quiet_steps * STEP_SECONDS > STALEMATE_SECONDS:
+            raise BrokenFight("nobody was hit for a minute")
+        return self.reward(dealt, taken)
+
+    def verdict(self, masks_went_first: bool) -> tuple[float, bool]:
+        """After the change of scene: the last reward, and who won."""
+        if masks_went_first and self.recent[-1].masks <= WORST_BLOW:
+            return self.reward(0, self.masks, ending=-1), False
+        if self.boss < LOW_BAR and self.recent[-1].boss is None:
+            return self.reward(self.boss, 0, ending=1), True
+        raise BrokenFight("it ended while both fighters had health")
+
+
+class BossFight:
+    """Starts fights in a `Window` or an `Arena`, and keeps score."""
+
+    reward_delay = 1  # step, for the referee's second reading
+
+    def __init__(self, game: Window | Arena, args: Namespace) -> None:
+        self.game = game
+        self.args = args
+        self.bar_seen = args.practice
+        self.controls = [MOVES, ACTS[args.actions]]
+        self.fights = 0
+        self.failures = 0
+        self.trouble = ""
+
+    def look(self, slots: int = 0) -> Hud:
+        """Take a new frame, and read its HUD."""
+        self.frame = self.game.grab()
+        return read_hud(self.frame, slots or self.args.masks, self.args.hud_offset)
+
+    def hold(self, buttons: set[str], seconds: float = 0) -> None:
+        """Have just these buttons down, and wait."""
+        self.game.hold(buttons)
+        self.game.wait(seconds)
+
+    def expect(
+        self, shows: Callable[[np.ndarray], bool], seconds: float, what: str, tap: str = ""
+    ) -> None:
+        """Tap once a second, until two looks in a row show something."""
+        streak = 0
+        for look in range(round(seconds / LOOK_SECONDS)):
+            self.frame = self.game.grab()
+            streak = streak + 1 if shows(self.frame) else 0
+            if streak == 2:
+                return
+            is_time = look % 11 == 2  # once a second
+            self.hold({tap} if tap and is_time and not streak else set(), LOOK_SECONDS)
+        raise BrokenFight(f"waited {seconds} s for {what}")
+
+    def reset(self) -> np.ndarray:
+        """Go through the statue's menu. Returns the fight's first frame."""
+        if self.fights >= MAX_FAILURES and not self.bar_seen:
+            raise UsageError("no boss bar in 5 fights: install EnemyHPBar")
+        # Up wakes the knight, opens the menu, and goes to its first line.
+        self.expect(lambda frame: read_menu(frame) == 0, 180, "a statue's menu", "up")
+        self.expect(shows_loading, 20, "the loading screen: see --keys", "jump")
+        self.expect(lambda frame: not shows_loading(frame), 60, "loading to end")
+        self.game.wait(2.25)  # until it can move
+        masks = self.args.masks
+        self.expect(lambda _: self.look(MAX_MASKS).masks == masks, 1, f"--masks {masks}")
+        self.referee = Referee(masks)
+        self.jump_steps = 0
+        self.trouble = ""
+        self.fights += 1
+        return observe(self.frame)
+
+    def press(self, action: Action) -> str:
+        """Play one step. Returns the buttons that it chose."""
+        move = MOVES[action[0]]
+        act = self.controls[1][action[1]]
+        kept = set(move.split())
+        tapped = set(act.split())
+        if self.jump_steps or "long-jump" in tapped:
+            self.jump_steps = (self.jump_steps + 1) % LONG_JUMP_STEPS
+            (kept if self.jump_steps else tapped).add("jump")
+        self.hold(kept | (tapped - {"long-jump"}), PRESS_SECONDS)
+        self.hold(kept, STEP_SECONDS - PRESS_SECONDS)
+        return f"{move} {act}".strip()
+
+    def outcome(self) -> Outcome:
+        """What the latest action led to."""
+        hud = self.look()
+        if not hud.masks or shows_loading(self.frame):
+            return self.wait_for_hud(hud)
+        if self.referee.boss < 1:
+            self.bar_seen = True
+        return Outcome(observe(self.frame), self.referee.judge(hud), won=None)
+
+    def wait_for_hud(self, hud: Hud) -> Outcome:
+        """The HUD has gone: a death, a win, a menu or a flash. Let go, and see which."""
+        last_frame = observe(self.frame)
+        hurt = self.referee.masks < self.args.masks
+        masks_vanished = False
+        masks_went_first = True  # before the white screen, which means a death
+        white_looks = 0
+        hud_looks = 0
+        for _ in range(LOOKS_IN_AN_HOUR):
+            healed_and_alone = hud.masks == self.args.masks and hud.boss is None
+            in_hall = healed_and_alone and (hurt or white_looks > FLASH_LOOKS)
+            if shows_loading(self.frame):
+                white_looks += 1
+                masks_went_first = masks_vanished
+            elif not hud.masks:
+                masks_vanished = True
+            else:
+                hud_looks += 1
+                if in_hall and (hurt or hud_looks > CALM_LOOKS):
+                    reward, won = self.referee.verdict(masks_went_first)
+                    return Outcome(last_frame, reward, won)
+                if not in_hall and hud_looks > min(white_looks, SETTLE_LOOKS):
+                    return Outcome(observe(self.frame), reward=0.0, won=None)
+            self.hold(set(), LOOK_SECONDS)
+            hud = self.look()
+        raise BrokenFight("the masks were hidden for an hour")
+
+    def drop(self, reason: Exception) -> None:
+        """A wrong set-up ends the run, but bad luck does not."""
+        self.hold(set(), 0.25)
+        self.failures += not isinstance(reason, Paused)
+        if self.failures >= (MAX_FAILURES if self.fights else 1):
+            path = self.args.folder / "last_frame.png"
+            Image.fromarray(self.frame).save(path)
+            raise UsageError(f"{reason}; see {path}, and try --calibrate")
+        if self.trouble != str(reason):
+            say(f"No fight: {reason}.")
+        self.trouble = str(reason)
+
+
 def task_name(args: Namespace) -> str:
+    """It names the run's folder, and is stored with each fight, so that tasks are never mixed."""
     return "practice" if args.practice else "hollow-knight"
 
 
-def complete(args: Namespace) -> Namespace:
-    bind_keys(args.keys)
+def play(env: BossFight, policy: Policy, limit: int = MAX_FIGHT_STEPS) -> Fight | None:
+    """One fight, or None if it was disturbed."""
+    buttons: list[str] = []
+    rewards = np.zeros(limit)
+    won = None
+    try:
+        frames = [env.reset()] * STACK
+        while won is None and len(buttons) < limit:
+            buttons.append(env.press(policy(np.stack(frames[-STACK:]))))
+            frame, reward, won = env.outcome()
+            frames.append(frame)
+            delay = env.reward_delay if won is None else 0
+            rewards[max(len(buttons) - 1 - delay, 0)] += reward
+    except BrokenFight as reason:
+        env.drop(reason)
+        return None
+    finally:
+        env.hold(set())
+    env.failures = 0
+    arrays = np.stack(frames[STACK - 1 :]), np.array(buttons), rewards[: len(buttons)]
+    return Fight(*arrays, terminated=won is not None, won=bool(won))
+
+
+def evaluate(env: BossFight, policy: Policy, count: int) -> dict[str, float]:
+    """Scores over this many fights. One that is disturbed is played again."""
+    wins = []
+    returns: list[float] = []
+    before = env.fights
+    while len(returns) < count:
+        fight = play(env, policy)
+        if fight:
+            wins.append(fight.won)
+            returns.append(fight.rewards.sum())
+    return {
+        "win_rate": statistics.fmean(wins),
+        "eval_return": statistics.fmean(returns),
+        "eval_episodes": count,
+        "dropped_fights": env.fights - before - count,
+    }
+
+
+# ==== Nothing below this line needs reading to change what is above it ====
+
+SCRIPT = "dqn_hollow_knight"
+PACKAGES = ["torch", "numpy"]  # whose versions a run records
+OWN_FILES = ["fights", "policy.gif", "last_frame.png"]  # beside the RUN_FILES
+CURVES = ["win_rate", "return", "loss", "q_values"]  # the panels of curves.png
+SAVE_EVERY = 120  # seconds
+SMOKE = {
+    "practice": True,
+    "total_timesteps": 400,
+    "learning_starts": 100,
+    "eval_episodes": 2,
+    "channels": 4,
+    "batch_size": 8,
+    "train_frequency": 4,
+}
+# A resume may change the first flags, and a run does not keep the others.
+MAY_CHANGE = ["total_timesteps", "hours", "eval_episodes"]
+MAY_CHANGE += ["window_title", "keys", "masks", "hud_offset"]
+THIS_CALL = ["folder", "run_dir", "resume", "evaluate", "device", "render", "capture_video"]
+THIS_CALL += ["record", "fights", "calibrate"]
+FORMAT_VERSION = 2  # of this script's run folders
+
+
+# ---- Flags, saved policies and stored fights ----
+
+COPIED = "0-"  # begins the name of a fight from --fights, which so sorts before the run's own
+TIME_DIGITS = 19  # a fight is named by its time in nanoseconds
+
+
+def fill_in_flags(args: Namespace) -> Namespace:
+    """Give a value to the flags that depend on --practice, and refuse what cannot work."""
     args.total_timesteps = args.total_timesteps or (60_000 if args.practice else 200_000)
     args.eval_episodes = args.eval_episodes or (100 if args.practice else 10)
     is_fresh = not (args.fights or args.evaluate or args.resume)
@@ -554,472 +897,703 @@ def complete(args: Namespace) -> Namespace:
         raise UsageError("--total-timesteps must pass --learning-starts")
     if (args.render or args.capture_video) and not args.practice:
         raise UsageError("--render and --capture-video need --practice")
+    bind_keys(args.keys)  # which refuses a bad one
     for folder in args.fights:
-        if not [load_fight(path, args).won for path in folder.rglob("*.npz")]:
+        paths = list(folder.rglob("*.npz"))
+        if not paths:
             raise UsageError(f"{folder} holds no fights")
+        for path in paths:
+            load_fight(path, args)  # which refuses a bad one, before a run has begun
     return args
 
 
-def load_policy(run_dir: str | Path, controls: Any = None) -> Callable:
-    """From frames (STACK, 3, HEIGHT, WIDTH) to (move, act)."""
-    trained_with, channels = load_file(path := Path(run_dir, "policy.pt"))["shape"]
-    restore({"policy": (agent := Agent(controls or trained_with, channels))}, path)
+def load_policy(run_dir: str | Path, controls: Controls | None = None) -> Policy:
+    """A run's kept policy. If controls are given, it must have been trained with those."""
+    path = Path(run_dir, "policy.pt")
+    trained_with, *other_args = load_file(path)["shape"]
+    agent = Agent(controls or trained_with, *other_args)
+    restore({"policy": agent}, path)
     return agent.act
 
 
-def save_fight(folder: Path, fight: Fight) -> None:
-    with open(draft := folder / f"{time.time_ns()}.partial", "wb") as file:
-        np.savez_compressed(file, **fight._asdict())
-    draft.replace(draft.with_suffix(".npz"))
+def save_fight(folder: Path, fight: Fight, task: str) -> None:
+    """Write a fight to a new file."""
+    with replacing(folder / f"{time.time_ns()}.npz") as file:
+        np.savez_compressed(file, task=task, **fight._asdict())
 
 
 def load_fight(path: Path, args: Namespace) -> Fight:
+    """Read a fight's file, unless it is damaged or is from another task."""
     try:
         with np.load(path) as file:
-            fight = Fight(*(file[name][()] for name in Fight._fields))
+            arrays = [file[name][()] for name in Fight._fields]  # [()] unwraps a single value
+            task = file["task"].item()
+        fight = Fight(*arrays)
         (steps,) = fight.buttons.shape
-        assert fight.frames.view(np.uint8).shape == (steps + 1, 3, HEIGHT, WIDTH)
-        assert np.isfinite(fight.rewards).sum() == steps and fight.task == task_name(args)
-    except Exception as error:
-        raise UsageError(f"{path} is damaged, or differs in --practice") from error
+        assert fight.frames.dtype == np.uint8
+        assert fight.frames.shape == (steps + 1, 3, HEIGHT, WIDTH)
+        assert fight.rewards.shape == (steps,) and np.isfinite(fight.rewards).all()
+    except Exception as error:  # a damaged file can raise almost anything
+        raise UsageError(f"{path} is damaged, or is no fight") from error
+    if task != task_name(args):
+        raise UsageError(f"{path} is a fight of {task!r}, not {task_name(args)!r}: see --practice")
     return fight
 
 
-def gather_fights(args: Namespace) -> list[Path]:
-    """The run's fights, with one copy of each of --fights."""
-    (own := args.folder / "fights").mkdir(exist_ok=True)
-    for path in [path for folder in args.fights for path in folder.rglob("*.npz")]:
-        (draft := own / "copy.partial").write_bytes(content := path.read_bytes())
-        name = path.stem.removeprefix("0-")[:19]  # its time
-        draft.replace(own / f"0-{name}-{zlib.crc32(content)}.npz")
-    return sorted(own.glob("*.npz"))
+def refill(replay: ReplayBuffer, args: Namespace, state: State) -> int:
+    """Load the run's fights, and any --fights. Returns how many steps are owed their updates."""
+    own = args.folder / "fights"
+    own.mkdir(exist_ok=True)
+    for folder in args.fights:
+        copy_fights(folder, own)
+    for path in sorted(own.glob("*.npz")):
+        replay.add(load_fight(path, args))
+
+    warm_up = 0 if any(own.glob(f"{COPIED}*")) else args.learning_starts  # steps with no updates
+    backlog = replay.added - warm_up - state.updates * args.train_frequency
+    return max(backlog, 0) if state.updates else backlog  # or a deleted file would stall learning
+
+
+def copy_fights(source: Path, destination: Path) -> None:
+    """Name each copy by its time and content, so that a fight that comes twice is kept once."""
+    for path in list(source.rglob("*.npz")):
+        content = path.read_bytes()
+        played_at = path.stem.removeprefix(COPIED)[:TIME_DIGITS]
+        with replacing(destination / f"{COPIED}{played_at}-{zlib.crc32(content)}.npz") as file:
+            file.write(content)
+
+
+# ---- Recording a person ----
+
+KEY_LOOKS = 11  # at the keyboard in each step, so that a short tap is seen
+SIDES = {"left", "right"}
+DIRECTIONS = {"left", "right", "up", "down"}
 
 
 class Recorder(BossFight):
-    """Presses nothing, notes the keys, and never gives up."""
+    """A BossFight that presses nothing, and notes what the player does. It never gives up."""
 
     def record(self) -> None:
-        self.down, self.steps, self.failures = set[str](), [set[str]()], -1
-        if fight := play(self, lambda obs: ()):
-            if "attack" not in (used := set().union(*self.steps)):
-                return say("Not stored: no attack was seen. Check --keys.")
-            buttons = np.array([" ".join(sorted(step)) for step in self.steps[1:]])
-            save_fight(self.args.folder, fight._replace(buttons=buttons, recorded=True))
-            say(f"Stored a {'win' if fight.won else 'loss'}, with", *sorted(used))
+        """Wait for the player to fight, and store the fight."""
+        self.failures = -1
+        self.down: set[str] = set()  # the buttons at the latest look
+        self.steps: list[set[str]] = []  # the buttons of each step so far
+        fight = play(self, policy=lambda obs: ())
+        if not fight:
+            return
+        used = set().union(*self.steps)
+        if "attack" not in used:
+            say("Not stored: no attack was seen. Check --keys.")
+            return
+        buttons = np.array([" ".join(sorted(step)) for step in self.steps])
+        fight = fight._replace(buttons=buttons, recorded=True)
+        save_fight(self.args.folder, fight, task_name(self.args))
+        say(f"Stored a {'win' if fight.won else 'loss'}, with", *sorted(used))
 
     def hold(self, buttons: set[str], seconds: float = 0) -> None:
+        """Only wait."""
         self.game.wait(seconds)
 
-    def press(self, action: tuple) -> str:
-        """The buttons that go down, and the direction at half time."""
-        names = set()
-        for look in range(11):
-            self.game.wait(STEP_SECONDS / 11)
-            before, self.down = self.down, self.game.pressed()
-            names |= self.down - before
-            if look == 5:
-                sides = self.down & {"left", "right", "up", "down"}
-        if "jump" in self.down - names:  # held for the whole step
-            self.steps[-1] = self.steps[-1] - {"jump"} | {"long-jump"}
-            names.add("long-jump")
-        self.steps.append(sides | (names - {"left", "right"} if sides else names))
-        return ""
+    def press(self, action: Action) -> str:
+        """Watch a step. Its buttons are those that go down, and the directions at half time."""
+        buttons = set()
+        for look in range(KEY_LOOKS):
+            self.game.wait(STEP_SECONDS / KEY_LOOKS)
+            before = self.down
+            self.down = self.game.pressed()
+            buttons |= self.down - before
+            if look == KEY_LOOKS // 2:
+                directions = self.down & DIRECTIONS
+        if directions:  # a step has one move, so a turn in its second half is left to the next
+            buttons = (buttons - SIDES) | directions
+        if "jump" in self.down - buttons:  # it was pressed in an earlier step, and is still down
+            self.steps[-1] = (self.steps[-1] - {"jump"}) | {"long-jump"}
+            buttons.add("long-jump")
+        self.steps.append(buttons)
+        return ""  # `record` fills the buttons in, since a later step may change them
 
 
-# ---- The screen, as if it were 1280x720 ----
+# ---- Reading the screen. Positions are those of 1280x720, whatever its size ----
 
-MASK_X, MASK_Y = 190.5 + 38.85 * np.arange(11), 69  # each mask's forehead
-BAR_X, BAR_Y = np.arange(320, 960), 693
-STOCK_RED = np.linspace((96, 0, 5), (54, 12, 28), len(BAR_X))
-Hud = namedtuple("Hud", "masks boss")  # boss: a share, or None with no bar
+SCREEN_WIDTH = 1280
+SCREEN_HEIGHT = 720
+MASK_X = 190.5 + 38.85 * np.arange(MAX_MASKS)  # the middle of each mask
+FOREHEAD_Y = 69
+EYES_Y = 78
+BAR_X = np.arange(320, 960)
+BAR_Y = 693
+STOCK_RED = np.linspace((96, 0, 5), (54, 12, 28), len(BAR_X))  # the bar's colour, by column
+MENU_LINES_Y = [328, 402, 476]  # the middle of the arrow, at each line of the difficulty menu
 
 
-def pixels(frame: np.ndarray, xs: Any, ys: Any) -> np.ndarray:
+def pixels(frame: np.ndarray, xs: ArrayLike, ys: ArrayLike) -> np.ndarray:
     """The colours on a grid of positions: (3, len(ys), len(xs))."""
-    rows = ((np.ravel(ys) + 0.5) * frame.shape[0] / 720).astype(int)
-    columns = ((np.ravel(xs) + 0.5) * frame.shape[1] / 1280).astype(int)
+    height, width, _ = frame.shape
+    rows = ((np.ravel(ys) + 0.5) * height / SCREEN_HEIGHT).astype(int)
+    columns = ((np.ravel(xs) + 0.5) * width / SCREEN_WIDTH).astype(int)
     return frame[rows].transpose(2, 0, 1).take(columns, axis=2).astype(np.float32)
 
 
-def read_hud(frame: np.ndarray, total_masks: int, offset: Any = (0, 0)) -> Hud:
-    """A full mask is bright, has little hue, and has dark eyes."""
-    spread, xs, dy = np.arange(-3, 4), MASK_X[:total_masks, None] + offset[0], offset[1]
-    foreheads = pixels(frame, xs + spread, MASK_Y + spread + dy)
-    colour = foreheads.reshape(3, 7, total_masks, 7).mean(axis=(1, 3))
-    eyes = pixels(frame, xs + np.arange(-12, 13), 78 + dy)
-    black = eyes.reshape(3, total_masks, -1).min(axis=(0, 2))
+def read_hud(frame: np.ndarray, total_masks: int, offset: Sequence[int] = (0, 0)) -> Hud:
+    """Both fighters' health. A full mask is bright, has little hue, and has dark eyes."""
+    dx, dy = offset
+    xs = MASK_X[:total_masks, None] + dx
+    around = np.arange(-3, 4)
+    foreheads = pixels(frame, xs + around, FOREHEAD_Y + dy + around)
+    colour = foreheads.reshape(3, len(around), total_masks, -1).mean(axis=(1, 3))  # (3, masks)
     paleness = colour.min(axis=0) - np.ptp(colour, axis=0)
-    full = paleness > np.maximum(100, black + 0.28 * (255 - black))
-    return Hud(int(full.cumprod().sum()), read_bar(frame))
+    eye_rows = pixels(frame, xs + np.arange(-12, 13), EYES_Y + dy)
+    eyes = eye_rows.reshape(3, total_masks, -1).min(axis=(0, 2))  # the darkest point of each mask
+    # A flash lightens everything, so a forehead must also be well on the way from eyes to white.
+    is_full = paleness > np.maximum(100, eyes + 0.28 * (255 - eyes))
+    masks = int(is_full.cumprod().sum())  # up to the first that is not full
+    return Hud(masks, read_bar(frame))
 
 
 def read_bar(frame: np.ndarray) -> float | None:
-    rows = pixels(frame, BAR_X, BAR_Y + np.array([0, -10, -3, 2]))
-    brightest, white = rows[:, 0].max(axis=0), rows.min(axis=0) > 200
-    # The stock skin is red, then dim. A red floor is red above it too.
-    red, red_above = np.abs(rows[:, :2] - STOCK_RED.T[:, None]).max(axis=0) < 11
-    filled = filled_columns(red, ~red & (brightest < 140))
+    """The filled share of the boss's bar, in either of its skins, or None if there is no bar."""
+    rows = pixels(frame, BAR_X, BAR_Y + np.array([0, -10, -3, 2]))  # (3, 4, columns)
+    brightest = rows[:, 0].max(axis=0)
+
+    # The stock skin is red, and then dims what is behind it. A red floor is red above it too.
+    red, red_above = np.abs(rows[:, :2] - STOCK_RED.T[:, None]).max(axis=0) < 11  # of 255
+    filled = filled_columns(full=red, empty=~red & (brightest < 140))  # white, halved, is less
     if filled and red_above[:filled].mean() < 0.5:
         return filled / len(BAR_X)
-    # The other is black, then a white box up to its end.
-    filled = filled_columns(brightest < 30, white[0])
-    box = (white[2] & white[3] & ~white[1])[filled:-4]
-    return filled / len(BAR_X) if filled and box.sum() > 0.9 * len(box) else None
+
+    # The other skin is black, and then a white box up to its end, which a white speck is not.
+    white, white_above, white_top, white_bottom = rows.min(axis=0) > 200
+    filled = filled_columns(full=brightest < 30, empty=white)  # 30 is all but black
+    box = (white_top & white_bottom & ~white_above)[filled:-4]  # the last columns are blurred
+    if filled and box.sum() > 0.9 * len(box):
+        return filled / len(BAR_X)
+    return None
 
 
 def filled_columns(full: np.ndarray, empty: np.ndarray) -> int:
-    """Where a line turns from full to empty; 0 if it is no such line."""
-    edge = int(np.cumsum(full.astype(int) - empty).argmax()) + 1
-    left, right = full[:edge].sum(), (full | empty)[edge:].sum()
-    return edge if left >= max(2, edge / 2) and left + right >= 0.95 * len(full) else 0
+    """Where a line of pixels turns from full to empty, or 0 if it is no such line."""
+    lead = np.cumsum(full.astype(int) - empty)  # it peaks where the full part ends
+    edge = int(lead.argmax()) + 1
+    full_before = full[:edge].sum()
+    known_after = (full | empty)[edge:].sum()
+    is_clean = full_before + known_after >= 0.95 * len(full)  # sparks may hide the rest
+    return edge if is_clean and full_before >= max(2, edge / 2) else 0
 
 
 def read_menu(frame: np.ndarray) -> int | None:
-    """The line of the difficulty menu, known by its two scrolls."""
-    grey = pixels(frame, range(740, 1146, 2), range(130, 568, 2)).min(axis=0)
-    white, black = grey > 170, grey < 60
-    for scroll in np.s_[:20, :85], np.s_[-20:, :85]:
-        if not 0.08 < white[scroll].mean() < 0.4 or black[scroll].mean() < 0.5:
+    """The chosen line of the difficulty menu, counted from 0, or None if the menu is not open."""
+    for top in 130, 528:  # the menu is known by the white scrolls above and below it
+        white, black = white_and_black(frame, left=740, top=top, width=170, height=40)
+        if not 0.08 < white < 0.4 or black < 0.5:  # thin lines, on black
             return None
-    arrows = [white[y : y + 20, 180:].mean() > 0.03 for y in (89, 126, 163)]
-    is_clear = black[82:190, 100:180].mean() >= 0.8 and not read_bar(frame)
-    return int(np.argmax(arrows)) if is_clear else None
+    _, black = white_and_black(frame, left=940, top=294, width=160, height=216)
+    if black < 0.8 or read_bar(frame):  # nothing is drawn between the names and the arrow
+        return None
+    for line, y in enumerate(MENU_LINES_Y):
+        white, _ = white_and_black(frame, left=1100, top=y - 20, width=46, height=40)  # around it
+        if white > 0.03:
+            return line
+    return 0
+
+
+def white_and_black(
+    frame: np.ndarray, left: int, top: int, width: int, height: int
+) -> tuple[float, float]:
+    """The shares of a rectangle that are nearly white and nearly black."""
+    grey = pixels(frame, range(left, left + width, 2), range(top, top + height, 2)).min(axis=0)
+    return (grey > 170).mean(), (grey < 60).mean()  # of 255
 
 
 def shows_loading(frame: np.ndarray) -> bool:
-    return (pixels(frame, range(0, 1280, 40), range(0, 720, 40)) > 150).mean() > 0.9
+    """Whether the screen is nearly white, as it is between scenes and in some flashes."""
+    grid = pixels(frame, range(0, SCREEN_WIDTH, 40), range(0, SCREEN_HEIGHT, 40))
+    return (grid > 150).mean() > 0.9  # nine tenths of it are bright
 
 
 def observe(frame: np.ndarray) -> np.ndarray:
-    """An RGB frame of any size as (3, HEIGHT, WIDTH) uint8."""
-    stride = max(frame.shape[0] // (3 * HEIGHT), 1)
+    """An RGB frame of any size as the agent gets it: (3, HEIGHT, WIDTH) uint8."""
+    stride = max(frame.shape[0] // (3 * HEIGHT), 1)  # for speed, skip most of a large frame
     picture = Image.fromarray(frame[::stride, ::stride])
     small = picture.resize((WIDTH, HEIGHT), Image.Resampling.BILINEAR, reducing_gap=1)
     return np.asarray(small).transpose(2, 0, 1)
 
 
 def calibrate(args: Namespace) -> None:
+    """Read a screenshot or the game's window, and draw what was found in calibration.png."""
     if Path(args.calibrate).name == "calibration.png":
         raise UsageError("rename calibration.png, which is the output")
     if args.calibrate:
         frame = np.asarray(Image.open(args.calibrate).convert("RGB"))
-        frame = frame[-round(frame.shape[1] * 9 / 16) :]  # no title bar
+        height = round(frame.shape[1] * SCREEN_HEIGHT / SCREEN_WIDTH)
+        frame = frame[-height:]  # without any title bar
     else:
         say("Click on the game within 5 s.")
         time.sleep(5)
         frame = open_game(args).grab()
-    hud, (dx, dy) = read_hud(frame, 11, args.hud_offset), args.hud_offset
-    pen = ImageDraw.Draw(picture := Image.fromarray(frame).resize((1280, 720)))
-    for slot, x in enumerate(MASK_X[: args.masks] + dx):
-        pen.circle((x, MASK_Y + dy), 4, "lime" if slot < hud.masks else "red")
+    hud = read_hud(frame, MAX_MASKS, args.hud_offset)
+
+    picture = Image.fromarray(frame).resize((SCREEN_WIDTH, SCREEN_HEIGHT))
+    pen = ImageDraw.Draw(picture)
+    dx, dy = args.hud_offset
+    for slot, x in enumerate(MASK_X[: args.masks]):
+        pen.circle((x + dx, FOREHEAD_Y + dy), radius=4, fill="lime" if slot < hud.masks else "red")
     picture.save("calibration.png")
     say(f"Masks: {hud.masks} of {args.masks}. Boss bar: {hud.boss}. See calibration.png")
 
 
-# ---- The real game ----
+# ---- The real game's window and keys ----
 
-# pydirectinput's names for the keys, and X11's numbers.
+# The keys that may be bound, by pydirectinput's names, with X11's numbers for them.
 KEYSYMS = {key: ord(key) for key in "abcdefghijklmnopqrstuvwxyz0123456789,./;'"}
-KEYSYMS |= {"left": 0xFF51, "up": 0xFF52, "right": 0xFF53, "down": 0xFF54, "space": 32}
+KEYSYMS |= {"left": 0xFF51, "up": 0xFF52, "right": 0xFF53, "down": 0xFF54, "space": 0x20}
 KEYSYMS |= {"tab": 0xFF09, "enter": 0xFF0D, "shift": 0xFFE1, "ctrl": 0xFFE3, "alt": 0xFFE9}
+X11_KEY_PRESS = 2
+X11_KEY_RELEASE = 3
+WINDOWS_ARROWS = {"left": 37, "up": 38, "right": 39, "down": 40}  # their virtual keys
+LONGEST_CATCH_UP = 0.04  # seconds of lateness that the next wait makes up for
+
+Area = tuple[int, int, int, int]  # left, top, width and height, in the screen's pixels
 
 
-def bind_keys(changes: list[str]) -> dict:
-    keys = KEYS | dict(change.partition("=")[::2] for change in changes)
-    if len(keys) > len(KEYS) or len({*keys.values()} & {*KEYSYMS}) < len(keys):
-        raise UsageError(f"--keys: each of {[*KEYS]} needs its own of {[*KEYSYMS]}")
+def bind_keys(changes: list[str]) -> dict[str, str]:
+    """KEYS, with changes such as "jump=space"."""
+    keys = dict(KEYS)
+    for change in changes:
+        button, _, key = change.partition("=")
+        if button not in KEYS or key not in KEYSYMS:
+            raise UsageError(f"--keys {change}: give one of {[*KEYS]}, = and one of {[*KEYSYMS]}")
+        keys[button] = key
+    if len(set(keys.values())) < len(keys):
+        raise UsageError(f"--keys: each button needs a key of its own, but they have {keys}")
     return keys
 
 
 class X11Desktop:
+    """The focus, the pointer and the keyboard, on Linux."""
+
     def __init__(self) -> None:
         if os.environ.get("WAYLAND_DISPLAY") or not os.environ.get("DISPLAY"):
             raise UsageError("the game needs Windows or X11: try --practice")
         from Xlib import display, error
 
-        self.display, self.gone = display.Display(), error.XError
+        self.window_closed = error.XError
+        self.display = display.Display()
         self.root = self.display.screen().root
 
-    def focused_area(self, title: str) -> tuple | None:
+    def focused_area(self, title: str) -> Area | None:
+        """The inside of the window that has the focus, if it has this title."""
         window = self.display.get_input_focus().focus
-        with suppress(self.gone):  # any window may close
-            while not isinstance(window, int):  # it may be on a child
+        with suppress(self.window_closed):
+            while not isinstance(window, int):  # the focus may be on a child; 0 is above the root
                 name = window.get_full_property(self.display.get_atom("_NET_WM_NAME"), 0)
                 if name and name.value == title.encode():
-                    size, at = window.get_geometry(), self.root.translate_coords(window, 0, 0)
-                    return at.x, at.y, size.width, size.height
+                    size = window.get_geometry()
+                    corner = self.root.translate_coords(window, 0, 0)
+                    return corner.x, corner.y, size.width, size.height
                 window = window.query_tree().parent
         return None
 
-    def pointer(self) -> tuple:
-        return (at := self.root.query_pointer()).root_x, at.root_y
+    def pointer(self) -> tuple[int, int]:
+        """Its x and y on the screen."""
+        pointer = self.root.query_pointer()
+        return pointer.root_x, pointer.root_y
 
     def press(self, key: str, down: bool) -> None:
+        """Press a key, or release it."""
         code = self.display.keysym_to_keycode(KEYSYMS[key])
-        self.display.xtest_fake_input(2 if down else 3, code)
+        self.display.xtest_fake_input(X11_KEY_PRESS if down else X11_KEY_RELEASE, code)
         self.display.sync()
 
-    def is_down(self, key: str) -> int:
-        byte, bit = divmod(self.display.keysym_to_keycode(KEYSYMS[key]), 8)
-        return self.display.query_keymap()[byte] >> bit & 1
+    def keys_down(self) -> set[str]:
+        """Those of KEYSYMS that are down now."""
+        is_down = np.unpackbits(np.uint8(self.display.query_keymap()), bitorder="little")
+        return {key for key in KEYSYMS if is_down[self.display.keysym_to_keycode(KEYSYMS[key])]}
 
 
 class WindowsDesktop:
-    def __init__(self) -> None:
-        import pydirectinput as keys
+    """The focus, the pointer and the keyboard, on Windows."""
 
-        keys.PAUSE, keys.FAILSAFE = 0, False  # slow; keeps keys down
-        self.keys, self.pointer = keys, keys.position
+    def __init__(self) -> None:
+        import pydirectinput
+
+        pydirectinput.PAUSE = 0  # or else it sleeps 100 ms for each key
+        pydirectinput.FAILSAFE = False  # its own would leave keys down; `Window` has one
+        self.input = pydirectinput
+        self.pointer = pydirectinput.position
         self.user32 = ctypes.windll.user32  # type: ignore[attr-defined]
 
-    def focused_area(self, title: str) -> tuple | None:
-        window, name = self.user32.GetForegroundWindow(), ctypes.create_unicode_buffer(256)
+    def focused_area(self, title: str) -> Area | None:
+        """The inside of the window that has the focus, if it has this title."""
+        window = self.user32.GetForegroundWindow()
+        name = ctypes.create_unicode_buffer(256)
         self.user32.GetWindowTextW(window, name, len(name))
-        self.user32.GetClientRect(window, area := (ctypes.c_long * 4)())
-        self.user32.ClientToScreen(window, area)  # moves only the corner
+        area = (ctypes.c_long * 4)()  # a RECT
+        self.user32.GetClientRect(window, area)  # gives 0, 0, width, height
+        self.user32.ClientToScreen(window, area)  # moves only the first two
         return tuple(area) if name.value == title else None
 
     def press(self, key: str, down: bool) -> None:
-        (self.keys.keyDown if down else self.keys.keyUp)(key)
+        """Press a key, or release it."""
+        send = self.input.keyDown if down else self.input.keyUp
+        send(key)
 
-    def is_down(self, key: str) -> int:
-        code = self.user32.MapVirtualKeyW(self.keys.KEYBOARD_MAPPING[key], 1)
-        arrows = {"left": 37, "up": 38, "right": 39, "down": 40}  # not the keypad's
-        return self.user32.GetAsyncKeyState(arrows.get(key, code)) & 0x8000
+    def keys_down(self) -> set[str]:
+        """Those of KEYSYMS that are down now."""
+        down = set()
+        for key in KEYSYMS:
+            # From a scan code to a virtual key. For an arrow, that would give the keypad's.
+            code = self.user32.MapVirtualKeyW(self.input.KEYBOARD_MAPPING[key], 1)
+            if self.user32.GetAsyncKeyState(WINDOWS_ARROWS.get(key, code)) & 0x8000:  # the top bit
+                down.add(key)
+        return down
 
 
 class Window:
-    """Capture and keys, only while the game has the focus."""
+    """A game's 16:9 window. Unless it has the focus, using it raises Paused."""
 
-    def __init__(self, title: str, keys: dict) -> None:
+    def __init__(self, title: str, keys: dict[str, str]) -> None:
         self.desktop = WindowsDesktop() if sys.platform == "win32" else X11Desktop()
-        self.screen = mss.MSS()  # this undoes Windows' scaling
-        self.title, self.keys, self.held, self.due = title, keys, set[str](), 0.0
+        self.screen = mss.MSS()  # before any area is read, since this undoes Windows' scaling
+        self.title = title
+        self.keys = keys  # the key for each button
+        self.held: set[str] = set()
+        self.due = 0.0  # when the latest wait was to end
 
-    def area(self) -> tuple:
-        left, top, width, height = self.desktop.focused_area(self.title) or (0,) * 4
-        if abs(9 * width - 16 * height) >= 0.16 * height:  # such as its folder
+    def check_focus(self) -> tuple[int, int, int, int]:
+        """The window's left, top, right and bottom, provided that it has the focus."""
+        left, top, width, height = self.desktop.focused_area(self.title) or (0, 0, 0, 1)
+        # The game's folder has the same title, but another shape.
+        if not math.isclose(width / max(height, 1), 16 / 9, rel_tol=0.01):
             raise Paused(f"click on a 16:9 window called {self.title}")
-        if self.desktop.pointer() == (0, 0):  # the fail-safe corner
-            raise SystemExit(130)
+        if self.desktop.pointer() == (0, 0):  # the corner that stops a run, as Ctrl-C does
+            raise SystemExit(SIGNAL_STATUS + signal.SIGINT)
         return left, top, left + width, top + height
 
     def grab(self) -> np.ndarray:
+        """What the window shows: (height, width, 3) uint8 RGB."""
         try:
-            return np.asarray(self.screen.grab(self.area()))[..., 2::-1]  # from BGRA
+            return np.asarray(self.screen.grab(self.check_focus()))[..., 2::-1]  # from BGRA
         except mss.ScreenShotError as error:
-            with suppress(mss.ScreenShotError), self.screen:  # it may be dead
+            # A capture that has failed may go on failing, so close it and open another.
+            with suppress(mss.ScreenShotError), self.screen:
                 self.screen = mss.MSS()
             raise Paused("the capture failed; is the window off the screen?") from error
 
     def hold(self, buttons: set[str]) -> None:
+        """Have just these buttons down. Releasing them all works even without the focus."""
         if buttons:
-            self.area()
-        elif isinstance(sys.exception(), SystemExit):  # a signal may jam it
-            self.desktop = type(self.desktop)()
-        changes, self.held = self.held ^ buttons, self.held | buttons
-        for button in sorted(changes, reverse=True):  # "up" goes before "attack"
-            self.desktop.press(self.keys[button], button in buttons)
+            self.check_focus()
+        elif isinstance(sys.exception(), SystemExit):
+            self.desktop = type(self.desktop)()  # a signal may have jammed the old connection
+        changes = self.held ^ buttons
+        self.held = self.held | buttons  # all that may be down, should a signal break in
+        for button in sorted(changes, reverse=True):  # so "up" and "down" go before "attack"
+            self.desktop.press(self.keys[button], down=button in buttons)
         self.held = buttons
 
     def pressed(self) -> set[str]:
-        self.area()
-        return {button for button, key in self.keys.items() if self.desktop.is_down(key)}
+        """The buttons that the player has down."""
+        self.check_focus()
+        down = self.desktop.keys_down()
+        return {button for button, key in self.keys.items() if key in down}
 
     def wait(self, seconds: float) -> None:
-        now = time.perf_counter()  # keep the beat, unless it stalled
-        self.due = (self.due if now - self.due < 0.04 else now) + seconds
+        """Count from the end of the last wait, so that the work in between slows no step."""
+        now = time.perf_counter()
+        if now - self.due > LONGEST_CATCH_UP:
+            self.due = now
+        self.due += seconds
         time.sleep(max(self.due - now, 0))
 
 
-# ---- The practice arena; y is above the floor ----
+# ---- The practice arena. Lengths are in the pixels of 1280x720, and y is above the floor ----
 
-TICK, FLOOR, WALLS, GRAVITY, ZOOM = 0.015, 620, (100, 1180), 2400, 0.3
-WHITE, BLACK, BOSS_HEALTH = (240, 240, 245), (10, 10, 15), 42
-POSES = {  # width, height, colour; each warns of an attack
+TICK = 0.015  # seconds
+ZOOM = 0.3  # it is drawn this much smaller,
+ARENA_WIDTH = 384  # which gives this size
+ARENA_HEIGHT = 216
+FLOOR = 620  # down from the top of the screen
+LEFT_WALL = 100
+RIGHT_WALL = 1180
+GRAVITY = 2400
+WALK_SPEED = 350
+JUMP_SPEED = 1050
+CHARGE_SPEED = 800
+BALL_SPEED = 600
+LEAP_SECONDS = 0.9
+BLADE_LENGTH = 150
+SLASH_SECONDS = 0.3  # from one slash to the next
+BLADE_SECONDS = 0.2  # for which a slash is drawn
+FLASH_SECONDS = 0.06  # for which a hit or a wound flashes
+SAFE_SECONDS = 1  # after a wound
+BOSS_HEALTH = 42  # in hits
+
+Colour = tuple[int, int, int]
+WHITE = (240, 240, 245)
+BLACK = (10, 10, 15)
+CYAN = (120, 240, 230)
+POSES = {  # the boss's width, height and colour
     "rest": (110, 120, (200, 110, 60)),
-    "crouch": (150, 70, (255, 200, 70)),
-    "rear": (80, 190, (240, 130, 210)),
-    "swell": (140, 140, (120, 240, 230)),
-    "slam": (230, 60, (240, 130, 210)),
+    "crouch": (150, 70, (255, 200, 70)),  # before it charges
+    "rear": (80, 190, (240, 130, 210)),  # before it leaps
+    "swell": (140, 140, CYAN),  # before it rolls a ball
+    "slam": (230, 60, (240, 130, 210)),  # as it lands
 }
 
 
+@dataclass
 class Body:
-    def __init__(self, x: float, y: float, width: float, height: float, vx: float = 0) -> None:
-        self.x, self.y, self.width, self.height, self.vx, self.vy = x, y, width, height, vx, 0.0
+    """A box, placed by the middle of its bottom edge, and its speed in pixels a second."""
+
+    x: float
+    y: float
+    width: float
+    height: float
+    vx: float = 0
+    vy: float = 0
 
     def move(self) -> None:
-        self.x = min(max(self.x + self.vx * TICK, WALLS[0]), WALLS[1])
+        """Go on for a tick. The walls and the floor stop it."""
+        self.x = min(max(self.x + self.vx * TICK, LEFT_WALL), RIGHT_WALL)
         self.y = max(self.y + self.vy * TICK, 0)
         self.vy = self.vy - GRAVITY * TICK if self.y else 0
 
-    def touches(self, other: "Body") -> bool:
-        beside = abs(self.x - other.x) < (self.width + other.width) / 2
-        return beside and -self.height < self.y - other.y < other.height
+    def touches(self, other: Body) -> bool:
+        """Whether the two boxes overlap."""
+        is_near = abs(self.x - other.x) < (self.width + other.width) / 2
+        return is_near and -self.height < self.y - other.y < other.height
 
 
 def ticks(seconds: float) -> range:
+    """A script is a generator that yields once a tick, so `yield from ticks(1)` waits a second."""
     return range(round(seconds / TICK))
 
 
 class Duel:
-    def __init__(self, rng: Any, masks: int) -> None:
-        self.rng, self.masks, self.health, self.facing = rng, masks, BOSS_HEALTH, 1
-        self.knight = Body(rng.uniform(200, 500), 0, 40, 70)
-        self.boss, self.balls = Body(rng.uniform(800, 1100), 0, 110, 120), list[Body]()
-        self.pose, self.script = "rest", self.run_boss()
-        self.since = dict.fromkeys(["slash", "hit", "hurt"], math.inf)
+    """The rules of one practice fight."""
 
-    def tick(self, held: set[str], pressed: set[str]) -> None:
-        self.since = {event: seconds + TICK for event, seconds in self.since.items()}
-        knight, direction = self.knight, ("right" in held) - ("left" in held)
-        self.facing, knight.vx = direction or self.facing, 350 * direction
-        if "jump" in pressed and knight.y == 0:
-            knight.vy = 1050
-        if "jump" not in held:
+    def __init__(self, rng: np.random.Generator, masks: int) -> None:
+        self.rng = rng
+        self.masks = masks
+        self.health = BOSS_HEALTH
+        self.knight = Body(x=rng.uniform(200, 500), y=0, width=40, height=70)
+        self.facing = 1  # 1 is right, and -1 left
+        self.boss = Body(x=rng.uniform(800, 1100), y=0, width=110, height=120)
+        self.balls: list[Body] = []
+        self.pose = "rest"
+        self.script = self.run_boss()
+        self.since = {"slash": math.inf, "hit": math.inf, "hurt": math.inf}  # in seconds
+
+    def tick(self, held: set[str], tapped: set[str]) -> None:
+        """Go on for a tick, with these buttons down, of which the tapped ones are new."""
+        for event in self.since:
+            self.since[event] += TICK
+        self.move_knight(held, tapped)
+        next(self.script)
+        dangers = [self.boss, *self.balls]
+        for body in dangers:
+            body.move()
+        self.balls = [ball for ball in self.balls if LEFT_WALL < ball.x < RIGHT_WALL]
+        is_touched = any(self.knight.touches(body) for body in [self.boss, *self.balls])
+        if is_touched and self.health and self.since["hurt"] > SAFE_SECONDS:
+            self.masks -= 1
+            self.since["hurt"] = 0
+
+    def move_knight(self, held: set[str], tapped: set[str]) -> None:
+        """Walk, jump and slash."""
+        knight = self.knight
+        direction = ("right" in held) - ("left" in held)
+        self.facing = direction or self.facing
+        knight.vx = WALK_SPEED * direction
+        if "jump" in tapped and knight.y == 0:
+            knight.vy = JUMP_SPEED
+        if "jump" not in held:  # letting go cuts a jump short
             knight.vy = min(knight.vy, 200)
         knight.move()
-        if "attack" in pressed and self.since["slash"] > 0.3:
-            self.blade = Body(knight.x + self.facing * 75, knight.y + 15, 150, 40)
+        if "attack" in tapped and self.since["slash"] > SLASH_SECONDS:
+            middle = knight.x + self.facing * BLADE_LENGTH / 2
+            self.blade = Body(middle, knight.y + 15, BLADE_LENGTH, height=40)  # at its waist
             self.since["slash"] = 0
             if self.blade.touches(self.boss):
-                self.health, self.since["hit"] = self.health - 1, 0
-        next(self.script)
-        for body in self.boss, *self.balls:
-            body.move()
-        self.balls = [ball for ball in self.balls if ball.x not in WALLS]
-        touched = any(map(knight.touches, [self.boss, *self.balls]))
-        if touched and self.health and self.since["hurt"] > 1:
-            self.masks, self.since["hurt"] = self.masks - 1, 0
+                self.health -= 1
+                self.since["hit"] = 0
 
-    def show(self, pose: str, seconds: float) -> range:
-        self.pose, self.boss.vx = pose, 0
+    def stand(self, pose: str, seconds: float) -> range:
+        """Stop the boss in a pose. Returns the ticks for which to hold it."""
+        self.pose = pose
+        self.boss.vx = 0
         self.boss.width, self.boss.height, _ = POSES[pose]
         return ticks(seconds)
 
-    def run_boss(self) -> Iterator:
-        yield from self.show("rest", 0.25)
+    def run_boss(self) -> Iterator[object]:
+        """The boss's script: it warns of an attack, makes it, and rests."""
+        yield from self.stand("rest", 0.25)
         while True:
-            yield from self.show(["crouch", "rear", "swell"][self.rng.integers(3)], 0.6)
+            yield from self.stand(["crouch", "rear", "swell"][self.rng.integers(3)], 0.6)
             gap = self.knight.x - self.boss.x
             if self.pose == "crouch":
-                self.boss.vx = math.copysign(800, gap)
-                yield from ticks((abs(gap) + 250) / 800)
+                self.boss.vx = math.copysign(CHARGE_SPEED, gap)
+                yield from ticks((abs(gap) + 250) / CHARGE_SPEED)  # to well past the knight
             elif self.pose == "rear":
-                self.boss.vx, self.boss.vy = gap / 0.9, GRAVITY * 0.9 / 2
-                yield from ticks(0.9)
-                yield from self.show("slam", 0.2)
+                self.boss.vx = gap / LEAP_SECONDS
+                self.boss.vy = GRAVITY * LEAP_SECONDS / 2
+                yield from ticks(LEAP_SECONDS)
+                yield from self.stand("slam", 0.2)
             else:
-                self.balls = [Body(self.boss.x, 0, 60, 60, math.copysign(600, gap))]
-            yield from self.show("rest", self.rng.uniform(0.6, 1.0))
+                speed = math.copysign(BALL_SPEED, gap)
+                self.balls = [Body(self.boss.x, y=0, width=60, height=60, vx=speed)]
+            yield from self.stand("rest", self.rng.uniform(0.6, 1.0))
 
 
-def paint(frame: np.ndarray, body: Body, colour: tuple, gaze: float = 0) -> None:
-    rows, columns = round(body.height * ZOOM), round(body.width * ZOOM)
-    y, x = np.ogrid[0.5:rows, 0.5:columns]
-    y, x = np.nonzero((2 * y / rows - 1) ** 2 + (2 * x / columns - 1) ** 2 <= 1)
-    top, left = (FLOOR - body.y - body.height) * ZOOM, (body.x - body.width / 2) * ZOOM
-    frame[y + round(top), (x + round(left)).clip(0, len(frame[0]) - 1)] = colour
+def paint(frame: np.ndarray, body: Body, colour: Colour, gaze: float = 0) -> None:
+    """Draw a body as an ellipse. With a gaze, it has an eye on the side of that sign."""
+    rows = round(body.height * ZOOM)
+    columns = round(body.width * ZOOM)
+    y, x = np.ogrid[0.5:rows, 0.5:columns]  # the middles of the pixels in its box
+    down = 2 * y / rows - 1  # from -1 to 1
+    across = 2 * x / columns - 1
+    ys, xs = np.nonzero(down**2 + across**2 <= 1)
+    top = round((FLOOR - body.y - body.height) * ZOOM)
+    left = round((body.x - body.width / 2) * ZOOM)
+    frame[top + ys, np.clip(left + xs, 0, frame.shape[1] - 1)] = colour
     if gaze:
-        eye = body.x + math.copysign(body.width / 4, gaze), body.y + body.height * 2 / 3 - 10
-        paint(frame, Body(*eye, 16, 20), BLACK)
+        eye_x = body.x + math.copysign(body.width / 4, gaze)  # halfway to its edge
+        eye_y = body.y + body.height * 2 / 3 - 10  # centred two thirds of the way up
+        paint(frame, Body(eye_x, eye_y, width=16, height=20), BLACK)
 
 
 @cache
 def scenery(scene: str, masks: int, total_masks: int) -> np.ndarray:
+    """A scene without the fighters. Its masks and its menu are where the real game has them."""
+    if scene == "loading":
+        return np.full((ARENA_HEIGHT, ARENA_WIDTH, 3), 235, np.uint8)
     rng = np.random.default_rng(0)
-    blotches = Image.fromarray(rng.integers(25, 75, (9, 40), np.uint8)).resize((384, 216))
-    rock = np.asarray(blotches) + rng.integers(12, size=(216, 384))
-    frame = (rock[..., None] * [0.8, 1.0, 1.4]).astype(np.uint8)
-    for x, y in rng.uniform((0, 140), (1280, 560), (30, 2)):
-        paint(frame, Body(x, FLOOR - y - 7, 14, 14), (110, 140, 160))
+    blotches = Image.fromarray(rng.integers(25, 75, (9, 40), np.uint8))
+    grain = rng.integers(12, size=(ARENA_HEIGHT, ARENA_WIDTH))
+    rock = np.asarray(blotches.resize((ARENA_WIDTH, ARENA_HEIGHT))) + grain
+    frame = (rock[..., None] * [0.8, 1.0, 1.4]).astype(np.uint8)  # tinted blue
+    for x, depth in rng.uniform((0, 140), (SCREEN_WIDTH, 560), (30, 2)):  # thirty crystals
+        paint(frame, Body(x, FLOOR - depth - 7, width=14, height=14), (110, 140, 160))
     frame[round(FLOOR * ZOOM) :] //= 2
-    frame //= 3 if scene == "menu" else 1
-    for x, y, width in [(825, 464, 170), (825, 66, 170), (1122, 286, 28)] * (scene == "menu"):
-        paint(frame, Body(x, y, width, 12), WHITE)  # two scrolls and an arrow
+    if scene == "menu":
+        frame //= 3
+        for y in 464, 66:  # the two scrolls
+            paint(frame, Body(825, y, width=170, height=12), WHITE)
+        paint(frame, Body(1122, 286, width=28, height=12), WHITE)  # the arrow
     for slot, x in enumerate(MASK_X[:total_masks]):
-        paint(frame, Body(x, 532, 26, 30), WHITE if slot < masks else (28, 28, 50))
-        paint(frame, Body(x, 536.5, 14, 7), BLACK)
-    return np.full_like(frame, 235) if scene == "loading" else frame
+        paint(frame, Body(x, 532, width=26, height=30), WHITE if slot < masks else (28, 28, 50))
+        paint(frame, Body(x, 536.5, width=14, height=7), BLACK)  # its eyes
+    return frame
 
 
 class Arena:
-    """Stands in for a `Window`."""
+    """A small game with the real one's scenes. It stands in for a `Window`."""
 
-    def __init__(self, seed: Any, masks: int, spectator: Any = None) -> None:
-        self.rng, self.masks, self.spectator = np.random.default_rng(seed), masks, spectator
-        self.held, self.polled, self.ticks = set[str](), set[str](), 0
-        self.scene, self.duel, self.script = "hall", Duel(self.rng, masks), self.run_scenes()
+    def __init__(self, seed: list[int], masks: int, spectator: Spectator | None = None) -> None:
+        self.rng = np.random.default_rng(seed)
+        self.masks = masks
+        self.spectator = spectator  # it is called on every second tick
+        self.held: set[str] = set()
+        self.held_before: set[str] = set()  # at the last tick
+        self.tapped: set[str] = set()  # what has gone down since then
+        self.ticks = 0
+        self.scene = "hall"
+        self.duel = Duel(self.rng, masks)
+        self.script = self.run_scenes()
 
     def hold(self, buttons: set[str]) -> None:
+        """Have just these buttons down."""
         self.held = buttons
 
     def pressed(self) -> set[str]:
+        """The buttons that are down."""
         return self.held
 
     def wait(self, seconds: float) -> None:
+        """Let the game run. It stands still at all other times."""
         for _ in ticks(seconds):
+            self.tapped = self.held - self.held_before
             next(self.script)
-            self.polled, self.ticks = self.held, self.ticks + 1
+            self.held_before = self.held
+            self.ticks += 1
             if self.spectator and self.ticks % 2:
                 self.spectator(self)
 
-    def run_scenes(self) -> Iterator:
+    def run_scenes(self) -> Iterator[object]:
+        """The game's script: the hall, the menu, a fight, and back to the hall."""
         while True:
-            for self.scene, button in [("hall", "up"), ("menu", "jump")]:
-                yield from ticks(0.3)
-                while button not in self.held - self.polled:
-                    yield
-            self.scene = "loading"
-            yield from ticks(1)
-            self.scene = "fight"
-            yield from ticks(2.25)
-            while self.duel.masks and self.duel.health:
-                self.duel.tick(self.held, self.held - self.polled)
+            yield from self.show("hall", 0.3)
+            while "up" not in self.tapped:
                 yield
-            self.duel.since = dict.fromkeys(self.duel.since, math.inf)
+            yield from self.show("menu", 0.3)
+            while "jump" not in self.tapped:
+                yield
+            yield from self.show("loading", 1)
+            yield from self.show("fight", 2.25)
+            while self.duel.masks and self.duel.health:
+                self.duel.tick(self.held, self.tapped)
+                yield
+            self.duel.since = dict.fromkeys(self.duel.since, math.inf)  # so no flash stays on
             yield from ticks(1.5)
-            self.scene, self.duel = "loading", Duel(self.rng, self.masks)
-            yield from ticks(0.5)
+            self.duel = Duel(self.rng, self.masks)
+            yield from self.show("loading", 0.5)
+
+    def show(self, scene: str, seconds: float) -> range:
+        """Change the scene. Returns the ticks for which it ignores the buttons."""
+        self.scene = scene
+        return ticks(seconds)
 
     def grab(self) -> np.ndarray:
+        """What the game shows: (ARENA_HEIGHT, ARENA_WIDTH, 3) uint8 RGB."""
         duel = self.duel
         frame = scenery(self.scene, duel.masks, self.masks).copy()
         if self.scene == "fight":
             self.paint_fight(frame, duel)
-        if 0 < duel.health < BOSS_HEALTH:  # as in the game
-            bar, filled = frame[206:212, 96:288], round(192 * duel.health / BOSS_HEALTH)
+        if 0 < duel.health < BOSS_HEALTH:  # as in the game, there is no bar when full or empty
+            bar = frame[206:212, 96:288]
             bar //= 2
-            bar[:, :filled] = STOCK_RED[np.arange(filled) * 10 // 3]
-        return frame + (255 - frame) // 3 if duel.since["hurt"] < 0.06 else frame
+            filled = round(bar.shape[1] * duel.health / BOSS_HEALTH)
+            bar[:, :filled] = STOCK_RED[np.arange(filled) * 10 // 3]  # undoing ZOOM
+        if duel.since["hurt"] < FLASH_SECONDS:
+            frame += (255 - frame) // 3  # a third of the way to white
+        return frame
 
     def paint_fight(self, frame: np.ndarray, duel: Duel) -> None:
+        """Draw the boss, its balls, the blade and the knight."""
         if duel.health:
-            colour = WHITE if duel.since["hit"] < 0.06 else POSES[duel.pose][2]
+            _, _, colour = POSES[duel.pose]
+            if duel.since["hit"] < FLASH_SECONDS:
+                colour = WHITE
             paint(frame, duel.boss, colour, gaze=duel.knight.x - duel.boss.x or 1)
         for ball in duel.balls:
-            paint(frame, ball, POSES["swell"][2])
-        if duel.since["slash"] < 0.2:
+            paint(frame, ball, CYAN)
+        if duel.since["slash"] < BLADE_SECONDS:
             paint(frame, duel.blade, (150, 170, 210))
-        colour = (190, 170, 190) if duel.since["hurt"] < 1 else WHITE
+        colour = (190, 170, 190) if duel.since["hurt"] < SAFE_SECONDS else WHITE
         paint(frame, duel.knight, colour, gaze=duel.facing)
 
 
-def open_viewer(args: Namespace) -> Callable:
-    """Shows an arena at its true speed, and lets you play it."""
+Spectator = Callable[[Arena], None]
+PYGAME_NAMES = {"enter": "return", "shift": "left shift", "ctrl": "left ctrl", "alt": "left alt"}
+
+
+def open_viewer(args: Namespace) -> Spectator:
+    """A window that shows an arena at its true speed. With --record, you play in it."""
     import pygame
 
-    screen, clock = pygame.display.set_mode((1152, 648)), pygame.time.Clock()
-    names = {"enter": "return"} | {key: f"left {key}" for key in ("shift", "ctrl", "alt")}
-    keys = {x: names.get(key, key) for x, key in bind_keys(args.keys).items()}
+    screen = pygame.display.set_mode((3 * ARENA_WIDTH, 3 * ARENA_HEIGHT))
+    clock = pygame.time.Clock()
+    codes = {}
+    for button, key in bind_keys(args.keys).items():
+        codes[button] = pygame.key.key_code(PYGAME_NAMES.get(key, key))
 
     def show(arena: Arena) -> None:
-        if any(x.type == pygame.QUIT for x in pygame.event.get()):
-            raise SystemExit(130)
+        """Pass the keys on, draw, and wait until two ticks have really passed."""
+        if any(event.type == pygame.QUIT for event in pygame.event.get()):
+            raise SystemExit(SIGNAL_STATUS + signal.SIGINT)
         if args.record:
-            down, code = pygame.key.get_pressed(), pygame.key.key_code
-            arena.hold({x for x in keys if down[code(keys[x])]})
+            is_down = pygame.key.get_pressed()
+            arena.hold({button for button, code in codes.items() if is_down[code]})
         picture = pygame.surfarray.make_surface(arena.grab().swapaxes(0, 1))
         screen.blit(pygame.transform.scale(picture, screen.get_size()))
         pygame.display.flip()
@@ -1028,19 +1602,31 @@ def open_viewer(args: Namespace) -> Callable:
     return show
 
 
-def film(args: Namespace, policy: Callable) -> None:
-    frames: list = []
-    arena = Arena([args.seed, 2], args.masks, lambda x: frames.append(x.grab()))
+def film(args: Namespace, policy: Policy) -> None:
+    """Write a practice fight to policy.gif."""
+    frames = []
+    arena = Arena([args.seed, 2], args.masks, spectator=lambda arena: frames.append(arena.grab()))
     play(BossFight(arena, args), policy)
-    first, *rest = map(Image.fromarray, frames[::2])
+    first, *rest = map(Image.fromarray, frames[::2])  # every fourth tick, which is 60 ms
     first.save(args.folder / "policy.gif", save_all=True, append_images=rest, duration=60, loop=0)
 
 
 def open_game(args: Namespace, stream: int = 0) -> Window | Arena:
+    """The real game, or the practice arena. There, each stream of a seed has other fights."""
     if not args.practice:
         return Window(args.window_title, bind_keys(args.keys))
     viewer = open_viewer(args) if args.render or args.record else None
     return Arena([args.seed, stream], args.masks, viewer)
+
+
+def record(args: Namespace) -> None:
+    """Store the player's fights, until Ctrl-C."""
+    args.folder = args.record
+    recorder = Recorder(open_game(args, stream=time.time_ns()), args)
+    args.folder.mkdir(parents=True, exist_ok=True)
+    say("Up, then jump, starts a fight. The keys are", bind_keys(args.keys))
+    while True:
+        recorder.record()
 
 
 # ---- The run folder: the same text in every trainer, from here to main ----
@@ -1469,25 +2055,25 @@ def plain_exits() -> Iterator[None]:
 
 @plain_exits()
 def main(argv: list[str] | None = None) -> None:
+    """Calibrate or record; or else train and score, or only score, and print the results."""
     args = parse_args(argv)
-    torch.set_num_threads(1)  # the rest are the game's
-    for seed in random.seed, np.random.seed, torch.manual_seed:
-        seed(args.seed)
-    if args.calibrate is not None:
+    torch.set_num_threads(1)  # the other cores are the game's
+    random.seed(args.seed)
+    np.random.seed(args.seed)
+    torch.manual_seed(args.seed)
+    if args.calibrate is not None:  # it is "" for the game's own window
         return calibrate(args)
     if args.record:
-        recorder, args.folder = Recorder(open_game(args, time.time_ns()), args), args.record
-        args.folder.mkdir(parents=True, exist_ok=True)
-        say("Up, then jump, starts a fight.", bind_keys(args.keys))
-        while True:
-            recorder.record()
+        return record(args)
+
     env = BossFight(open_game(args), args)
     with ExitStack() if args.evaluate else locked(args.folder):
         totals = {} if args.evaluate else train(args, env)
         policy = load_policy(args.folder, env.controls)
-        env.game = open_game(args, stream=1) if args.practice else env.game
+        if args.practice:
+            env.game = open_game(args, stream=1)  # fights that training has not met
         results = evaluate(env, policy, args.eval_episodes) | totals
-        if totals and not (args.folder / "results.json").exists():
+        if totals and not (args.folder / "results.json").exists():  # or else a resume took no step
             save_file(args.folder / "results.json", results)
     for name, value in results.items():
         say(f"{name:<20}{value:>12,.6g}")

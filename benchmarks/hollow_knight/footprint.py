@@ -21,13 +21,13 @@ STEPS, COPIES = 200, 450
 
 def main() -> None:
     frames = np.random.default_rng(0).integers(256, size=(STEPS + 1, 3, 43, 76), dtype=np.uint8)
-    fight = hk.Fight(frames, np.full(STEPS, ""), np.zeros(STEPS), True, False, False, "practice")
+    fight = hk.Fight(frames, np.full(STEPS, ""), np.zeros(STEPS), True, False)
     with tempfile.TemporaryDirectory() as scratch:
         run, script = Path(scratch, "run"), [sys.executable, hk.__file__, "--eval-episodes", "1"]
         flags = ["--practice", "--learning-starts", "100", "--total-timesteps", "110"]
         flags += ["--train-frequency", "10000"]  # or all those fights would take an hour to learn
         subprocess.run([*script, *flags, "--run-dir", str(run)], check=True)
-        hk.save_fight(Path(scratch), fight)
+        hk.save_fight(Path(scratch), fight, "practice")
         (noise,) = Path(scratch).glob("*.npz")
         for number in range(COPIES):
             (run / f"fights/{number}.npz").hardlink_to(noise)

@@ -137,11 +137,11 @@ def test_every_action_of_the_agent_is_recorded_as_itself(fight):
     for action in actions:
         env.press(action), env.press((0, 0)), env.press((0, 0))
     recorder = fight(hk.Arena(0, 9), kind=hk.Recorder)
-    recorder.down, recorder.steps, recorder.game.pressed = set(), [set()], iter(keys).__next__
+    recorder.down, recorder.steps, recorder.game.pressed = set(), [], iter(keys).__next__
     for _ in range(3 * len(actions)):
         recorder.press(())
-    replay = hk.ReplayBuffer(env.args, env.controls)
-    assert [tuple(replay.nearest(" ".join(step))) for step in recorder.steps[1::3]] == actions
+    learnt = [tuple(hk.nearest(step, x) for x in env.controls) for step in recorder.steps[::3]]
+    assert learnt == actions
 
 
 def test_a_hit_is_credited_to_its_step_and_a_cut_fight_is_not_terminated(fight):

@@ -19,7 +19,7 @@ SHORT = ["--smoke", "--masks", "1", "--eval-episodes", "1", "--total-timesteps",
 def made_up(shades, buttons, rewards, terminated=True, recorded=False):
     frames = np.array([np.full(FRAME, 2 * shade, np.uint8) for shade in shades])
     arrays = frames, np.array(buttons), np.array(rewards, float)
-    return hk.Fight(*arrays, terminated, False, recorded, "practice")
+    return hk.Fight(*arrays, terminated, False, recorded)
 
 
 def replay_of(flags, *fights):
@@ -57,12 +57,12 @@ def test_every_sample_is_a_true_n_step_transition(size):
 def test_surprises_are_drawn_more_and_weigh_less_and_a_third_is_recorded():
     own, shown = made_up([0] * 3, ["", ""], [0, 1]), made_up([0, 0], ["dash"], [0], recorded=True)
     wounded = made_up([0] * 11, [""] * 10, [0] * 9 + [-2], recorded=True)
-    assert [step.copied for step in replay_of("", wounded).lessons] == [1, 1] + [0] * 8
+    assert [step.imitate for step in replay_of("", wounded).demonstrations] == [1, 1] + [0] * 8
     replay, agent = replay_of("--n-step 1 --batch-size 600", own, shown), hk.Agent(CONTROLS, 2)
     replay.prioritise(1 - 10 * replay.sample(agent, 0).reward)  # errors of 1 and -9
     batch, odds = replay.sample(agent, 1), 9**0.7
     surprise, weight = batch.reward[:400] == 1, batch.weight[:400]
-    assert batch.copied.tolist() == [False] * 400 + [True] * 200
+    assert batch.imitate.tolist() == [False] * 400 + [True] * 200
     assert surprise.float().mean() == pytest.approx(odds / (1 + odds), abs=0.05)
     assert weight[~surprise].mean() / weight[surprise].mean() == pytest.approx(odds, rel=1e-3)
 
@@ -89,7 +89,8 @@ def test_updates_carry_a_reward_back_or_copy_the_player(recorded):
     online = copy.deepcopy(agent.network)
     optimizer = hk.Muon(online.parameters(), 5e-3, weight_decay=0)
     for _ in range(40 if recorded else 150):
-        hk.update(replay.sample(agent, 0), online, agent.network, optimizer, tau=0.2)
+        hk.update(replay.sample(agent, 0), online, agent.network, optimizer)
+        hk.follow(agent.network, online, tau=0.2)
     assert agent.act(fights[0].frames[[0, 0, 0, 1]])[0] == 2 - recorded
     if not recorded:
         start = agent.network(agent.see([fights[0].frames[[0] * 4]]))
@@ -102,7 +103,7 @@ def test_a_good_surprise_weighs_more(reward, loss):
     for head in (agent.network.value, *agent.network.advantages):
         torch.nn.init.zeros_(head.bias)
     optimizer = torch.optim.Adam(agent.parameters())
-    losses = hk.update(batch, agent.network, copy.deepcopy(agent.network), optimizer, 0.1)
+    losses = hk.update(batch, agent.network, copy.deepcopy(agent.network), optimizer)
     assert losses["td_loss"] == pytest.approx(loss)
 
 
@@ -143,7 +144,7 @@ def test_a_run_keeps_its_fights_as_files_and_another_learns_from_them(tmp_path, 
     assert saved["state"]["updates"] == np.ceil((130 - 100) / 4)
 
     (mine := tmp_path / "mine").mkdir()
-    hk.save_fight(mine, made_up([9] * 11, ["dash"] * 10, [0] * 10, recorded=True))
+    hk.save_fight(mine, made_up([9] * 11, ["dash"] * 10, [0] * 10, recorded=True), "practice")
     events, update, play = [], hk.update, hk.play
     monkeypatch.setattr(hk, "update", lambda *a: events.append("update") or update(*a))
     monkeypatch.setattr(hk, "play", lambda *a: events.append("play") or play(*a))
@@ -159,7 +160,8 @@ def test_a_run_keeps_its_fights_as_files_and_another_learns_from_them(tmp_path, 
 
 @pytest.mark.parametrize("change", [{"task": "other"}, {"rewards": [np.nan]}, {"frames": 0}])
 def test_fights_that_do_not_fit_are_refused_before_a_run_begins(change, tmp_path, capsys):
-    hk.save_fight(tmp_path, made_up([0, 0], [""], [0])._replace(**change))
+    fight = made_up([0, 0], [""], [0])._asdict() | {"task": "practice"}
+    np.savez(tmp_path / "fight.npz", **fight | change)
     with pytest.raises(SystemExit, match="2"):
         run(tmp_path / "run", "--fights", tmp_path)
     assert str(tmp_path) in capsys.readouterr().err and not (tmp_path / "run").exists()
@@ -185,7 +187,7 @@ def test_hours_set_the_schedules_and_the_bar_and_the_best_is_kept(tmp_path, monk
     assert not kept.equal(last)
 
 
-@pytest.mark.parametrize("edit", [{"div_(12)": "div_(9)"}, {'"", "left"': '"left", ""'}])
+@pytest.mark.parametrize("edit", [{"planes / 12": "planes / 9"}, {'"", "left"': '"left", ""'}])
 def test_a_copy_that_computes_something_else_is_refused(edit, tmp_path, capsys):
     folder = stored_run("v1_ad84416/dqn_hollow_knight", tmp_path)
     for flag in ("--evaluate", "--resume"):
@@ -224,8 +226,7 @@ def test_an_upgraded_run_acts_as_it_did_and_resumes_whole(name, tmp_path):
     old = torch.load(folder / "format1/checkpoint.pt", weights_only=True)
     ring, args = old["parts"]["replay"], script.parse_args(["--resume", str(folder)])
     replay = script.ReplayBuffer(args, CONTROLS)
-    for path in script.gather_fights(args):
-        replay.add(script.load_fight(path, args))
+    script.refill(replay, args, script.State())
     kept = [(x.obs[-1].tobytes(), x.action, x.reward, x.discount) for x in replay.steps]
     for row in ring["ahead"].nonzero()[:, 0]:
         frame, action = ring["frame"][row].numpy().tobytes(), ring["action"][row].tolist()

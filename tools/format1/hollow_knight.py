@@ -29,7 +29,6 @@ def fights(ring: dict[str, Any], settings: dict[str, Any], script: Any) -> Itera
     """Oldest first. The first may have lost its beginning."""
     size, acts = len(ring["age"]), script.ACTS[settings["actions"]]
     order = np.arange(ring["added"] - size, ring["added"]) % max(size, 1)
-    task = "practice" if settings["practice"] else "hollow-knight"
     for rows in np.split(order, np.flatnonzero(ring["age"].numpy()[order] == 0)):
         if len(steps := rows[:-1]):  # the last row has only a frame
             actions = ring["action"][steps].tolist()
@@ -38,16 +37,16 @@ def fights(ring: dict[str, Any], settings: dict[str, Any], script: Any) -> Itera
             ended = bool(ring["discount"][steps[-1]] == 0)
             won = ended and rewards[-2:].sum() > 0
             frames = ring["frame"][rows].numpy()
-            yield script.Fight(frames, np.array(buttons), rewards, ended, won, False, task)
+            yield script.Fight(frames, np.array(buttons), rewards, ended, won)
 
 
-def write_fights(all_fights: Iterator[Any], folder: Path) -> None:
+def write_fights(all_fights: Iterator[Any], folder: Path, task: str) -> None:
     folder.mkdir(exist_ok=True)
     for number, fight in enumerate(all_fights):
         path, draft = folder / f"{number:019}.npz", folder / "upgrade.partial"
         if not path.exists():
             with draft.open("wb") as file:
-                np.savez_compressed(file, **fight._asdict())
+                np.savez_compressed(file, task=task, **fight._asdict())
             draft.replace(path)
 
 
@@ -75,8 +74,8 @@ def upgrade(old: dict[str, Any], script: Any, folder: Path, allowed: bool) -> di
             "policy": agent(saved["best"], saved["replay"]),
         }
         state["best_return"] = state["best_return"] or 0.0
-        state["paid"] = max(state["steps"], was["learning_starts"]) / was["train_frequency"]
         new[name] = {"settings": settings, "state": state, **script.snapshot(parts)}
         new[name]["parts"]["Adam" if recipes(was) else "Muon"] = saved["adam"]
-        write_fights(fights(saved["replay"], was, script), folder / "fights")
+        task = "practice" if was["practice"] else "hollow-knight"
+        write_fights(fights(saved["replay"], was, script), folder / "fights", task)
     return new
