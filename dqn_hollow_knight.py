@@ -25,7 +25,8 @@ The game runs in real time, so the agent plays a whole fight, and learns before 
 Rewards are read off the HUD: the knight's health is a row of masks, and the boss's is a bar.
 
 To change it, start at `ACTS` for the buttons, `Referee.reward` for the reward, `QNetwork` for the
-network, or `td_target` and `update` for the loss. `train` ties them together.
+network, `td_target` and `update` for the loss, or `Env` and `make_env` for another game. `train`
+ties them together.
 """
 
 from __future__ import annotations
@@ -48,6 +49,7 @@ import statistics
 import sys
 import threading
 import time
+import zipfile
 import zlib
 from argparse import Namespace
 from collections import deque
@@ -55,10 +57,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TextIO
+from typing import Any, BinaryIO, NamedTuple, NoReturn, Protocol, TextIO
 
 import mss
 import numpy as np
@@ -67,7 +69,7 @@ import torch.nn.functional as F
 from filelock import FileLock, Timeout
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -77,7 +79,7 @@ MOVES = ["", "left", "right"]
 BASIC_ACTS = ["", "attack", "jump", "long-jump", "jump attack", "long-jump attack"]
 ACTS = {
     "basic": BASIC_ACTS,
-    "full": [*BASIC_ACTS, "up attack", "cast", "up cast", "down cast", "dash"],
+    "full": [*BASIC_ACTS, "up attack", "cast", "up cast", "down cast", "dash", "down attack"],
 }
 KEYS = {  # the key for each button, as the game comes; --keys changes them
     "left": "left",
@@ -90,6 +92,7 @@ KEYS = {  # the key for each button, as the game comes; --keys changes them
     "cast": "f",
 }
 MIRRORED = {"left": "right", "right": "left"}
+JUMPS = {"jump", "long-jump"}
 
 STEP_SECONDS = 0.165
 PRESS_SECONDS = 0.12  # an act's buttons then come up, so that the next step can press them anew
@@ -155,7 +158,15 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag(
         "--keys", nargs="+", default=[], help="keys that you have rebound, as in jump=space left=a"
     )
-    flag("--masks", type=number(int, 1, MAX_MASKS), default=9, help="the knight's full health")
+    flag(
+        "--difficulty", choices=DIFFICULTIES, default="attuned", help="the line to pick at a statue"
+    )
+    flag(
+        "--masks",
+        type=number(int, 1, MAX_MASKS),
+        default=9,
+        help="the health of the practice knight, and what --calibrate should find",
+    )
     flag("--window-title", default="Hollow Knight", help="the whole title of the game's window")
     flag(
         "--hud-offset",
@@ -432,8 +443,13 @@ def transitions(fight: Fight, controls: Controls, n_step: int, gamma: float) -> 
 
 def nearest(buttons: set[str], choices: list[str]) -> int:
     """The index of the choice that has the most of these buttons, and no others."""
-    fits = [choice for choice in choices if buttons.issuperset(choice.split())]
-    return choices.index(max(fits, key=len))
+    ranks = {}
+    for index, choice in enumerate(choices):
+        wanted = set(choice.split())
+        if wanted <= buttons:
+            # A jump counts last, since it is still held during a later dash or aimed slash.
+            ranks[index] = len(wanted - JUMPS), len(wanted)
+    return max(ranks, key=lambda index: ranks[index])
 
 
 class ReplayBuffer:
@@ -454,7 +470,7 @@ class ReplayBuffer:
         self.added += len(rows)
         latest = slice(-self.args.buffer_size, None)
         if fight.recorded:
-            self.demonstrations += rows
+            self.demonstrations = (self.demonstrations + rows)[latest]
         else:
             self.steps = (self.steps + rows)[latest]
             fresh = np.ones(len(rows))  # a high priority, so that they are soon drawn
@@ -470,7 +486,6 @@ class ReplayBuffer:
             self.drawn = np.random.choice(len(odds), count, p=odds)
             beta = (1 + progress) / 2  # how much of the bias is undone: half at first, and then all
             weight[:count] = odds[self.drawn] ** -beta
-            weight = weight.astype(np.float32)
             weight[:count] /= weight[:count].mean()
         rows = [self.steps[index] for index in self.drawn]
         rows += random.choices(self.demonstrations, k=size - len(rows))
@@ -507,6 +522,41 @@ class ReplayBuffer:
         return torch.tensor(np.median([row.obs[-1] for row in rows], axis=0))
 
 
+class Outcome(NamedTuple):
+    """What a step led to."""
+
+    frame: np.ndarray  # (3, HEIGHT, WIDTH) uint8, as `observe` makes it from a screenshot
+    reward: float
+    won: bool | None  # None while the fight goes on
+    delay: int = 0  # the reward, and any ending, belong to the action this many steps before
+
+
+class Env(Protocol):
+    """All that `train` and `evaluate` need of a game. `BossFight` is one."""
+
+    controls: Controls  # "left" and "right" in them are swapped when a batch is mirrored
+
+    def reset(self) -> np.ndarray:
+        """Start a fight. Returns its first frame."""
+
+    def press(self, action: Action) -> str:
+        """Play one step. Returns the choices' names, joined by spaces, such as "left attack"."""
+
+    def outcome(self) -> Outcome:
+        """What that step led to."""
+
+    def hold(self, buttons: set[str]) -> None:
+        """Have just these buttons down. After every fight, it is called with none."""
+
+
+class BrokenFight(Exception):
+    """An Env raises this to drop a fight: nothing is learnt from it, and another is started."""
+
+
+class Paused(BrokenFight, OSError):
+    """The game's window is out of reach for now."""
+
+
 @dataclass
 class State:
     """The numbers that a checkpoint keeps. Add your own counters here."""
@@ -518,7 +568,7 @@ class State:
     best_return: float = 0  # the mean over the fights that chose the kept policy
 
 
-def train(args: Namespace, env: BossFight) -> dict[str, float]:
+def train(args: Namespace, env: Env) -> dict[str, float]:
     """Play a fight, remember it, learn and check, until the budget is spent."""
     # The player's network is the target network. It acts, since it is the steadier of the two.
     agent_args = env.controls, args.channels  # policy.pt keeps these, to build the agent again
@@ -597,7 +647,7 @@ def budget_spent(run: Run) -> float:
     return max(run.state.steps / run.args.total_timesteps, hours / (run.args.hours or math.inf))
 
 
-def play_within_budget(env: BossFight, policy: Policy, run: Run) -> Fight | None:
+def play_within_budget(env: Env, policy: Policy, run: Run) -> Fight | None:
     """`play`, cut at the run's last step. A pause or a dropped fight spends none of --hours."""
     steps_left = run.args.total_timesteps - run.state.steps
     began = time.monotonic()
@@ -620,196 +670,275 @@ def describe(fight: Fight, run: Run) -> dict[str, ArrayLike]:
 
 # ---- The task ----
 
-LOOK_SECONDS = 0.09  # between looks at the screen, outside a fight
-LOOKS_IN_AN_HOUR = 40_000
-FLASH_LOOKS = 2  # a white screen that lasts longer is a change of scene
-CALM_LOOKS = 100  # an unhurt knight looks the same in the hall: wait this long to be sure
-SETTLE_LOOKS = 10  # the longest that the old HUD may linger after a white screen
-MAX_MASKS = 11
-WORST_BLOW = 2  # in masks
-LOW_BAR = 0.25  # as a share of the bar
-STALEMATE_SECONDS = 60
-MAX_FAILURES = 5
+# In the Hall of Gods, a statue's menu leads through a white loading screen into a fight. The boss's
+# bar shows from the first hit until the last. When either fighter dies, a few seconds and another
+# white screen lead back to the hall, where the knight has all its masks again.
 
+DIFFICULTIES = ["attuned", "ascended", "radiant"]  # the menu's lines; on the last, one blow kills
+MAX_MASKS = 11  # that any knight has
+WORST_BLOW = 4  # in masks: a heavy blow takes two, and Ascended doubles it
+LOW_BAR = 0.25  # a boss can die, or begin a new phase, only if its bar was last seen below this
+BAR_JUMP = 0.5  # no hit takes this share of the bar, so such a fall is a misreading
+STALEMATE_STEPS = 360  # a minute in which nobody is hit
+VICTORY_STEPS = 36  # the game runs on for about six seconds after the last blow
 
-class BrokenFight(Exception):
-    """Nothing may be learnt from this fight."""
-
-
-class Paused(BrokenFight, OSError):
-    """The game is out of reach for now."""
+LOOK_SECONDS = 0.09  # between looks at the screen, while the agent is not playing
+LOOKS_PER_TAP = 11  # so a menu gets a tap about once a second
+FLASH_SECONDS = 0.2  # a white screen that lasts longer may be a change of scene
+SETTLE_SECONDS = 0.9  # the HUD may be out of date for this long after a change of scene
+CALM_SECONDS = 9  # no boss leaves the knight alone for this long, with no bar showing
+PAUSE_SECONDS = 3600  # the longest that the HUD may be hidden
+MAX_FAILURES = 5  # in a row, after which the run ends
+HITLESS_FIGHTS = 5  # after this many in a row, the user is asked to check the bar
 
 
 class Hud(NamedTuple):
     """Both fighters' health, as one frame shows it."""
 
-    masks: int  # that are full
+    masks: int  # how many are full; 0 if they are hidden
     boss: float | None  # the filled share of the bar, or None if there is no bar
 
 
-class Outcome(NamedTuple):
-    """What an action led to."""
-
-    frame: np.ndarray
-    reward: float
-    won: bool | None  # None while the fight goes on
-
-
 class Referee:
-    """Turns HUD readings into rewards and an outcome."""
+    """Turns the HUD's readings into rewards and a verdict. It trusts no single reading."""
 
-    def __init__(self, masks: int) -> None:
+    def __init__(self, masks: int = 0, worst_blow: int = WORST_BLOW) -> None:
         self.masks = masks
-        self.boss = 1.0
-        self.quiet_steps = 0
-        self.recent = deque([Hud(masks, None)] * 3, maxlen=3)
+        self.full_masks = masks  # at the fight's start; 0 until the HUD has shown them
+        self.worst_blow = worst_blow
+        self.boss = 1.0  # the share of its health that is left
+        self.quiet_steps = 0  # since anyone was hit
+        self.counts = deque([masks] * 3, maxlen=3)  # the last three readings of the masks,
+        self.bars = deque([0.0] * 3, maxlen=3)  # and of the bar, with 0 for no bar
 
     def reward(self, dealt: float, taken: int, ending: int = 0) -> float:
-        """For a share of the boss's bar, a number of masks, and a win (1) or a loss (-1)."""
+        """The reward for a share of the boss's bar, for lost masks, and for the fight's end."""
+        # A whole bar is worth more than all the masks. `ending` is 1 for a win, and -1 for a loss.
         return 25 * dealt - 2 * taken + ending
 
     def judge(self, hud: Hud) -> float:
-        """Health falls if two readings agree, and rises if three do."""
-        self.recent.append(hud)
-        counts, bars = zip(*self.recent, strict=True)
-        if self.boss < LOW_BAR and all(bar and bar > self.boss + 0.5 for bar in bars):
-            self.boss = 1.0  # the next phase has a new bar
-        likely = [bar for bar in bars if bar and bar > self.boss - 0.5]
-        boss = min(self.boss, max(likely[-2:])) if len(likely) > 1 else self.boss
-        dealt = self.boss - boss
-        lost = self.masks - max(counts[-2:])
-        taken = lost if 0 < lost <= WORST_BLOW else 0
-        self.masks = max(self.masks - taken, min(counts))
-        self.boss = boss
-        self.quiet_steps = 0 if dealt or taken else self.quiet_steps + 1
-        if self.quiet_steps * STEP_SECONDS > STALEMATE_SECONDS:
-            raise BrokenFight("nobody was hit for a minute")
+        """Take a step's reading. Returns the reward for what it confirms of the step before."""
+        bar_vanished = self.bars[-1] and not hud.boss  # which may have been the last blow
+        self.counts.append(hud.masks)
+        self.bars.append(hud.boss or 0)
+        dealt = self.update_boss()
+        taken = self.update_masks()
+        self.quiet_steps = 0 if dealt or taken or bar_vanished else self.quiet_steps + 1
         return self.reward(dealt, taken)
 
-    def verdict(self, masks_went_first: bool) -> tuple[float, bool]:
-        """After the change of scene: the last reward, and who won."""
-        if masks_went_first and self.recent[-1].masks <= WORST_BLOW:
-            return self.reward(0, self.masks, ending=-1), False
-        if self.boss < LOW_BAR and self.recent[-1].boss is None:
-            return self.reward(self.boss, 0, ending=1), True
-        raise BrokenFight("it ended while both fighters had health")
+    def update_masks(self) -> int:
+        """Returns how many were lost. They fall if two readings agree, and rise if three do."""
+        oldest, previous, latest = self.counts
+        if not self.full_masks and oldest == previous == latest:
+            self.full_masks = latest
+        taken = self.masks - max(previous, latest)
+        if not 0 < taken <= self.worst_blow:  # if more have gone, something is covering them
+            taken = 0
+        self.masks = max(self.masks - taken, min(self.counts))  # the second is healing
+        return taken
+
+    def update_boss(self) -> float:
+        """Returns the share of the bar that was lost. It falls if two readings agree."""
+        if self.boss < LOW_BAR and min(self.bars) > self.boss + BAR_JUMP:
+            self.boss = 1.0  # the next phase has a new bar
+        before = self.boss
+        believable = [bar for bar in self.bars if bar and bar > before - BAR_JUMP]
+        if len(believable) >= 2:
+            self.boss = min(before, max(believable[-2:]))
+        return before - self.boss
+
+    def has_won(self, gap: list[str]) -> bool:
+        """The verdict, once the hall is back. `gap` is from `BossFight.wait_for_hud`."""
+        if any(self.bars):  # the boss still had health
+            return False
+        if set(gap) == {"white"}:  # the knight still had masks when the scene changed
+            return True
+        # Both HUDs went. A boss that is all but dead has a bar too short to read, so ask the masks.
+        knight_died = "empty" in gap and self.masks <= self.worst_blow
+        return self.boss < LOW_BAR and not knight_died
 
 
 class BossFight:
-    """Starts fights in a `Window` or an `Arena`, and keeps score."""
+    """The Env for Hollow Knight. Its `game` is the real one's `Window`, or the practice `Arena`.
 
-    reward_delay = 1  # step, for the referee's second reading
+    Both have `grab()` for the screen, `hold(buttons)`, `pressed()` and `wait(seconds)`.
+    """
 
     def __init__(self, game: Window | Arena, args: Namespace) -> None:
         self.game = game
         self.args = args
-        self.bar_seen = args.practice
-        self.controls = [MOVES, ACTS[args.actions]]
-        self.fights = 0
-        self.failures = 0
-        self.trouble = ""
+        self.controls = [MOVES, acts_of_run(args)]  # ACTS[args.actions], for a new run
+        self.referee = Referee()
+        self.jump_steps_left = 0  # of a long jump
+        self.failures_left: float = 1  # until a fight has worked, a failure means a wrong set-up
+        self.hitless_fights = 0
 
-    def look(self, slots: int = 0) -> Hud:
-        """Take a new frame, and read its HUD."""
-        self.frame = self.game.grab()
-        return read_hud(self.frame, slots or self.args.masks, self.args.hud_offset)
+    def reset(self) -> np.ndarray:
+        """Start a fight from the hall. Returns its first frame, as soon as loading has ended."""
+        is_radiant = self.args.difficulty == "radiant"
+        self.referee = Referee(worst_blow=MAX_MASKS if is_radiant else WORST_BLOW)
+        self.jump_steps_left = 0
+        self.open_menu()
+        if not self.wait_until(self.is_white, seconds=20, tap="jump"):
+            self.fail("the jump key started no fight: check --keys")
+        if not self.wait_until(lambda: not self.is_white(), seconds=60):
+            self.fail("the loading screen did not end")
+        return observe(self.frame)
+
+    def open_menu(self) -> None:
+        """Up wakes the knight, opens the statue's menu and finds its top line. Down leads on."""
+        line = DIFFICULTIES.index(self.args.difficulty)
+        # This waits so long because the knight may first have to die in an unfinished fight.
+        if not self.wait_until(lambda: read_menu(self.frame) == 0, seconds=180, tap="up"):
+            self.fail("the up key opened no statue's menu: stand at one, and check --keys")
+        if not self.wait_until(lambda: read_menu(self.frame) == line, seconds=10, tap="down"):
+            self.fail(f"the down key did not reach {self.args.difficulty}, which may be locked")
+
+    def press(self, action: Action) -> str:
+        """Play one step: the move is held throughout, and the act is tapped."""
+        moves, acts = self.controls
+        move = moves[action[0]]
+        act = acts[action[1]]
+        held = set(move.split())
+        tapped = set(act.split()) - {"long-jump"}
+        if "long-jump" in act and not self.jump_steps_left:
+            self.jump_steps_left = LONG_JUMP_STEPS
+        if self.jump_steps_left > 1:
+            held.add("jump")
+        elif self.jump_steps_left == 1:  # let go in time for the next step to jump again
+            tapped.add("jump")
+        self.jump_steps_left = max(self.jump_steps_left - 1, 0)
+        self.hold(held | tapped, PRESS_SECONDS)
+        self.hold(held, STEP_SECONDS - PRESS_SECONDS)
+        return f"{move} {act}".strip()
+
+    def outcome(self) -> Outcome:
+        """Look at what the step led to. If the HUD has gone, wait and see why."""
+        referee = self.referee
+        self.look()
+        # Until the masks have first shown, the boss's title may be hiding them: play on.
+        if referee.full_masks and not self.shows_hud():
+            last_frame = observe(self.frame)
+            gap = self.wait_for_hud()
+            if self.is_in_hall(gap):
+                return self.finish(last_frame, referee.has_won(gap))
+
+        reward = referee.judge(self.hud)
+        if referee.quiet_steps < STALEMATE_STEPS:
+            return Outcome(observe(self.frame), reward, won=None, delay=1)
+        if not referee.full_masks:
+            self.fail("no masks were seen in a fight")
+        self.failures_left = MAX_FAILURES
+        return Outcome(observe(self.frame), referee.reward(0, 0, ending=-1), won=False)
+
+    def wait_for_hud(self) -> list[str]:
+        """Sit out a death, a win, the pause menu or a flash. Returns the gap: a word for each look.
+
+        The screen was "white"; or the masks were all "empty"; or else they were "hidden".
+        """
+        gap = []
+        while not self.shows_hud():
+            if self.is_white():
+                gap.append("white")
+            elif masks_are_empty(self.frame, self.referee.full_masks, self.args.hud_offset):
+                gap.append("empty")
+            else:
+                gap.append("hidden")
+            if len(gap) * LOOK_SECONDS > PAUSE_SECONDS:
+                self.fail("the masks were hidden for an hour")
+            self.hold(set(), LOOK_SECONDS)
+            self.look()
+        while "white" in gap and gap[-1] != "white":  # what follows the white is the next scene
+            gap.pop()
+        return gap
+
+    def is_in_hall(self, gap: list[str]) -> bool:
+        """Whether the HUD has come back in the hall, and not in the same fight."""
+        white_seconds = gap.count("white") * LOOK_SECONDS
+        was_hurt = self.referee.masks < self.referee.full_masks
+        if not was_hurt and white_seconds < FLASH_SECONDS:
+            return False
+        # After a brief flash, the agent must not be kept waiting for long.
+        if not self.wait_until(self.is_healed_and_alone, min(white_seconds, SETTLE_SECONDS)):
+            return False
+        if was_hurt or "empty" in gap:  # only the hall heals so quickly
+            return True
+        # An unhurt knight looks the same between a boss's phases. So see what comes next.
+        self.wait_until(lambda: self.shows_menu() or self.shows_combat(), CALM_SECONDS)
+        return self.shows_menu() or not self.shows_combat()
+
+    def finish(self, last_frame: np.ndarray, won: bool) -> Outcome:
+        """A fight's last outcome. Whatever health the loser was last seen with counts as lost."""
+        referee = self.referee
+        bar_was_seen = referee.boss < 1
+        if won and not bar_was_seen:
+            self.fail("a fight was won with no boss bar: install the EnemyHPBar mod")
+        self.failures_left = MAX_FAILURES
+        self.hitless_fights = 0 if bar_was_seen else self.hitless_fights + 1
+        if self.hitless_fights == HITLESS_FIGHTS and not self.args.practice:
+            say("No hit has been seen lately. If some did land, check the bar with --calibrate.")
+        if not won:
+            return Outcome(last_frame, referee.reward(0, referee.masks, ending=-1), won=False)
+        steps_since_last_blow = referee.quiet_steps + 1  # that blow is when the bar vanished,
+        if referee.boss >= LOW_BAR:  # unless something covered the bar before
+            steps_since_last_blow = min(steps_since_last_blow, VICTORY_STEPS)
+        reward = referee.reward(referee.boss, 0, ending=1)
+        return Outcome(last_frame, reward, won=True, delay=steps_since_last_blow)
+
+    def fail(self, reason: str) -> NoReturn:
+        """Drop the fight. If that keeps happening, end the run, with a picture of the trouble."""
+        self.failures_left -= 1
+        if self.failures_left > 0:
+            raise BrokenFight(reason)
+        path = self.args.folder / "last_frame.png"
+        Image.fromarray(self.frame).save(path)
+        raise UsageError(f"{reason}; see {path}, and try --calibrate")
 
     def hold(self, buttons: set[str], seconds: float = 0) -> None:
         """Have just these buttons down, and wait."""
         self.game.hold(buttons)
         self.game.wait(seconds)
 
-    def expect(
-        self, shows: Callable[[np.ndarray], bool], seconds: float, what: str, tap: str = ""
-    ) -> None:
-        """Tap once a second, until two looks in a row show something."""
-        streak = 0
-        for look in range(round(seconds / LOOK_SECONDS)):
-            self.frame = self.game.grab()
-            streak = streak + 1 if shows(self.frame) else 0
-            if streak == 2:
-                return
-            is_time = look % 11 == 2  # once a second
-            self.hold({tap} if tap and is_time and not streak else set(), LOOK_SECONDS)
-        raise BrokenFight(f"waited {seconds} s for {what}")
+    def wait_until(self, condition: Callable[[], bool], seconds: float, tap: str = "") -> bool:
+        """Look until the condition holds, and tap a button meanwhile. False if time runs out."""
+        for look in range(1 + round(seconds / LOOK_SECONDS)):
+            if look > 0:
+                self.hold({tap} if tap and look % LOOKS_PER_TAP == 3 else set(), LOOK_SECONDS)
+            self.look()
+            if condition():
+                return True
+        return False
 
-    def reset(self) -> np.ndarray:
-        """Go through the statue's menu. Returns the fight's first frame."""
-        if self.fights >= MAX_FAILURES and not self.bar_seen:
-            raise UsageError("no boss bar in 5 fights: install EnemyHPBar")
-        # Up wakes the knight, opens the menu, and goes to its first line.
-        self.expect(lambda frame: read_menu(frame) == 0, 180, "a statue's menu", "up")
-        self.expect(shows_loading, 20, "the loading screen: see --keys", "jump")
-        self.expect(lambda frame: not shows_loading(frame), 60, "loading to end")
-        self.game.wait(2.25)  # until it can move
-        masks = self.args.masks
-        self.expect(lambda _: self.look(MAX_MASKS).masks == masks, 1, f"--masks {masks}")
-        self.referee = Referee(masks)
-        self.jump_steps = 0
-        self.trouble = ""
-        self.fights += 1
-        return observe(self.frame)
+    def look(self) -> None:
+        """Take a new `frame`, and read its `hud`. The questions below are about these two."""
+        self.frame = self.game.grab()
+        slots = self.referee.full_masks or MAX_MASKS  # scenery beyond them might pass for a mask
+        self.hud = read_hud(self.frame, slots, self.args.hud_offset)
 
-    def press(self, action: Action) -> str:
-        """Play one step. Returns the buttons that it chose."""
-        move = MOVES[action[0]]
-        act = self.controls[1][action[1]]
-        kept = set(move.split())
-        tapped = set(act.split())
-        if self.jump_steps or "long-jump" in tapped:
-            self.jump_steps = (self.jump_steps + 1) % LONG_JUMP_STEPS
-            (kept if self.jump_steps else tapped).add("jump")
-        self.hold(kept | (tapped - {"long-jump"}), PRESS_SECONDS)
-        self.hold(kept, STEP_SECONDS - PRESS_SECONDS)
-        return f"{move} {act}".strip()
+    def is_white(self) -> bool:
+        """As in a change of scene, or a flash."""
+        return shows_loading(self.frame)
 
-    def outcome(self) -> Outcome:
-        """What the latest action led to."""
-        hud = self.look()
-        if not hud.masks or shows_loading(self.frame):
-            return self.wait_for_hud(hud)
-        if self.referee.boss < 1:
-            self.bar_seen = True
-        return Outcome(observe(self.frame), self.referee.judge(hud), won=None)
+    def shows_hud(self) -> bool:
+        """Whether the knight can be seen to have a mask."""
+        return self.hud.masks > 0 and not self.is_white()
 
-    def wait_for_hud(self, hud: Hud) -> Outcome:
-        """The HUD has gone: a death, a win, a menu or a flash. Let go, and see which."""
-        last_frame = observe(self.frame)
-        hurt = self.referee.masks < self.args.masks
-        masks_vanished = False
-        masks_went_first = True  # before the white screen, which means a death
-        white_looks = 0
-        hud_looks = 0
-        for _ in range(LOOKS_IN_AN_HOUR):
-            healed_and_alone = hud.masks == self.args.masks and hud.boss is None
-            in_hall = healed_and_alone and (hurt or white_looks > FLASH_LOOKS)
-            if shows_loading(self.frame):
-                white_looks += 1
-                masks_went_first = masks_vanished
-            elif not hud.masks:
-                masks_vanished = True
-            else:
-                hud_looks += 1
-                if in_hall and (hurt or hud_looks > CALM_LOOKS):
-                    reward, won = self.referee.verdict(masks_went_first)
-                    return Outcome(last_frame, reward, won)
-                if not in_hall and hud_looks > min(white_looks, SETTLE_LOOKS):
-                    return Outcome(observe(self.frame), reward=0.0, won=None)
-            self.hold(set(), LOOK_SECONDS)
-            hud = self.look()
-        raise BrokenFight("the masks were hidden for an hour")
+    def shows_menu(self) -> bool:
+        """Whether a statue's menu is open."""
+        return read_menu(self.frame) is not None
 
-    def drop(self, reason: Exception) -> None:
-        """A wrong set-up ends the run, but bad luck does not."""
-        self.hold(set(), 0.25)
-        self.failures += not isinstance(reason, Paused)
-        if self.failures >= (MAX_FAILURES if self.fights else 1):
-            path = self.args.folder / "last_frame.png"
-            Image.fromarray(self.frame).save(path)
-            raise UsageError(f"{reason}; see {path}, and try --calibrate")
-        if self.trouble != str(reason):
-            say(f"No fight: {reason}.")
-        self.trouble = str(reason)
+    def shows_combat(self) -> bool:
+        """Whether either fighter can be seen to be hurt."""
+        return self.hud.boss is not None or 0 < self.hud.masks < self.referee.full_masks
+
+    def is_healed_and_alone(self) -> bool:
+        """As in the hall: all the masks, and no bar."""
+        return self.hud.masks == self.referee.full_masks and self.hud.boss is None
+
+
+def make_env(args: Namespace, stream: int = 0) -> Env:
+    """The game to play. For another, return your own Env. Each stream has other practice fights."""
+    return BossFight(open_game(args, stream), args)
 
 
 def task_name(args: Namespace) -> str:
@@ -817,44 +946,80 @@ def task_name(args: Namespace) -> str:
     return "practice" if args.practice else "hollow-knight"
 
 
-def play(env: BossFight, policy: Policy, limit: int = MAX_FIGHT_STEPS) -> Fight | None:
-    """One fight, or None if it was disturbed."""
-    buttons: list[str] = []
+# ---- Playing and scoring ----
+
+RETRY_SECONDS = 0.25  # after a dropped fight
+
+
+def play(env: Env, policy: Policy, limit: int = MAX_FIGHT_STEPS) -> Fight | None:
+    """One fight of at most `limit` steps, or None if it was dropped."""
+    with dropping_broken_fights(env):
+        return play_from(env.reset(), env, policy, limit)
+    return None
+
+
+def play_from(first_frame: np.ndarray, env: Env, policy: Policy, limit: int) -> Fight:
+    """Play a fight that has just begun, and give each reward to the step that earned it."""
+    say_once.cache_clear()  # any trouble from here on is news
+    frames = [first_frame] * STACK
+    buttons = []
     rewards = np.zeros(limit)
-    won = None
+    steps = limit
+    for step in range(limit):
+        action = policy(np.stack(frames[-STACK:]))
+        buttons.append(env.press(action))
+        outcome = Outcome(*env.outcome())  # so an Env may return a plain tuple
+        frames.append(outcome.frame)
+        earned_at = max(step - outcome.delay, 0)
+        rewards[earned_at] += outcome.reward
+        if outcome.won is not None:
+            steps = earned_at + 1  # what came after the last blow is no part of the fight
+            break
+    return Fight(
+        frames=np.stack(frames[STACK - 1 : STACK + steps]),  # with the first frame only once
+        buttons=np.array(buttons[:steps]),
+        rewards=rewards[:steps],
+        terminated=outcome.won is not None,
+        won=bool(outcome.won),
+    )
+
+
+@contextmanager
+def dropping_broken_fights(env: Env) -> Iterator[None]:
+    """Report a BrokenFight, and go on. However the block ends, no button stays down."""
     try:
-        frames = [env.reset()] * STACK
-        while won is None and len(buttons) < limit:
-            buttons.append(env.press(policy(np.stack(frames[-STACK:]))))
-            frame, reward, won = env.outcome()
-            frames.append(frame)
-            delay = env.reward_delay if won is None else 0
-            rewards[max(len(buttons) - 1 - delay, 0)] += reward
+        yield
     except BrokenFight as reason:
-        env.drop(reason)
-        return None
+        env.hold(set())
+        say_once(f"No fight: {reason}.")
+        time.sleep(RETRY_SECONDS)
     finally:
         env.hold(set())
-    env.failures = 0
-    arrays = np.stack(frames[STACK - 1 :]), np.array(buttons), rewards[: len(buttons)]
-    return Fight(*arrays, terminated=won is not None, won=bool(won))
 
 
-def evaluate(env: BossFight, policy: Policy, count: int) -> dict[str, float]:
-    """Scores over this many fights. One that is disturbed is played again."""
+@lru_cache(maxsize=1)
+def say_once(text: str) -> None:
+    """Print, unless it is the same text as last time, which the cache then answers."""
+    say(text)
+
+
+def evaluate(env: Env, policy: Policy, count: int) -> dict[str, float]:
+    """Scores over this many fights. One that is dropped is replaced, and counted."""
     wins = []
     returns: list[float] = []
-    before = env.fights
+    begun = 0
     while len(returns) < count:
-        fight = play(env, policy)
-        if fight:
+        with dropping_broken_fights(env):
+            first_frame = env.reset()
+            begun += 1
+            fight = play_from(first_frame, env, policy, MAX_FIGHT_STEPS)
             wins.append(fight.won)
             returns.append(fight.rewards.sum())
     return {
         "win_rate": statistics.fmean(wins),
         "eval_return": statistics.fmean(returns),
         "eval_episodes": count,
-        "dropped_fights": env.fights - before - count,
+        "dropped_fights": begun - count,
     }
 
 
@@ -886,6 +1051,7 @@ FORMAT_VERSION = 2  # of this script's run folders
 
 COPIED = "0-"  # begins the name of a fight from --fights, which so sorts before the run's own
 TIME_DIGITS = 19  # a fight is named by its time in nanoseconds
+MAX_FIGHT_BYTES = 2 * MAX_FIGHT_STEPS * 3 * HEIGHT * WIDTH  # twice the longest fight's frames
 
 
 def fill_in_flags(args: Namespace) -> Namespace:
@@ -907,6 +1073,15 @@ def fill_in_flags(args: Namespace) -> Namespace:
     return args
 
 
+def acts_of_run(args: Namespace) -> list[str]:
+    """ACTS[args.actions]. A stored run goes without any that its network has no output for."""
+    saved = load_if_whole(args.folder / "policy.pt")
+    if not saved:
+        return ACTS[args.actions]
+    controls = saved["shape"][0]
+    return [act for act in ACTS[args.actions] if act in controls[-1]]
+
+
 def load_policy(run_dir: str | Path, controls: Controls | None = None) -> Policy:
     """A run's kept policy. If controls are given, it must have been trained with those."""
     path = Path(run_dir, "policy.pt")
@@ -925,6 +1100,8 @@ def save_fight(folder: Path, fight: Fight, task: str) -> None:
 def load_fight(path: Path, args: Namespace) -> Fight:
     """Read a fight's file, unless it is damaged or is from another task."""
     try:
+        with zipfile.ZipFile(path) as archive:  # a small file may unpack to gigabytes
+            assert sum(part.file_size for part in archive.infolist()) <= MAX_FIGHT_BYTES
         with np.load(path) as file:
             arrays = [file[name][()] for name in Fight._fields]  # [()] unwraps a single value
             task = file["task"].item()
@@ -934,7 +1111,9 @@ def load_fight(path: Path, args: Namespace) -> Fight:
         assert fight.frames.shape == (steps + 1, 3, HEIGHT, WIDTH)
         assert fight.rewards.shape == (steps,) and np.isfinite(fight.rewards).all()
     except Exception as error:  # a damaged file can raise almost anything
-        raise UsageError(f"{path} is damaged, or is no fight") from error
+        raise UsageError(
+            f"{path} is damaged, or is no fight of up to {MAX_FIGHT_STEPS} steps"
+        ) from error
     if task != task_name(args):
         raise UsageError(f"{path} is a fight of {task!r}, not {task_name(args)!r}: see --practice")
     return fight
@@ -943,11 +1122,15 @@ def load_fight(path: Path, args: Namespace) -> Fight:
 def refill(replay: ReplayBuffer, args: Namespace, state: State) -> int:
     """Load the run's fights, and any --fights. Returns how many steps are owed their updates."""
     own = args.folder / "fights"
+    if args.resume and not own.exists():
+        raise UsageError(f"{own}, the replay, is missing: copy it there, or make it to start empty")
     own.mkdir(exist_ok=True)
     for folder in args.fights:
         copy_fights(folder, own)
     for path in sorted(own.glob("*.npz")):
         replay.add(load_fight(path, args))
+    if args.resume or args.fights:
+        say(f"The stored fights have {replay.added:,} steps.")
 
     warm_up = 0 if any(own.glob(f"{COPIED}*")) else args.learning_starts  # steps with no updates
     backlog = replay.added - warm_up - state.updates * args.train_frequency
@@ -968,27 +1151,38 @@ def copy_fights(source: Path, destination: Path) -> None:
 KEY_LOOKS = 11  # at the keyboard in each step, so that a short tap is seen
 SIDES = {"left", "right"}
 DIRECTIONS = {"left", "right", "up", "down"}
+ESSENTIAL = {"left", "right", "jump", "attack"}  # next to no fight is played without these
+UNBOUND = "unbound-key"  # stands for every key that has no button
 
 
 class Recorder(BossFight):
-    """A BossFight that presses nothing, and notes what the player does. It never gives up."""
+    """A BossFight that presses nothing, and notes what the player does."""
 
     def record(self) -> None:
-        """Wait for the player to fight, and store the fight."""
-        self.failures = -1
-        self.down: set[str] = set()  # the buttons at the latest look
-        self.steps: list[set[str]] = []  # the buttons of each step so far
+        """Wait for the player to fight, and store the fight, or say why not."""
+        self.failures_left = math.inf  # a person may take any time
+        self.down: set[str] = set()  # the buttons at the latest look,
+        self.used: set[str] = set()  # at any look,
+        self.steps: list[set[str]] = []  # and of each step so far
         fight = play(self, policy=lambda obs: ())
         if not fight:
             return
-        used = set().union(*self.steps)
-        if "attack" not in used:
-            say("Not stored: no attack was seen. Check --keys.")
+        # A controller gives no attack. With other keys, such as WASD, a button is missed.
+        missed = ESSENTIAL - self.used
+        if "attack" in missed or (missed and UNBOUND in self.used):
+            keys = " ".join(f"{button}=KEY" for button in sorted(missed))
+            say(f"Not stored: some buttons were never seen. Name your keys with --keys {keys}")
             return
-        buttons = np.array([" ".join(sorted(step)) for step in self.steps])
+        steps = self.steps[: len(fight.rewards)]
+        buttons = np.array([" ".join(sorted(step - {UNBOUND})) for step in steps])
         fight = fight._replace(buttons=buttons, recorded=True)
         save_fight(self.args.folder, fight, task_name(self.args))
-        say(f"Stored a {'win' if fight.won else 'loss'}, with", *sorted(used))
+        say(f"Stored a {'win' if fight.won else 'loss'}, with", *sorted(self.used))
+
+    def open_menu(self) -> None:
+        """Wait for the player to open it. Any difficulty will do."""
+        while not self.wait_until(self.shows_menu, seconds=60):
+            pass
 
     def hold(self, buttons: set[str], seconds: float = 0) -> None:
         """Only wait."""
@@ -1001,6 +1195,7 @@ class Recorder(BossFight):
             self.game.wait(STEP_SECONDS / KEY_LOOKS)
             before = self.down
             self.down = self.game.pressed()
+            self.used |= self.down
             buttons |= self.down - before
             if look == KEY_LOOKS // 2:
                 directions = self.down & DIRECTIONS
@@ -1034,15 +1229,25 @@ def pixels(frame: np.ndarray, xs: ArrayLike, ys: ArrayLike) -> np.ndarray:
     return frame[rows].transpose(2, 0, 1).take(columns, axis=2).astype(np.float32)
 
 
+def foreheads(frame: np.ndarray, total_masks: int, offset: Sequence[int]) -> np.ndarray:
+    """The mean colour of a patch on each mask: (3, total_masks)."""
+    dx, dy = offset
+    around = np.arange(-3, 4)
+    patches = pixels(frame, MASK_X[:total_masks, None] + dx + around, FOREHEAD_Y + dy + around)
+    return patches.reshape(3, len(around), total_masks, -1).mean(axis=(1, 3))
+
+
+def masks_are_empty(frame: np.ndarray, total_masks: int, offset: Sequence[int]) -> bool:
+    """Whether every mask is dark, as after a death. Where they are hidden, the scenery shows."""
+    return foreheads(frame, total_masks, offset).max() < 70  # an empty one is navy, up to 50
+
+
 def read_hud(frame: np.ndarray, total_masks: int, offset: Sequence[int] = (0, 0)) -> Hud:
     """Both fighters' health. A full mask is bright, has little hue, and has dark eyes."""
-    dx, dy = offset
-    xs = MASK_X[:total_masks, None] + dx
-    around = np.arange(-3, 4)
-    foreheads = pixels(frame, xs + around, FOREHEAD_Y + dy + around)
-    colour = foreheads.reshape(3, len(around), total_masks, -1).mean(axis=(1, 3))  # (3, masks)
+    colour = foreheads(frame, total_masks, offset)
     paleness = colour.min(axis=0) - np.ptp(colour, axis=0)
-    eye_rows = pixels(frame, xs + np.arange(-12, 13), EYES_Y + dy)
+    dx, dy = offset
+    eye_rows = pixels(frame, MASK_X[:total_masks, None] + dx + np.arange(-12, 13), EYES_Y + dy)
     eyes = eye_rows.reshape(3, total_masks, -1).min(axis=(0, 2))  # the darkest point of each mask
     # A flash lightens everything, so a forehead must also be well on the way from eyes to white.
     is_full = paleness > np.maximum(100, eyes + 0.28 * (255 - eyes))
@@ -1131,14 +1336,27 @@ def calibrate(args: Namespace) -> None:
         time.sleep(5)
         frame = open_game(args).grab()
     hud = read_hud(frame, MAX_MASKS, args.hud_offset)
+    draw_calibration(frame, hud, args).save("calibration.png")
+    say(f"Masks: {hud.masks} of {args.masks}. Boss bar: {hud.boss}. See calibration.png")
+    is_wounded_in_fight = hud.boss and 0 < hud.masks < args.masks
+    if hud.masks != args.masks and not is_wounded_in_fight:
+        advice = "if the screen shows another number, check its Screen Scale and --hud-offset"
+        raise UsageError(f"{hud.masks} full masks were read, not --masks {args.masks}: {advice}")
 
-    picture = Image.fromarray(frame).resize((SCREEN_WIDTH, SCREEN_HEIGHT))
-    pen = ImageDraw.Draw(picture)
+
+def draw_calibration(frame: np.ndarray, hud: Hud, args: Namespace) -> Image.Image:
+    """The screen, with a dot where each mask is read, and below it the agent's view, enlarged."""
+    size = SCREEN_WIDTH, SCREEN_HEIGHT
+    screen = Image.fromarray(frame).resize(size)
+    pen = ImageDraw.Draw(screen)
     dx, dy = args.hud_offset
     for slot, x in enumerate(MASK_X[: args.masks]):
         pen.circle((x + dx, FOREHEAD_Y + dy), radius=4, fill="lime" if slot < hud.masks else "red")
-    picture.save("calibration.png")
-    say(f"Masks: {hud.masks} of {args.masks}. Boss bar: {hud.boss}. See calibration.png")
+    view = Image.fromarray(observe(frame).transpose(1, 2, 0))
+    view = ImageOps.expand(ImageOps.crop(view, SHIFT), SHIFT)  # black where the crop leaves it out
+    both = screen.crop((0, 0, SCREEN_WIDTH, 2 * SCREEN_HEIGHT))
+    both.paste(view.resize(size, Image.Resampling.NEAREST), (0, SCREEN_HEIGHT))
+    return both
 
 
 # ---- The real game's window and keys ----
@@ -1292,10 +1510,10 @@ class Window:
         self.held = buttons
 
     def pressed(self) -> set[str]:
-        """The buttons that the player has down."""
+        """The buttons that the player has down, with UNBOUND if any other key is down too."""
         self.check_focus()
-        down = self.desktop.keys_down()
-        return {button for button, key in self.keys.items() if key in down}
+        buttons = {key: button for button, key in self.keys.items()}
+        return {buttons.get(key, UNBOUND) for key in self.desktop.keys_down()}
 
     def wait(self, seconds: float) -> None:
         """Count from the end of the last wait, so that the work in between slows no step."""
@@ -1324,9 +1542,10 @@ LEAP_SECONDS = 0.9
 BLADE_LENGTH = 150
 SLASH_SECONDS = 0.3  # from one slash to the next
 BLADE_SECONDS = 0.2  # for which a slash is drawn
-FLASH_SECONDS = 0.06  # for which a hit or a wound flashes
+BLINK_SECONDS = 0.06  # for which a hit or a wound flashes
 SAFE_SECONDS = 1  # after a wound
 BOSS_HEALTH = 42  # in hits
+BLOWS = [1, 2, MAX_MASKS]  # the masks that a touch costs, on each difficulty
 
 Colour = tuple[int, int, int]
 WHITE = (240, 240, 245)
@@ -1375,6 +1594,7 @@ class Duel:
     def __init__(self, rng: np.random.Generator, masks: int) -> None:
         self.rng = rng
         self.masks = masks
+        self.line = 0  # of the difficulty menu
         self.health = BOSS_HEALTH
         self.knight = Body(x=rng.uniform(200, 500), y=0, width=40, height=70)
         self.facing = 1  # 1 is right, and -1 left
@@ -1390,13 +1610,12 @@ class Duel:
             self.since[event] += TICK
         self.move_knight(held, tapped)
         next(self.script)
-        dangers = [self.boss, *self.balls]
-        for body in dangers:
+        for body in self.boss, *self.balls:
             body.move()
         self.balls = [ball for ball in self.balls if LEFT_WALL < ball.x < RIGHT_WALL]
         is_touched = any(self.knight.touches(body) for body in [self.boss, *self.balls])
         if is_touched and self.health and self.since["hurt"] > SAFE_SECONDS:
-            self.masks -= 1
+            self.masks = max(self.masks - BLOWS[self.line], 0)
             self.since["hurt"] = 0
 
     def move_knight(self, held: set[str], tapped: set[str]) -> None:
@@ -1427,7 +1646,6 @@ class Duel:
 
     def run_boss(self) -> Iterator[object]:
         """The boss's script: it warns of an attack, makes it, and rests."""
-        yield from self.stand("rest", 0.25)
         while True:
             yield from self.stand(["crouch", "rear", "swell"][self.rng.integers(3)], 0.6)
             gap = self.knight.x - self.boss.x
@@ -1463,7 +1681,7 @@ def paint(frame: np.ndarray, body: Body, colour: Colour, gaze: float = 0) -> Non
 
 
 @cache
-def scenery(scene: str, masks: int, total_masks: int) -> np.ndarray:
+def scenery(scene: str, masks: int, total_masks: int, line: int = 0) -> np.ndarray:
     """A scene without the fighters. Its masks and its menu are where the real game has them."""
     if scene == "loading":
         return np.full((ARENA_HEIGHT, ARENA_WIDTH, 3), 235, np.uint8)
@@ -1479,7 +1697,7 @@ def scenery(scene: str, masks: int, total_masks: int) -> np.ndarray:
         frame //= 3
         for y in 464, 66:  # the two scrolls
             paint(frame, Body(825, y, width=170, height=12), WHITE)
-        paint(frame, Body(1122, 286, width=28, height=12), WHITE)  # the arrow
+        paint(frame, Body(1122, FLOOR - MENU_LINES_Y[line] - 6, 28, 12), WHITE)  # the arrow
     for slot, x in enumerate(MASK_X[:total_masks]):
         paint(frame, Body(x, 532, width=26, height=30), WHITE if slot < masks else (28, 28, 50))
         paint(frame, Body(x, 536.5, width=14, height=7), BLACK)  # its eyes
@@ -1524,15 +1742,17 @@ class Arena:
         while True:
             yield from self.show("hall", 0.3)
             while "up" not in self.tapped:
-                yield
+                yield None
             yield from self.show("menu", 0.3)
             while "jump" not in self.tapped:
-                yield
+                move = ("down" in self.tapped) - ("up" in self.tapped)
+                self.duel.line = min(max(self.duel.line + move, 0), 2)
+                yield None
             yield from self.show("loading", 1)
-            yield from self.show("fight", 2.25)
+            self.scene = "fight"
             while self.duel.masks and self.duel.health:
                 self.duel.tick(self.held, self.tapped)
-                yield
+                yield None
             self.duel.since = dict.fromkeys(self.duel.since, math.inf)  # so no flash stays on
             yield from ticks(1.5)
             self.duel = Duel(self.rng, self.masks)
@@ -1546,7 +1766,7 @@ class Arena:
     def grab(self) -> np.ndarray:
         """What the game shows: (ARENA_HEIGHT, ARENA_WIDTH, 3) uint8 RGB."""
         duel = self.duel
-        frame = scenery(self.scene, duel.masks, self.masks).copy()
+        frame = scenery(self.scene, duel.masks, self.masks, duel.line).copy()
         if self.scene == "fight":
             self.paint_fight(frame, duel)
         if 0 < duel.health < BOSS_HEALTH:  # as in the game, there is no bar when full or empty
@@ -1554,7 +1774,7 @@ class Arena:
             bar //= 2
             filled = round(bar.shape[1] * duel.health / BOSS_HEALTH)
             bar[:, :filled] = STOCK_RED[np.arange(filled) * 10 // 3]  # undoing ZOOM
-        if duel.since["hurt"] < FLASH_SECONDS:
+        if duel.since["hurt"] < BLINK_SECONDS:
             frame += (255 - frame) // 3  # a third of the way to white
         return frame
 
@@ -1562,7 +1782,7 @@ class Arena:
         """Draw the boss, its balls, the blade and the knight."""
         if duel.health:
             _, _, colour = POSES[duel.pose]
-            if duel.since["hit"] < FLASH_SECONDS:
+            if duel.since["hit"] < BLINK_SECONDS:
                 colour = WHITE
             paint(frame, duel.boss, colour, gaze=duel.knight.x - duel.boss.x or 1)
         for ball in duel.balls:
@@ -1595,7 +1815,7 @@ def open_viewer(args: Namespace) -> Spectator:
             is_down = pygame.key.get_pressed()
             arena.hold({button for button, code in codes.items() if is_down[code]})
         picture = pygame.surfarray.make_surface(arena.grab().swapaxes(0, 1))
-        screen.blit(pygame.transform.scale(picture, screen.get_size()))
+        pygame.transform.scale(picture.convert(), screen.get_size(), screen)
         pygame.display.flip()
         clock.tick(1 / (2 * TICK))
 
@@ -1856,7 +2076,7 @@ class Run:
         self.bar = progress_bar(total=total, initial=self.state.steps, unit_scale=True)
         try:
             with self.bar, handling_stops(self.ask_to_stop):
-                yield
+                yield None
                 self.stop_if_asked()
             is_finished = (self.folder / "results.json").exists()  # so no step was taken
             if not (is_finished and load_if_whole(self.folder / "policy.pt")):
@@ -2066,12 +2286,12 @@ def main(argv: list[str] | None = None) -> None:
     if args.record:
         return record(args)
 
-    env = BossFight(open_game(args), args)
+    env = make_env(args)
     with ExitStack() if args.evaluate else locked(args.folder):
         totals = {} if args.evaluate else train(args, env)
         policy = load_policy(args.folder, env.controls)
         if args.practice:
-            env.game = open_game(args, stream=1)  # fights that training has not met
+            env = make_env(args, stream=1)  # fights that training has not met
         results = evaluate(env, policy, args.eval_episodes) | totals
         if totals and not (args.folder / "results.json").exists():  # or else a resume took no step
             save_file(args.folder / "results.json", results)

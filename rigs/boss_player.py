@@ -3,6 +3,7 @@
 It sits at an arena as its spectator, and holds keys on a beat of its own, not the recorder's.
 It knows where the fighters were 210 ms ago and which way it is walking, and guesses the rest.
 On 15% of its steps it errs: on 10% it repeats its last choice, and on 5% it picks at random.
+`LagPlayer` is for an arena whose keys act late. It plans better, so it is made to err more often.
 """
 
 import copy
@@ -18,6 +19,8 @@ BEAT, TAP, LONG_JUMP = 11, 8, 30  # in ticks
 
 
 class Player:
+    ERRORS = 0.15  # a third of them are random choices
+
     def __init__(self, seed: int) -> None:
         self.rng = np.random.default_rng(seed)
         self.seen: deque[Namespace] = deque(maxlen=LATE_LOOKS + 1)
@@ -40,9 +43,9 @@ class Player:
 
     def choose(self, now: int) -> None:
         luck, plan = self.rng.random(), self.plan(self.seen[0])
-        if luck < 0.05:
+        if luck < self.ERRORS / 3:
             self.move, self.act = self.rng.choice(hk.MOVES), self.rng.choice(hk.ACTS["basic"])
-        elif luck >= 0.15:
+        elif luck >= self.ERRORS:
             self.move, self.act = plan
         if "long-jump" in self.act and now - self.jumped_at > LONG_JUMP + 1:
             self.jumped_at = now
@@ -63,3 +66,67 @@ class Player:
         gap = boss.x + boss.vx * late - x
         in_reach = 0 < gap * (direction or past.facing) < 190
         return "" if in_reach else "right" if gap > 0 else "left", "attack"
+
+
+class LagPlayer(Player):
+    """It knows how late its keys act and how long each warning lasts, and plans for that moment."""
+
+    ERRORS = 0.27  # at which it wins about half
+    WARNING = 0.6  # seconds
+    JUMP_LEAD = 0.5  # it jumps this many seconds before something would reach it
+    SLAM_REACH = 135  # from where the boss lands to a knight that it hits
+    NEAREST, FURTHEST = 100, 200  # the gaps at which it stands and slashes
+
+    def __init__(self, seed: int, lag_ticks: int) -> None:
+        super().__init__(seed)
+        self.walked = deque([0], maxlen=2 * LATE_LOOKS + lag_ticks)  # since what it last saw
+        self.ahead = (2 * LATE_LOOKS + lag_ticks) * hk.TICK
+        self.facing = 1
+        self.watched_pose, self.pose_seconds = "", 0.0
+        self.landing = 0.0
+
+    def __call__(self, arena: hk.Arena) -> None:
+        super().__call__(arena)
+        direction = ("right" in arena.pressed()) - ("left" in arena.pressed())
+        self.walked += [direction] * 2  # a look is two ticks
+        self.facing = direction or self.facing
+        past = self.seen[0]
+        is_same = past.pose == self.watched_pose and arena.scene == "fight"
+        self.pose_seconds = self.pose_seconds + LOOK_SECONDS if is_same else 0
+        self.watched_pose = past.pose
+
+    def plan(self, past: Namespace) -> tuple[str, str]:
+        knight, boss, *balls = past.bodies
+        x = knight.x + sum(self.walked) * hk.WALK_SPEED * hk.TICK
+        x = np.clip(x, hk.LEFT_WALL, hk.RIGHT_WALL)
+        attacking_for = self.pose_seconds + self.ahead - self.WARNING  # below 0 until it attacks
+
+        if past.pose == "rear" and attacking_for > 0:  # it leaps to where the knight then stood
+            if not boss.y:
+                self.landing = x if attacking_for < hk.STEP_SECONDS else self.landing
+            if abs(x - self.landing) < self.SLAM_REACH + 20:
+                wanted = np.sign(x - self.landing) or np.sign(x - boss.x)
+                is_cornered = not hk.LEFT_WALL < self.landing + wanted * 160 < hk.RIGHT_WALL
+                return "right" if (wanted > 0) != is_cornered else "left", ""
+            return self.fight(self.landing - x, nearest=self.SLAM_REACH - 25)
+
+        threats = [(each.x + each.vx * self.ahead, each.vx) for each in (boss, *balls) if each.vx]
+        speed = {"crouch": hk.CHARGE_SPEED, "swell": hk.BALL_SPEED}.get(past.pose)
+        if speed and not boss.vx:
+            velocity = np.copysign(speed, x - boss.x)
+            threats.append((boss.x + velocity * attacking_for, velocity))
+        for place, velocity in threats:
+            if 0 < (x - place) / velocity < self.JUMP_LEAD:
+                return "", "long-jump"
+        if boss.vx:  # it charges: wait and see where it stops
+            return "", ""
+        return self.fight(boss.x - x, self.NEAREST)
+
+    def fight(self, gap: float, nearest: float) -> tuple[str, str]:
+        """Get within reach, face the boss and slash."""
+        towards, away = ("right", "left") if gap > 0 else ("left", "right")
+        stride = hk.WALK_SPEED * hk.STEP_SECONDS
+        is_facing = gap * self.facing > 0
+        if abs(gap) < (nearest if is_facing else nearest + stride):  # turning round takes a step
+            return away, ""
+        return "" if is_facing and abs(gap) < self.FURTHEST else towards, "attack"

@@ -23,7 +23,7 @@ def main() -> None:
             commands.put(line.strip())
 
     viewer = hk.open_viewer(hk.parse_args(["--record", ".", "--keys", "jump=space"]))
-    arena, seen = hk.Arena(0, 2, viewer), set()
+    arena, seen = hk.Arena([0], 2, viewer), set()
     pygame.display.set_caption("Hollow Knight")
     threading.Thread(target=listen, daemon=True).start()  # last: on Windows it blocks imports
     while True:

@@ -26,12 +26,10 @@ MAX_FRAMES, SCORING_EPSILON = 108_000, 0.001
 
 
 class Atari:
-    """What `play` uses of a `BossFight`. The move is a direction, and the act is the button."""
-
-    reward_delay = 0
+    """An `Env`. The move is a direction, and the act is the button."""
 
     def __init__(self, game: str, args: Namespace, by_life: bool) -> None:
-        self.args, self.by_life = args, by_life
+        self.by_life = by_life
         self.rng = np.random.default_rng([args.seed, int(not by_life)])
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         self.ale = ale_py.ALEInterface()
@@ -67,10 +65,10 @@ class Atari:
         self.score += self.points
         return f"{move} {act}".strip()
 
-    def outcome(self) -> tuple[np.ndarray, float, bool | None]:
+    def outcome(self) -> hk.Outcome:
         over = self.ale.game_over() or (self.by_life and self.ale.lives() < self.lives)
         frame = hk.observe(np.maximum(self.before, self.ale.getScreenRGB()))
-        return frame, float(np.sign(self.points)), self.score > 0 if over else None
+        return hk.Outcome(frame, float(np.sign(self.points)), self.score > 0 if over else None)
 
     def hold(self, buttons: set[str]) -> None:
         """No key stays down between steps."""

@@ -3,23 +3,29 @@
     python -m benchmarks.hollow_knight.taught practice --seed 1 --total-timesteps 10000
     python -m benchmarks.hollow_knight.taught hard --seed 1 --total-timesteps 10000
 
-The script's flags follow the arena's name. The fights are recorded as --record does it, from the
-keys that the player holds. The player and the agent are scored in fights that neither has met.
+The arena is `practice`, `hard` or `small`, and the script's flags follow its name. The fights are
+recorded as --record does it, from the keys that the player holds. The player and the agent are
+scored in fights that neither has met.
 """
 
-import random
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
-import torch
 
 import dqn_hollow_knight as hk
-from benchmarks.hollow_knight.hard_arena import HardArena
-from rigs.boss_player import Player
+from benchmarks.hollow_knight.hard_arena import ARENAS, LAG, run_in
+from rigs.boss_player import LagPlayer, Player
 
-ARENAS, RECORDED_FIGHTS = {"practice": hk.Arena, "hard": HardArena}, 15
+RECORDED_FIGHTS = 15
+
+
+def with_player(name: str, seed: int, stream: int, masks: int = 9) -> hk.Arena:
+    """An arena in which the teacher that suits it is playing."""
+    player = Player(seed) if name == "practice" else LagPlayer(seed, LAG)
+    return ARENAS[name]([seed, stream], masks, player)
 
 
 def players_win_rate(arena: hk.Arena, fights: int) -> float:
@@ -34,24 +40,16 @@ def players_win_rate(arena: hk.Arena, fights: int) -> float:
 
 
 def main(name: str, *flags: str) -> None:
-    args, arena = hk.parse_args(["--practice", *flags]), ARENAS[name]
-    torch.set_num_threads(1)
-    for seed in random.seed, np.random.seed, torch.manual_seed:
-        seed(args.seed)
-    args.folder.mkdir(parents=True, exist_ok=True)
+    args = hk.parse_args(["--practice", *flags])
     with tempfile.TemporaryDirectory() as recording:
-        setup = hk.parse_args(["--practice", "--run-dir", recording])
-        recorder = hk.Recorder(arena([args.seed, 3], args.masks, Player(args.seed)), setup)
-        while len([*setup.folder.glob("*.npz")]) < RECORDED_FIGHTS:
-            recorder.record()
-        args.fights = [Path(recording)]
-        totals = hk.train(args, hk.BossFight(arena([args.seed, 0], args.masks), args))
-    env = hk.BossFight(arena([args.seed, 1], args.masks), args)
-    results = hk.evaluate(env, hk.load_policy(args.folder), args.eval_episodes)
-    watched = arena([args.seed, 1], args.masks, Player(args.seed))
-    results["players_win_rate"] = players_win_rate(watched, args.eval_episodes)
-    hk.save_file(args.folder / "results.json", results | totals)
-    print(results | totals)
+        args.folder = Path(recording)
+        recorder = hk.Recorder(with_player(name, args.seed, 3, args.masks), args)
+        with mock.patch.object(hk, "task_name", return_value=name):
+            while len([*args.folder.glob("*.npz")]) < RECORDED_FIGHTS:
+                recorder.record()
+        run_in(name, [*flags, "--fights", recording])
+    watched = with_player(name, args.seed, 1, args.masks)
+    print("The teacher's win rate:", players_win_rate(watched, args.eval_episodes))
 
 
 if __name__ == "__main__":

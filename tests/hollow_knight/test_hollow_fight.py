@@ -1,6 +1,6 @@
 """The referee, the controls, the restart and the recorder, all without a window."""
 
-from contextlib import nullcontext
+import itertools
 
 import numpy as np
 import pytest
@@ -33,10 +33,6 @@ def test_covered_masks_specks_and_healing_cost_what_they_should():
     assert judge([(n, None) for n in (9, 1, 1, 9, 8, 8)]) == [0, 0, 0, 0, 0, -2]
     assert judge([(n, None) for n in (8, 8, 9, 9, 9, 8, 8)]) == [0, -2, 0, 0, 0, 0, -2]
     assert judge([(9, 0.01)] * 5 + [(9, None)] * 5) == [0] * 10
-    with pytest.raises(hk.BrokenFight, match="both fighters had health"):
-        hk.Referee(9).verdict(masks_went_first=False)
-    with pytest.raises(hk.BrokenFight, match="a minute"):
-        judge([(9, None)] * 400)
 
 
 class Watched(hk.Arena):
@@ -108,7 +104,6 @@ def test_a_fight_ends_only_with_its_scene_and_is_won_only_with_masks_left(ending
 
 def test_a_move_is_kept_an_act_is_tapped_and_a_long_jump_lasts(fight):
     env = fight(arena := Watched())
-    env.jump_steps = 0
     for act in ("attack", "long-jump attack", "", "long-jump", "jump"):
         assert env.press((1, hk.ACTS["basic"].index(act))) == f"left {act}".strip()
     assert all("left" in held for _, held in arena.log)
@@ -125,68 +120,91 @@ def test_a_recording_has_the_arenas_own_score(seed, fight, tmp_path):
     truth = 25 * (1 - duel.health / 42) - 2 * (9 - duel.masks) + (1 if duel.masks else -1)
     assert (stored.recorded, stored.terminated, stored.won) == (True, True, duel.masks > 0)
     assert stored.rewards.sum() == pytest.approx(truth, abs=0.7)  # a dying blow is seen once
-    arena.pressed = set  # as with a controller
-    recorder.record()
-    assert len([*tmp_path.glob("*.npz")]) == 1
 
 
 def test_every_action_of_the_agent_is_recorded_as_itself(fight):
-    actions, keys = list(np.ndindex(3, 11)), []
+    actions, keys = list(np.ndindex(3, 12)), []
     env = fight(hk.Arena(0, 9), "--actions", "full")
-    env.jump_steps, env.game.wait = 0, lambda s: keys.extend(env.game.held for _ in hk.ticks(s))
+    env.game.wait = lambda s: keys.extend(env.game.held for _ in hk.ticks(s))
     for action in actions:
         env.press(action), env.press((0, 0)), env.press((0, 0))
     recorder = fight(hk.Arena(0, 9), kind=hk.Recorder)
-    recorder.down, recorder.steps, recorder.game.pressed = set(), [], iter(keys).__next__
+    recorder.down, recorder.used, recorder.steps = set(), set(), []
+    recorder.game.pressed = iter(keys).__next__
     for _ in range(3 * len(actions)):
         recorder.press(())
     learnt = [tuple(hk.nearest(step, x) for x in env.controls) for step in recorder.steps[::3]]
     assert learnt == actions
 
 
+@pytest.mark.parametrize(
+    ("buttons", "act"),
+    [
+        ("attack down", "down attack"),
+        ("attack down long-jump", "down attack"),
+        ("attack left long-jump up", "up attack"),
+        ("dash long-jump right", "dash"),
+        ("cast down jump", "down cast"),
+        ("attack long-jump", "long-jump attack"),
+    ],
+)
+def test_what_is_done_in_a_jump_is_learnt_as_itself(buttons, act, tmp_path):
+    frames = np.zeros((2, 3, 43, 76), np.uint8)
+    flags = {"terminated": True, "won": False, "recorded": False, "task": "hollow-knight"}
+    np.savez(tmp_path / "a.npz", frames=frames, buttons=[buttons], rewards=[0.0], **flags)
+    replay = hk.ReplayBuffer(args := hk.parse_args([]), [hk.MOVES, hk.ACTS["full"]])
+    replay.add(hk.load_fight(tmp_path / "a.npz", args))
+    assert hk.ACTS["full"][replay.steps[0].action[1]] == act
+
+
+@pytest.mark.parametrize(
+    ("difficulty", "wounds"), [("attuned", [1] * 4), ("ascended", [2, 2]), ("radiant", [4])]
+)
+def test_the_difficulty_is_picked_in_the_menu(difficulty, wounds, fight):
+    arena = hk.Arena(0, 4)
+    arena.duel.line = 1  # as if the game had kept the last choice
+    played = hk.play(fight(arena, "--difficulty", difficulty), lambda obs: (0, 0))
+    costs = played.rewards[played.rewards != 0].tolist()
+    assert costs == [-2 * masks for masks in wounds[:-1]] + [-2 * wounds[-1] - 1]
+
+
 def test_a_hit_is_credited_to_its_step_and_a_cut_fight_is_not_terminated(fight):
     env, acts = fight(arena := Watched()), iter([0, 0, 1, 0, 0])
 
     def policy(obs):
+        arena.duel.script = itertools.repeat(None)  # the boss stands still
         arena.duel.boss.x = arena.duel.knight.x + 170
         return 0, next(acts)
 
     cut, first = hk.play(env, policy, limit=5), arena.duel
     assert np.sign(cut.rewards).tolist() == [0, 0, 1, 0, 0]
     assert (len(cut.frames), cut.terminated, arena.held) == (6, False, set())
+    first.masks = 0
     env.reset()
     assert arena.duel is not first and arena.scene == "fight"
     assert not any("up" in held for scene, held in arena.log if scene == "menu")
 
 
-@pytest.mark.parametrize(
-    ("masks", "ignored", "message"),
-    [(9, "jump", "the loading screen"), (8, "", "--masks 9"), (10, "", "--masks 9")],
-)
-def test_a_wrong_set_up_stops_at_once_and_leaves_its_frame(masks, ignored, message, fight):
-    env = fight(arena := Watched(masks))
+@pytest.mark.parametrize(("ignored", "message"), [("jump", "jump key"), ("down", "radiant")])
+def test_a_wrong_set_up_stops_at_once_and_leaves_its_frame(ignored, message, fight):
+    env = fight(arena := Watched(), "--difficulty", "radiant")
     arena.ignored = {ignored}
     with pytest.raises(hk.UsageError, match=f"{message}.*last_frame.png"):
         hk.play(env, lambda obs: (0, 0))
     assert np.array_equal(Image.open(env.args.folder / "last_frame.png"), env.frame)
 
 
-@pytest.mark.parametrize("trouble", [hk.Paused, hk.BrokenFight])
-def test_pauses_never_end_a_run_but_five_failures_in_a_row_do(trouble, fight):
-    env, steps = fight(Watched(masks=1), "--practice", "--masks", "1"), iter(range(10**6))
+def test_pauses_never_end_a_run_and_each_is_counted_and_told(fight, monkeypatch, capsys):
+    monkeypatch.setattr(hk, "RETRY_SECONDS", 0)
+    env, steps = fight(Watched(masks=1), "--practice"), itertools.count()
 
     def policy(obs):
-        if next(steps) < 5:
-            raise trouble("bad luck")
+        if next(steps) < 6:
+            raise hk.Paused("click on it")
         return 2, 0
 
-    with nullcontext() if trouble is hk.Paused else pytest.raises(hk.UsageError, match="luck"):
-        assert hk.evaluate(env, policy, 1)["dropped_fights"] == 5 and trouble is hk.Paused
-
-
-def test_a_missing_boss_bar_names_the_mod(fight):
-    with pytest.raises(hk.UsageError, match="EnemyHPBar"):
-        hk.evaluate(fight(Watched(masks=1), "--masks", "1"), lambda obs: (2, 0), 6)
+    assert hk.evaluate(env, policy, 1)["dropped_fights"] == 6
+    assert capsys.readouterr().out.count("No fight: click on it.") == 6
 
 
 @pytest.mark.parametrize("keys", ["jump=Z", "jump=", "leap=q", "jump", "jump=x", "jump=f13"])

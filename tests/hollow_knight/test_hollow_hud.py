@@ -90,14 +90,40 @@ def test_an_offset_moves_the_masks_and_not_the_bar():
     assert read(picture, offset=(-12, 13)) == (9, 0.5)
 
 
-def test_calibration_reports_draws_and_refuses(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def calibrate(tmp_path, monkeypatch):
+    def run(picture, *flags):
+        picture.save("shot.bmp")  # which is quicker to write than a PNG
+        hk.main(["--calibrate", "shot.bmp", *flags])
+
     monkeypatch.chdir(tmp_path)
-    picture = with_bar(scene(), 0.5, "plain")
-    for shot in (picture.convert("RGBA"), picture.crop((0, -31, 1280, 720))):  # a title bar
-        shot.save("shot.png")
-        hk.main(["--calibrate", "shot.png", "--masks", "5"])
-        assert "Masks: 9 of 5. Boss bar: 0.5." in capsys.readouterr().out
-    assert Image.open("calibration.png").getpixel((190, 69)) == (0, 255, 0)
+    return run
+
+
+def flat(masks):
+    return Image.fromarray(hk.scenery("fight", masks, 9))
+
+
+def test_calibration_draws_its_reading_and_the_agents_view(calibrate, capsys):
+    picture = with_bar(flat(7).resize((1280, 720), Image.NEAREST), 0.5, "plain")
+    calibrate(picture.crop((0, -31, 1280, 720)).convert("RGBA"))  # with a title bar
+    assert "Masks: 7 of 9. Boss bar: 0.5." in capsys.readouterr().out
+    drawn = Image.open("calibration.png")
+    assert [drawn.getpixel((x, 69)) for x in (190, 501)] == [(0, 255, 0), (255, 0, 0)]
+    view = np.asarray(drawn.crop((0, 720, 1280, 1440)).resize((76, 43), Image.NEAREST))
+    seen = hk.observe(np.asarray(picture)).transpose(1, 2, 0)
+    assert np.array_equal(view[2:-2, 2:-2], seen[2:-2, 2:-2])
+
+
+@pytest.mark.parametrize("masks", [0, 5])
+def test_calibration_fails_on_a_wrong_count(masks, calibrate, capsys, monkeypatch):
+    monkeypatch.setattr(hk, "draw_calibration", lambda *_: flat(0), raising=False)
+    with pytest.raises(SystemExit, match="2"):
+        calibrate(flat(masks))
+    assert "--hud-offset" in capsys.readouterr().err and Image.open("calibration.png")
+
+
+def test_calibration_refuses_what_is_no_screenshot(calibrate, tmp_path, capsys):
     (tmp_path / "text.png").write_text("not a picture")
     for name in ("missing.png", "text.png", "calibration.png"):
         with pytest.raises(SystemExit, match="2"):
@@ -134,6 +160,9 @@ def test_real_screens(screens, size):
         assert hud.masks == read(picture, 11, size).masks == truth["full_masks"], truth["file"]
         assert hud.boss == pytest.approx(truth["boss_bar_fraction"], abs=0.005), truth["file"]
         assert not hk.shows_loading(np.asarray(picture))
+    wounded = np.asarray(screens["hornet_5of8_720p"][0])
+    assert hk.masks_are_empty(wounded, 3, offset=(194, 0))  # its last three slots
+    assert not hk.masks_are_empty(wounded, 3, offset=(311, 0))  # the scenery beyond them
     assert read(screens["worldmap_nohud_1080p"][0], 9, size) == (0, None)
     assert read(screens["hornet_9of9_216p"][0], 9, size, offset=(-7, 7)).masks == 9
     menus = [name for name, (x, _) in screens.items() if hk.read_menu(np.asarray(x)) is not None]
@@ -161,7 +190,7 @@ def test_recorded_fights_give_their_true_hits_and_no_others(real_data):
     for path in (real_data / "hollow_knight/fights").glob("*.npz"):
         referee, taken = hk.Referee(9), 0
         for frame, masks in recorded_fight(path):
-            hud = hk.read_hud(frame, 9)
+            hud = hk.read_hud(frame, 11)
             right.append(hud == (masks, None))
             reward = referee.judge(hud)
             taken -= reward / 2

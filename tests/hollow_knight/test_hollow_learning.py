@@ -167,6 +167,71 @@ def test_fights_that_do_not_fit_are_refused_before_a_run_begins(change, tmp_path
     assert str(tmp_path) in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
+def test_a_small_file_that_unpacks_to_too_much_is_refused_unread(tmp_path, monkeypatch):
+    steps = 2 * hk.MAX_FIGHT_STEPS + 1
+    fight = made_up([0], [""] * steps, [0] * steps)._asdict() | {"task": "practice"}
+    np.savez_compressed(
+        tmp_path / "a.npz", **fight | {"frames": np.zeros((steps + 1, *FRAME), "B")}
+    )
+    loads, load = [], np.load
+    monkeypatch.setattr(np, "load", lambda path: loads.append(path) or load(path))
+    with pytest.raises(hk.UsageError, match="2000 steps"):
+        hk.parse_args(["--practice", "--fights", str(tmp_path)])
+    assert not loads
+    many = [made_up([0] * 5, [""] * 4, [0] * 4, recorded=True)] * 3
+    assert len(replay_of("--buffer-size 5", *many).demonstrations) == 5
+
+
+def test_a_resume_without_its_fights_is_refused_with_a_way_out(tmp_path, capsys):
+    folder = stored_run("v2/dqn_hollow_knight", tmp_path)
+    shutil.rmtree(folder / "fights")
+    flags = ["--resume", str(folder), "--total-timesteps", "408", "--masks", "1"]
+    with pytest.raises(SystemExit, match="2"):
+        hk.main(flags)
+    assert str(folder / "fights") in capsys.readouterr().err
+    (folder / "fights").mkdir()
+    before = read_json(folder / "results.json")["updates"]
+    hk.main(flags)
+    assert "fights have 0 steps" in capsys.readouterr().out
+    assert read_json(folder / "results.json")["updates"] == before + 2
+
+
+def test_a_stored_run_keeps_to_the_acts_that_it_had(tmp_path):
+    older = edited("dqn_hollow_knight", tmp_path, {', "down attack"]': "]"})
+    older.Run.draw_curves = hk.Run.draw_curves
+    short = ["--learning-starts", 4, "--total-timesteps", 8]
+    run(folder := tmp_path / "run", "--actions", "full", *short, script=older)
+    hk.main(["--resume", str(folder), "--total-timesteps", "16"])
+    assert read_json(folder / "results.json")["updates"] == 3
+    assert hk.load_policy(folder).__self__.branches == [3, 11]
+
+
+def test_another_game_needs_only_the_methods_of_env_and_may_be_paused(tmp_path, monkeypatch):
+    class Coin:
+        controls = (["heads", "tails"],)
+        reward_delay, args, tosses = 0, hk.parse_args([]), 0
+
+        def reset(self):
+            self.tosses += 1
+            if self.tosses == 2:
+                raise hk.Paused("away")
+            return np.zeros(FRAME, np.uint8)
+
+        def press(self, action):
+            self.side = self.controls[0][action[0]]
+            return self.side
+
+        def outcome(self):
+            return np.zeros(FRAME, np.uint8), float(self.side == "tails"), self.side == "tails"
+
+        def hold(self, buttons):
+            assert not buttons
+
+    flags = "--channels 2 --batch-size 4 --learning-starts 0 --total-timesteps 6 --run-dir"
+    assert hk.train(hk.parse_args([*flags.split(), str(tmp_path)]), Coin())["steps"] == 6
+    assert hk.evaluate(Coin(), lambda obs: (1,), 2)["win_rate"] == 1
+
+
 def test_hours_set_the_schedules_and_the_bar_and_the_best_is_kept(tmp_path, monkeypatch, capsys):
     def play(env, policy, limit=0):
         if len(waits) < 50:  # a pause, which spends none of the hour
@@ -176,6 +241,8 @@ def test_hours_set_the_schedules_and_the_bar_and_the_best_is_kept(tmp_path, monk
 
     played, waits = [], []
     monkeypatch.setattr(hk, "play", play)
+    monkeypatch.setattr(hk, "evaluate", lambda *_: {})
+    monkeypatch.setattr(hk, "SAVE_EVERY", np.inf)
     monkeypatch.setitem(hk.CLOCKS, "train_seconds", clock := lambda: 40 * len(played + waits))
     monkeypatch.setattr(hk, "time", Namespace(monotonic=clock, time_ns=hk.time.time_ns))
     saved = run(tmp_path, "--hours", 1, "--learning-starts", 0)

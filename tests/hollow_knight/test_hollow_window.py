@@ -6,6 +6,7 @@ With WINDOWS_PYTHON set, as wine.sh does, the script and the window run under Wi
 import csv
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -19,7 +20,7 @@ from pathlib import Path
 import mss
 import numpy as np
 import pytest
-from trainers import ROOT
+from trainers import ROOT, load, read_json
 
 import dqn_hollow_knight as hk
 
@@ -35,13 +36,10 @@ def xdotool(words):
     subprocess.run(["xdotool", *words.split()], check=True, timeout=120)
 
 
-def game_window():
+def game_window(title="Hollow Knight"):
     desktop = hk.X11Desktop()
     for window in desktop.root.query_tree().children:
-        if (
-            window.get_full_text_property(desktop.display.get_atom("_NET_WM_NAME"))
-            == "Hollow Knight"
-        ):
+        if window.get_full_text_property(desktop.display.get_atom("_NET_WM_NAME")) == title:
             return window.id
 
 
@@ -100,7 +98,7 @@ def test_a_recording_gives_back_the_keys_that_were_pressed_from_outside(game):
         time.sleep(1)
         tap("space")
         until(lambda: game()["scene"] == "fight")
-        time.sleep(4)
+        time.sleep(1)
         for key, seconds in [("Right", 0.7), ("x", 0.1), ("q", 0.3), ("space", 0.7), ("c", 0.1)]:
             tap(key, seconds)
         tap("Left", 0.7)
@@ -123,6 +121,7 @@ def test_training_outlasts_a_lost_picture_and_a_stop_leaves_no_key_down(game):
     flags = ["--channels", "2", "--batch-size", "4", "--learning-starts", "0"]
     with running(*SCRIPT, *flags, "--run-dir", "run") as script:
         until(fighting)
+        time.sleep(0.7)  # for the referee to count the masks
         game("wound"), time.sleep(0.7), game("wound")
         until(lambda: game()["scene"] != "fight")
         until(fighting)
@@ -166,6 +165,9 @@ def test_keys_go_only_to_the_game_and_a_dead_capture_is_reopened(xvfb, monkeypat
     focus_on(b"Game", 640, 360)
     window.hold({"attack", "left"})
     assert window.pressed() == {"attack", "left"}
+    window.desktop.press("a", down=True)
+    assert window.pressed() == {"attack", "left", hk.UNBOUND}
+    window.desktop.press("a", down=False)
     window.screen.grab = fail
     with pytest.raises(hk.Paused, match="capture"):
         window.grab()
@@ -174,3 +176,35 @@ def test_keys_go_only_to_the_game_and_a_dead_capture_is_reopened(xvfb, monkeypat
     with pytest.raises(SystemExit, match="130"):
         hk.play(hk.BossFight(window, hk.parse_args([])), None)
     assert not any(display.query_keymap())
+
+
+@pytest.mark.skipif(bool(WINE), reason="concerns X11")
+def test_the_manuals_other_game_trains_in_a_real_window(xvfb, monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("DISPLAY", xvfb)
+    for name in ("WAYLAND_DISPLAY", "SDL_VIDEODRIVER"):
+        monkeypatch.delenv(name, raising=False)
+    page = (ROOT / "docs/dqn_hollow_knight.md").read_text("utf-8")
+    example = re.search(r"```python\n(class Catch.*?)```", page, re.S)[1]
+    source = (ROOT / "dqn_hollow_knight.py").read_text("utf-8")
+    mine = load(re.sub(r"(?s)def make_env.*?(?=# ---- )", lambda _: example, source), tmp_path)
+    mine.Run.draw_curves = lambda *_: None
+
+    def click_when_asked(text):  # so the run begins with a pause
+        print(text)
+        xdotool(f"windowfocus {game_window('Catch')} mousemove 900 600")
+
+    click_when_asked.cache_clear = lambda: None
+    mine.say_once = click_when_asked
+    flags = "--channels 2 --batch-size 4 --learning-starts 4 --total-timesteps 20 --eval-episodes 1"
+    with running("-m", "rigs.boss_catch", cwd=ROOT):
+        until(lambda: game_window("Catch"))
+        root = hk.X11Desktop().root
+        root.set_input_focus(0, 0), root.query_pointer()
+        mine.main([*flags.split(), "--run-dir", str(run := tmp_path / "run")])
+    assert "click on a 16:9 window called Catch" in capsys.readouterr().out
+    results, fight = read_json(run / "results.json"), np.load(min(run.glob("fights/*")))
+    assert (results["steps"], results["updates"], abs(results["eval_return"])) == (20, 8, 1)
+    assert fight["terminated"] and fight["rewards"].sum() == (1 if fight["won"] else -1)
+    red, green, blue = fight["frames"][[0, -1]].swapaxes(0, 1).astype(int)
+    heights = [rows.argmax() for rows in (np.minimum(red, green) - blue).sum(axis=2)]
+    assert heights[0] < 15 < heights[1]  # it saw the yellow ball fall

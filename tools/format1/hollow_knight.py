@@ -9,6 +9,7 @@ import torch
 
 DROPPED = ["priority", "reward_power", "optimism", "noise", "start_e", "exploration_fraction"]
 DROPPED += ["classic", "calibrate"]
+ACTS_THEN = 11  # the length of the full list, which has since grown at its end
 
 
 def recipes(settings: dict[str, Any]) -> list[str]:
@@ -62,7 +63,7 @@ def upgrade(old: dict[str, Any], script: Any, folder: Path, allowed: bool) -> di
         was = content["settings"]
         settings = {key: x for key, x in was.items() if key not in DROPPED}
         settings = {"hours": None, "mirror": 0.0} | settings
-        shape = [script.MOVES, script.ACTS[was["actions"]]], was["channels"]
+        shape = [script.MOVES, script.ACTS[was["actions"]][:ACTS_THEN]], was["channels"]
         if name == "policy.pt":
             parts = {"policy": agent(content["q"], content)}
             new[name] = {"settings": settings, "shape": shape, **script.snapshot(parts)}
