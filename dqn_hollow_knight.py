@@ -588,7 +588,9 @@ def train(args: Namespace, env: Env) -> dict[str, float]:
         type(optimizer).__name__: optimizer,
     }
     run = Run(args, state, parts, about={"shape": agent_args})
-    backlog = refill(replay, args, state)  # steps that have not had their updates yet
+    # Replay starts with the stored fights. The backlog counts steps that are owed their updates,
+    # and is below 0 until --learning-starts steps have been played.
+    backlog = refill(replay, args, state)
     losses: dict[str, Tensor] = {}
 
     with run.training(args.total_timesteps):
@@ -676,7 +678,7 @@ def describe(fight: Fight, run: Run) -> dict[str, ArrayLike]:
 
 DIFFICULTIES = ["attuned", "ascended", "radiant"]  # the menu's lines; on the last, one blow kills
 MAX_MASKS = 11  # that any knight has
-WORST_BLOW = 4  # in masks: a heavy blow takes two, and Ascended doubles it
+WORST_BLOW = 4  # in masks: a heavy blow takes two, and Ascended or overcharming doubles it
 LOW_BAR = 0.25  # a boss can die, or begin a new phase, only if its bar was last seen below this
 BAR_JUMP = 0.5  # no hit takes this share of the bar, so such a fall is a misreading
 STALEMATE_STEPS = 360  # a minute in which nobody is hit
@@ -734,7 +736,8 @@ class Referee:
         taken = self.masks - max(previous, latest)
         if not 0 < taken <= self.worst_blow:  # if more have gone, something is covering them
             taken = 0
-        self.masks = max(self.masks - taken, min(self.counts))  # the second is healing
+        self.masks -= taken
+        self.masks = max(self.masks, min(self.counts))  # they first show, or the knight heals
         return taken
 
     def update_boss(self) -> float:
@@ -753,7 +756,8 @@ class Referee:
             return False
         if set(gap) == {"white"}:  # the knight still had masks when the scene changed
             return True
-        # Both HUDs went. A boss that is all but dead has a bar too short to read, so ask the masks.
+        # The masks went too. A boss that is all but dead has a bar too short to read, so the
+        # knight may have died after all. Then its masks were left empty, and not just hidden.
         knight_died = "empty" in gap and self.masks <= self.worst_blow
         return self.boss < LOW_BAR and not knight_died
 
@@ -780,7 +784,7 @@ class BossFight:
         self.jump_steps_left = 0
         self.open_menu()
         if not self.wait_until(self.is_white, seconds=20, tap="jump"):
-            self.fail("the jump key started no fight: check --keys")
+            self.fail("no fight followed the menu: check the jump key in --keys")
         if not self.wait_until(lambda: not self.is_white(), seconds=60):
             self.fail("the loading screen did not end")
         return observe(self.frame)
@@ -858,10 +862,10 @@ class BossFight:
         was_hurt = self.referee.masks < self.referee.full_masks
         if not was_hurt and white_seconds < FLASH_SECONDS:
             return False
-        # After a brief flash, the agent must not be kept waiting for long.
-        if not self.wait_until(self.is_healed_and_alone, min(white_seconds, SETTLE_SECONDS)):
+        patience = min(white_seconds, SETTLE_SECONDS)  # a mere flash must not hold the agent up
+        if not self.wait_until(self.is_healed_and_alone, patience):
             return False
-        if was_hurt or "empty" in gap:  # only the hall heals so quickly
+        if was_hurt or "empty" in gap:  # masks were missing, and only the hall heals so quickly
             return True
         # An unhurt knight looks the same between a boss's phases. So see what comes next.
         self.wait_until(lambda: self.shows_menu() or self.shows_combat(), CALM_SECONDS)
@@ -903,7 +907,8 @@ class BossFight:
         """Look until the condition holds, and tap a button meanwhile. False if time runs out."""
         for look in range(1 + round(seconds / LOOK_SECONDS)):
             if look > 0:
-                self.hold({tap} if tap and look % LOOKS_PER_TAP == 3 else set(), LOOK_SECONDS)
+                is_time = look % LOOKS_PER_TAP == 3  # not at once: a menu may still be opening
+                self.hold({tap} if tap and is_time else set(), LOOK_SECONDS)
             self.look()
             if condition():
                 return True
@@ -955,7 +960,7 @@ def play(env: Env, policy: Policy, limit: int = MAX_FIGHT_STEPS) -> Fight | None
     """One fight of at most `limit` steps, or None if it was dropped."""
     with dropping_broken_fights(env):
         return play_from(env.reset(), env, policy, limit)
-    return None
+    return None  # a BrokenFight cut the block short
 
 
 def play_from(first_frame: np.ndarray, env: Env, policy: Policy, limit: int) -> Fight:

@@ -169,10 +169,9 @@ def test_fights_that_do_not_fit_are_refused_before_a_run_begins(change, tmp_path
 
 def test_a_small_file_that_unpacks_to_too_much_is_refused_unread(tmp_path, monkeypatch):
     steps = 2 * hk.MAX_FIGHT_STEPS + 1
-    fight = made_up([0], [""] * steps, [0] * steps)._asdict() | {"task": "practice"}
-    np.savez_compressed(
-        tmp_path / "a.npz", **fight | {"frames": np.zeros((steps + 1, *FRAME), "B")}
-    )
+    arrays = {"frames": np.zeros((steps + 1, *FRAME), np.uint8), "rewards": np.zeros(steps)}
+    arrays |= {"terminated": True, "won": False, "recorded": True, "task": "practice"}
+    np.savez_compressed(tmp_path / "a.npz", buttons=[""] * steps, **arrays)
     loads, load = [], np.load
     monkeypatch.setattr(np, "load", lambda path: loads.append(path) or load(path))
     with pytest.raises(hk.UsageError, match="2000 steps"):

@@ -155,8 +155,9 @@ def test_a_stalemate_is_a_loss(env):
 
 
 def test_fights_with_no_hit_go_on_and_only_a_win_with_no_bar_blames_the_mod(env, capsys):
-    no_bar = [*ENTER, Shot(3), Shot(2, 8), WHITE, HALL]
-    game = env([*ENTER, Shot(3), *die(2, None)] * 6 + no_bar * 5)
+    no_bar = [*ENTER, Shot(0.7, 2), Shot(0.5, 1), WHITE, hall := Shot(0.5, 2, scene="hall")]
+    death = [*die(2, None)[:-1], hall]
+    game = env([*ENTER, Shot(2.5, 2), *death] * 6 + no_bar * 5, "--masks", "2")
     assert hk.evaluate(game, charge, 6)["win_rate"] == 0
     assert "EnemyHPBar" not in capsys.readouterr().out
     with pytest.raises(hk.UsageError, match="EnemyHPBar"):
