@@ -2081,7 +2081,7 @@ class Run:
         self.bar = progress_bar(total=total, initial=self.state.steps, unit_scale=True)
         try:
             with self.bar, handling_stops(self.ask_to_stop):
-                yield None
+                yield
                 self.stop_if_asked()
             is_finished = (self.folder / "results.json").exists()  # so no step was taken
             if not (is_finished and load_if_whole(self.folder / "policy.pt")):
