@@ -19,7 +19,7 @@ SHORT = ["--smoke", "--masks", "1", "--eval-episodes", "1", "--total-timesteps",
 def made_up(shades, buttons, rewards, terminated=True, recorded=False):
     frames = np.array([np.full(FRAME, 2 * shade, np.uint8) for shade in shades])
     arrays = frames, np.array(buttons), np.array(rewards, float)
-    return hk.Fight(*arrays, terminated, False, recorded, "practice")
+    return hk.Fight(*arrays, terminated, False, recorded)
 
 
 def replay_of(flags, *fights):
@@ -57,12 +57,12 @@ def test_every_sample_is_a_true_n_step_transition(size):
 def test_surprises_are_drawn_more_and_weigh_less_and_a_third_is_recorded():
     own, shown = made_up([0] * 3, ["", ""], [0, 1]), made_up([0, 0], ["dash"], [0], recorded=True)
     wounded = made_up([0] * 11, [""] * 10, [0] * 9 + [-2], recorded=True)
-    assert [step.copied for step in replay_of("", wounded).lessons] == [1, 1] + [0] * 8
+    assert [step.imitate for step in replay_of("", wounded).demonstrations] == [1, 1] + [0] * 8
     replay, agent = replay_of("--n-step 1 --batch-size 600", own, shown), hk.Agent(CONTROLS, 2)
     replay.prioritise(1 - 10 * replay.sample(agent, 0).reward)  # errors of 1 and -9
     batch, odds = replay.sample(agent, 1), 9**0.7
     surprise, weight = batch.reward[:400] == 1, batch.weight[:400]
-    assert batch.copied.tolist() == [False] * 400 + [True] * 200
+    assert batch.imitate.tolist() == [False] * 400 + [True] * 200
     assert surprise.float().mean() == pytest.approx(odds / (1 + odds), abs=0.05)
     assert weight[~surprise].mean() / weight[surprise].mean() == pytest.approx(odds, rel=1e-3)
 
@@ -89,7 +89,8 @@ def test_updates_carry_a_reward_back_or_copy_the_player(recorded):
     online = copy.deepcopy(agent.network)
     optimizer = hk.Muon(online.parameters(), 5e-3, weight_decay=0)
     for _ in range(40 if recorded else 150):
-        hk.update(replay.sample(agent, 0), online, agent.network, optimizer, tau=0.2)
+        hk.update(replay.sample(agent, 0), online, agent.network, optimizer)
+        hk.follow(agent.network, online, tau=0.2)
     assert agent.act(fights[0].frames[[0, 0, 0, 1]])[0] == 2 - recorded
     if not recorded:
         start = agent.network(agent.see([fights[0].frames[[0] * 4]]))
@@ -102,7 +103,7 @@ def test_a_good_surprise_weighs_more(reward, loss):
     for head in (agent.network.value, *agent.network.advantages):
         torch.nn.init.zeros_(head.bias)
     optimizer = torch.optim.Adam(agent.parameters())
-    losses = hk.update(batch, agent.network, copy.deepcopy(agent.network), optimizer, 0.1)
+    losses = hk.update(batch, agent.network, copy.deepcopy(agent.network), optimizer)
     assert losses["td_loss"] == pytest.approx(loss)
 
 
@@ -143,7 +144,7 @@ def test_a_run_keeps_its_fights_as_files_and_another_learns_from_them(tmp_path, 
     assert saved["state"]["updates"] == np.ceil((130 - 100) / 4)
 
     (mine := tmp_path / "mine").mkdir()
-    hk.save_fight(mine, made_up([9] * 11, ["dash"] * 10, [0] * 10, recorded=True))
+    hk.save_fight(mine, made_up([9] * 11, ["dash"] * 10, [0] * 10, recorded=True), "practice")
     events, update, play = [], hk.update, hk.play
     monkeypatch.setattr(hk, "update", lambda *a: events.append("update") or update(*a))
     monkeypatch.setattr(hk, "play", lambda *a: events.append("play") or play(*a))
@@ -159,10 +160,75 @@ def test_a_run_keeps_its_fights_as_files_and_another_learns_from_them(tmp_path, 
 
 @pytest.mark.parametrize("change", [{"task": "other"}, {"rewards": [np.nan]}, {"frames": 0}])
 def test_fights_that_do_not_fit_are_refused_before_a_run_begins(change, tmp_path, capsys):
-    hk.save_fight(tmp_path, made_up([0, 0], [""], [0])._replace(**change))
+    fight = made_up([0, 0], [""], [0])._asdict() | {"task": "practice"}
+    np.savez(tmp_path / "fight.npz", **fight | change)
     with pytest.raises(SystemExit, match="2"):
         run(tmp_path / "run", "--fights", tmp_path)
     assert str(tmp_path) in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+def test_a_small_file_that_unpacks_to_too_much_is_refused_unread(tmp_path, monkeypatch):
+    steps = 2 * hk.MAX_FIGHT_STEPS + 1
+    arrays = {"frames": np.zeros((steps + 1, *FRAME), np.uint8), "rewards": np.zeros(steps)}
+    arrays |= {"terminated": True, "won": False, "recorded": True, "task": "practice"}
+    np.savez_compressed(tmp_path / "a.npz", buttons=[""] * steps, **arrays)
+    loads, load = [], np.load
+    monkeypatch.setattr(np, "load", lambda path: loads.append(path) or load(path))
+    with pytest.raises(hk.UsageError, match="2000 steps"):
+        hk.parse_args(["--practice", "--fights", str(tmp_path)])
+    assert not loads
+    many = [made_up([0] * 5, [""] * 4, [0] * 4, recorded=True)] * 3
+    assert len(replay_of("--buffer-size 5", *many).demonstrations) == 5
+
+
+def test_a_resume_without_its_fights_is_refused_with_a_way_out(tmp_path, capsys):
+    folder = stored_run("v2/dqn_hollow_knight", tmp_path)
+    shutil.rmtree(folder / "fights")
+    flags = ["--resume", str(folder), "--total-timesteps", "408", "--masks", "1"]
+    with pytest.raises(SystemExit, match="2"):
+        hk.main(flags)
+    assert str(folder / "fights") in capsys.readouterr().err
+    (folder / "fights").mkdir()
+    before = read_json(folder / "results.json")["updates"]
+    hk.main(flags)
+    assert "fights have 0 steps" in capsys.readouterr().out
+    assert read_json(folder / "results.json")["updates"] == before + 2
+
+
+def test_a_stored_run_keeps_to_the_acts_that_it_had(tmp_path):
+    older = edited("dqn_hollow_knight", tmp_path, {', "down attack"]': "]"})
+    older.Run.draw_curves = hk.Run.draw_curves
+    short = ["--learning-starts", 4, "--total-timesteps", 8]
+    run(folder := tmp_path / "run", "--actions", "full", *short, script=older)
+    hk.main(["--resume", str(folder), "--total-timesteps", "16"])
+    assert read_json(folder / "results.json")["updates"] == 3
+    assert hk.load_policy(folder).__self__.branches == [3, 11]
+
+
+def test_another_game_needs_only_the_methods_of_env_and_may_be_paused(tmp_path, monkeypatch):
+    class Coin:
+        controls = (["heads", "tails"],)
+        reward_delay, args, tosses = 0, hk.parse_args([]), 0
+
+        def reset(self):
+            self.tosses += 1
+            if self.tosses == 2:
+                raise hk.Paused("away")
+            return np.zeros(FRAME, np.uint8)
+
+        def press(self, action):
+            self.side = self.controls[0][action[0]]
+            return self.side
+
+        def outcome(self):
+            return np.zeros(FRAME, np.uint8), float(self.side == "tails"), self.side == "tails"
+
+        def hold(self, buttons):
+            assert not buttons
+
+    flags = "--channels 2 --batch-size 4 --learning-starts 0 --total-timesteps 6 --run-dir"
+    assert hk.train(hk.parse_args([*flags.split(), str(tmp_path)]), Coin())["steps"] == 6
+    assert hk.evaluate(Coin(), lambda obs: (1,), 2)["win_rate"] == 1
 
 
 def test_hours_set_the_schedules_and_the_bar_and_the_best_is_kept(tmp_path, monkeypatch, capsys):
@@ -174,6 +240,8 @@ def test_hours_set_the_schedules_and_the_bar_and_the_best_is_kept(tmp_path, monk
 
     played, waits = [], []
     monkeypatch.setattr(hk, "play", play)
+    monkeypatch.setattr(hk, "evaluate", lambda *_: {})
+    monkeypatch.setattr(hk, "SAVE_EVERY", np.inf)
     monkeypatch.setitem(hk.CLOCKS, "train_seconds", clock := lambda: 40 * len(played + waits))
     monkeypatch.setattr(hk, "time", Namespace(monotonic=clock, time_ns=hk.time.time_ns))
     saved = run(tmp_path, "--hours", 1, "--learning-starts", 0)
@@ -185,7 +253,7 @@ def test_hours_set_the_schedules_and_the_bar_and_the_best_is_kept(tmp_path, monk
     assert not kept.equal(last)
 
 
-@pytest.mark.parametrize("edit", [{"div_(12)": "div_(9)"}, {'"", "left"': '"left", ""'}])
+@pytest.mark.parametrize("edit", [{"planes / 12": "planes / 9"}, {'"", "left"': '"left", ""'}])
 def test_a_copy_that_computes_something_else_is_refused(edit, tmp_path, capsys):
     folder = stored_run("v1_ad84416/dqn_hollow_knight", tmp_path)
     for flag in ("--evaluate", "--resume"):
@@ -224,8 +292,7 @@ def test_an_upgraded_run_acts_as_it_did_and_resumes_whole(name, tmp_path):
     old = torch.load(folder / "format1/checkpoint.pt", weights_only=True)
     ring, args = old["parts"]["replay"], script.parse_args(["--resume", str(folder)])
     replay = script.ReplayBuffer(args, CONTROLS)
-    for path in script.gather_fights(args):
-        replay.add(script.load_fight(path, args))
+    script.refill(replay, args, script.State())
     kept = [(x.obs[-1].tobytes(), x.action, x.reward, x.discount) for x in replay.steps]
     for row in ring["ahead"].nonzero()[:, 0]:
         frame, action = ring["frame"][row].numpy().tobytes(), ring["action"][row].tolist()
