@@ -95,7 +95,7 @@ MIRRORED = {"left": "right", "right": "left"}
 JUMPS = {"jump", "long-jump"}
 
 STEP_SECONDS = 0.165
-PRESS_SECONDS = 0.12  # an act's buttons then come up, so that the next step can press them anew
+PRESS_SHARE = 0.73  # of a step; an act's buttons then come up, so that they can be pressed anew
 LONG_JUMP_STEPS = 3
 MAX_FIGHT_STEPS = 2000
 
@@ -229,7 +229,7 @@ class QNetwork(nn.Module):
         # Most features count where they are strongest, wherever that is. A few keep their place.
         pooled = 2 * channels
         placed = math.ceil(channels / 4)  # few, since each is an input for every place
-        self.kinds = [pooled, placed]
+        self.split_sizes = [pooled, placed]
         self.features = nn.Sequential(nn.ReLU(), nn.Conv2d(channels, pooled + placed, 1))
         places = self.shrink(torch.zeros(1, planes, *CROP))[0, 0].numel()
         self.dense = nn.Sequential(
@@ -251,7 +251,7 @@ class QNetwork(nn.Module):
         planes = planes.contiguous(memory_format=torch.channels_last)  # which a CPU runs faster
         x = self.shrink(planes / 12)  # to bring the pixels' usual size near 1
         x = self.features(x + self.residual(x))  # (batch, pooled + placed, 5, 12)
-        pooled, placed = x.split(self.kinds, dim=1)
+        pooled, placed = x.split(self.split_sizes, dim=1)
         strongest = F.adaptive_max_pool2d(pooled, 1)
         x = self.dense(torch.cat([strongest.flatten(1), placed.flatten(1)], dim=1))
         value = self.value(x)
@@ -272,12 +272,13 @@ class Agent(nn.Module):
 
     def see(self, stacks: Sequence[np.ndarray], shift: int = 0) -> Tensor:
         """The network's input: each stack less the scenery, cropped up to `shift` off centre."""
-        scenery = self.scenery.numpy(force=True) // 2  # halved, so that a difference fits in int8
+        # Pixels are halved, to 0..127, so that they and their differences fit in int8.
+        scenery = (self.scenery.numpy(force=True) // 2).astype(np.int8)
         height, width = CROP
         corners = SHIFT + np.random.randint(-shift, shift + 1, (len(stacks), 2))
         crops = []
         for stack, (top, left) in zip(stacks, corners, strict=True):
-            foreground = (stack // 2 - scenery).view(np.int8)
+            foreground = (stack // 2).astype(np.int8) - scenery
             crops.append(foreground[..., top : top + height, left : left + width])
         return torch.as_tensor(np.stack(crops), device=self.scenery.device)
 
@@ -422,6 +423,8 @@ def transitions(fight: Fight, controls: Controls, n_step: int, gamma: float) -> 
     frames = np.pad(fight.frames, [(STACK - 1, 0), (0, 0), (0, 0), (0, 0)], mode="edge")
     # Early fights are mostly wounds. Square roots keep them from drowning out the smaller hits.
     rewards = np.sign(fight.rewards) * np.abs(fight.rewards) ** 0.5
+    # A wound is a loss beyond that of an ordinary step, which may have a penalty for its time.
+    is_wound = rewards < min(np.median(rewards), 0)
     rows = []
     for now, text in enumerate(fight.buttons):
         then = min(now + n_step, length)
@@ -435,7 +438,7 @@ def transitions(fight: Fight, controls: Controls, n_step: int, gamma: float) -> 
             mirrored_action=[nearest(mirrored, choices) for choices in controls],
             reward=rewards[now:then] @ gamma ** np.arange(then - now),
             discount=0 if has_ended else gamma ** (then - now),
-            imitate=fight.recorded and rewards[now : now + SAFE_STEPS].min() >= 0,
+            imitate=fight.recorded and not is_wound[now : now + SAFE_STEPS].any(),
         )
         rows.append(row)
     return rows
@@ -587,7 +590,7 @@ def train(args: Namespace, env: Env) -> dict[str, float]:
         "policy": kept,
         type(optimizer).__name__: optimizer,
     }
-    run = Run(args, state, parts, about={"shape": agent_args})
+    run = Run(args, state, parts, about={"shape": agent_args, "task": task_name(args)})
     # Replay starts with the stored fights. The backlog counts steps that are owed their updates,
     # and is below 0 until --learning-starts steps have been played.
     backlog = refill(replay, args, state)
@@ -604,8 +607,8 @@ def train(args: Namespace, env: Env) -> dict[str, float]:
             policy = partial(player.act, epsilon=epsilon, noise=noise)
             fight = play_within_budget(env, policy, run) if backlog <= 0 else None
 
-            # Remember.
-            if fight:
+            # Remember, unless no fight was played or it was dropped.
+            if fight is not None:
                 save_fight(args.folder / "fights", fight, task_name(args))
                 replay.add(fight)
                 state.steps += len(fight.rewards)
@@ -679,16 +682,15 @@ def describe(fight: Fight, run: Run) -> dict[str, ArrayLike]:
 DIFFICULTIES = ["attuned", "ascended", "radiant"]  # the menu's lines; on the last, one blow kills
 MAX_MASKS = 11  # that any knight has
 WORST_BLOW = 4  # in masks: a heavy blow takes two, and Ascended or overcharming doubles it
-LOW_BAR = 0.25  # a boss can die, or begin a new phase, only if its bar was last seen below this
+LOW_BAR = 0.25  # a bar that vanishes below this has run out; a fuller one has been covered
 BAR_JUMP = 0.5  # no hit takes this share of the bar, so such a fall is a misreading
-STALEMATE_STEPS = 360  # a minute in which nobody is hit
-VICTORY_STEPS = 36  # the game runs on for about six seconds after the last blow
+STALEMATE_STEPS = round(60 / STEP_SECONDS)  # a minute in which nobody is hit
+VICTORY_STEPS = round(6 / STEP_SECONDS)  # the game runs on for about 6 s after the last blow
 
 LOOK_SECONDS = 0.09  # between looks at the screen, while the agent is not playing
 LOOKS_PER_TAP = 11  # so a menu gets a tap about once a second
 FLASH_SECONDS = 0.2  # a white screen that lasts longer may be a change of scene
 SETTLE_SECONDS = 0.9  # the HUD may be out of date for this long after a change of scene
-CALM_SECONDS = 9  # no boss leaves the knight alone for this long, with no bar showing
 PAUSE_SECONDS = 3600  # the longest that the HUD may be hidden
 MAX_FAILURES = 5  # in a row, after which the run ends
 HITLESS_FIGHTS = 5  # after this many in a row, the user is asked to check the bar
@@ -716,11 +718,13 @@ class Referee:
     def reward(self, dealt: float, taken: int, ending: int = 0) -> float:
         """The reward for a share of the boss's bar, for lost masks, and for the fight's end."""
         # A whole bar is worth more than all the masks. `ending` is 1 for a win, and -1 for a loss.
+        # `transitions` takes each reward's square root, so a penalty of -0.01 is learnt as -0.1.
         return 25 * dealt - 2 * taken + ending
 
     def judge(self, hud: Hud) -> float:
         """Take a step's reading. Returns the reward for what it confirms of the step before."""
-        bar_vanished = self.bars[-1] and not hud.boss  # which may have been the last blow
+        had_bar = self.bars[-1] > 0
+        bar_vanished = had_bar and hud.boss is None  # which may have been the last blow
         self.counts.append(hud.masks)
         self.bars.append(hud.boss or 0)
         dealt = self.update_boss()
@@ -733,9 +737,10 @@ class Referee:
         oldest, previous, latest = self.counts
         if not self.full_masks and oldest == previous == latest:
             self.full_masks = latest
-        taken = self.masks - max(previous, latest)
-        if not 0 < taken <= self.worst_blow:  # if more have gone, something is covering them
-            taken = 0
+        left = max(previous, latest)
+        if self.masks - left > self.worst_blow:  # something may be covering them, so ask all three
+            left = max(self.counts)
+        taken = max(self.masks - left, 0)
         self.masks -= taken
         self.masks = max(self.masks, min(self.counts))  # they first show, or the knight heals
         return taken
@@ -750,16 +755,22 @@ class Referee:
             self.boss = min(before, max(believable[-2:]))
         return before - self.boss
 
+    def has_seen_bar(self) -> bool:
+        """The bar shows only after a hit, so it has been seen if the boss has lost any health."""
+        return self.boss < 1
+
     def has_won(self, gap: list[str]) -> bool:
         """The verdict, once the hall is back. `gap` is from `BossFight.wait_for_hud`."""
         if any(self.bars):  # the boss still had health
             return False
-        if set(gap) == {"white"}:  # the knight still had masks when the scene changed
-            return True
-        # The masks went too. A boss that is all but dead has a bar too short to read, so the
-        # knight may have died after all. Then its masks were left empty, and not just hidden.
+        if self.boss >= LOW_BAR:
+            # A pop-up may have covered the last blows. Then the knight kept its masks until the
+            # white, and nobody was hit during the game's wait, of which half is proof enough.
+            return set(gap) == {"white"} and self.quiet_steps > VICTORY_STEPS / 2
+        # A boss that is all but dead has a bar too short to read, so the knight may have died
+        # after all. Then its masks were left empty, and not just hidden.
         knight_died = "empty" in gap and self.masks <= self.worst_blow
-        return self.boss < LOW_BAR and not knight_died
+        return not knight_died
 
 
 class BossFight:
@@ -768,10 +779,13 @@ class BossFight:
     Both have `grab()` for the screen, `hold(buttons)`, `pressed()` and `wait(seconds)`.
     """
 
+    longest_calm = 60  # seconds for which a boss may leave the knight alone, with no bar showing
+
     def __init__(self, game: Window | Arena, args: Namespace) -> None:
         self.game = game
         self.args = args
-        self.controls = [MOVES, acts_of_run(args)]  # ACTS[args.actions], for a new run
+        acts = ACTS[args.actions]
+        self.controls = [MOVES, without_acts_added_since(args.folder, acts)]  # a new run has all
         self.referee = Referee()
         self.jump_steps_left = 0  # of a long jump
         self.failures_left: float = 1  # until a fight has worked, a failure means a wrong set-up
@@ -812,8 +826,8 @@ class BossFight:
         elif self.jump_steps_left == 1:  # let go in time for the next step to jump again
             tapped.add("jump")
         self.jump_steps_left = max(self.jump_steps_left - 1, 0)
-        self.hold(held | tapped, PRESS_SECONDS)
-        self.hold(held, STEP_SECONDS - PRESS_SECONDS)
+        self.hold(held | tapped, PRESS_SHARE * STEP_SECONDS)
+        self.hold(held, (1 - PRESS_SHARE) * STEP_SECONDS)
         return f"{move} {act}".strip()
 
     def outcome(self) -> Outcome:
@@ -844,7 +858,7 @@ class BossFight:
         while not self.shows_hud():
             if self.is_white():
                 gap.append("white")
-            elif masks_are_empty(self.frame, self.referee.full_masks, self.args.hud_offset):
+            elif self.shows_death():
                 gap.append("empty")
             else:
                 gap.append("hidden")
@@ -867,18 +881,22 @@ class BossFight:
             return False
         if was_hurt or "empty" in gap:  # masks were missing, and only the hall heals so quickly
             return True
-        # An unhurt knight looks the same between a boss's phases. So see what comes next.
-        self.wait_until(lambda: self.shows_menu() or self.shows_combat(), CALM_SECONDS)
-        return self.shows_menu() or not self.shows_combat()
+        if not self.referee.has_seen_bar():  # nobody has been hit, so nobody has died
+            return False
+        # To an unhurt knight, a calm between phases looks the same. But there Up opens no menu.
+        stayed_calm = not self.wait_until(
+            lambda: self.shows_menu() or self.shows_combat(), self.longest_calm, tap="up"
+        )
+        # The menu gets a moment more, since masks that fade as it opens may pass for a wound.
+        return stayed_calm or self.wait_until(self.shows_menu, SETTLE_SECONDS)
 
     def finish(self, last_frame: np.ndarray, won: bool) -> Outcome:
         """A fight's last outcome. Whatever health the loser was last seen with counts as lost."""
         referee = self.referee
-        bar_was_seen = referee.boss < 1
-        if won and not bar_was_seen:
+        if won and not referee.has_seen_bar():
             self.fail("a fight was won with no boss bar: install the EnemyHPBar mod")
         self.failures_left = MAX_FAILURES
-        self.hitless_fights = 0 if bar_was_seen else self.hitless_fights + 1
+        self.hitless_fights = 0 if referee.has_seen_bar() else self.hitless_fights + 1
         if self.hitless_fights == HITLESS_FIGHTS and not self.args.practice:
             say("No hit has been seen lately. If some did land, check the bar with --calibrate.")
         if not won:
@@ -933,8 +951,13 @@ class BossFight:
         return read_menu(self.frame) is not None
 
     def shows_combat(self) -> bool:
-        """Whether either fighter can be seen to be hurt."""
-        return self.hud.boss is not None or 0 < self.hud.masks < self.referee.full_masks
+        """Whether either fighter can be seen to be hurt, or the knight to be dead."""
+        is_wounded = 0 < self.hud.masks < self.referee.full_masks
+        return self.hud.boss is not None or is_wounded or self.shows_death()
+
+    def shows_death(self) -> bool:
+        """Whether the knight's masks are all empty, and not just hidden."""
+        return masks_are_empty(self.frame, self.referee.full_masks, self.args.hud_offset)
 
     def is_healed_and_alone(self) -> bool:
         """As in the hall: all the masks, and no bar."""
@@ -1069,6 +1092,11 @@ def fill_in_flags(args: Namespace) -> Namespace:
     if (args.render or args.capture_video) and not args.practice:
         raise UsageError("--render and --capture-video need --practice")
     bind_keys(args.keys)  # which refuses a bad one
+    if args.evaluate:
+        task = task_name(args)
+        trained_on = load_if_whole(args.folder / "policy.pt").get("task", task)
+        if trained_on != task:
+            raise UsageError(f"{args.folder} is a run of {trained_on!r}, not {task!r}")
     for folder in args.fights:
         paths = list(folder.rglob("*.npz"))
         if not paths:
@@ -1078,13 +1106,13 @@ def fill_in_flags(args: Namespace) -> Namespace:
     return args
 
 
-def acts_of_run(args: Namespace) -> list[str]:
-    """ACTS[args.actions]. A stored run goes without any that its network has no output for."""
-    saved = load_if_whole(args.folder / "policy.pt")
+def without_acts_added_since(run_dir: Path, acts: list[str]) -> list[str]:
+    """The acts, less any that a stored run's network has no output for."""
+    saved = load_if_whole(run_dir / "policy.pt")
     if not saved:
-        return ACTS[args.actions]
+        return acts
     controls = saved["shape"][0]
-    return [act for act in ACTS[args.actions] if act in controls[-1]]
+    return [act for act in acts if act in controls[-1]]
 
 
 def load_policy(run_dir: str | Path, controls: Controls | None = None) -> Policy:
@@ -1153,7 +1181,7 @@ def copy_fights(source: Path, destination: Path) -> None:
 
 # ---- Recording a person ----
 
-KEY_LOOKS = 11  # at the keyboard in each step, so that a short tap is seen
+KEY_LOOKS = round(STEP_SECONDS / 0.015)  # at the keyboard in a step, so that a short tap is seen
 SIDES = {"left", "right"}
 DIRECTIONS = {"left", "right", "up", "down"}
 ESSENTIAL = {"left", "right", "jump", "attack"}  # next to no fight is played without these
@@ -1163,6 +1191,8 @@ UNBOUND = "unbound-key"  # stands for every key that has no button
 class Recorder(BossFight):
     """A BossFight that presses nothing, and notes what the player does."""
 
+    longest_calm = 12  # a player may never open the menu again, and the fight must still be stored
+
     def record(self) -> None:
         """Wait for the player to fight, and store the fight, or say why not."""
         self.failures_left = math.inf  # a person may take any time
@@ -1170,7 +1200,7 @@ class Recorder(BossFight):
         self.used: set[str] = set()  # at any look,
         self.steps: list[set[str]] = []  # and of each step so far
         fight = play(self, policy=lambda obs: ())
-        if not fight:
+        if fight is None:
             return
         # A controller gives no attack. With other keys, such as WASD, a button is missed.
         missed = ESSENTIAL - self.used
@@ -1838,6 +1868,10 @@ def film(args: Namespace, policy: Policy) -> None:
 
 def open_game(args: Namespace, stream: int = 0) -> Window | Arena:
     """The real game, or the practice arena. There, each stream of a seed has other fights."""
+    for choice in MOVES + ACTS[args.actions]:  # in practice too, which presses no real key
+        for button in set(choice.split()) - JUMPS:
+            if KEYS.get(button) not in KEYSYMS:
+                raise UsageError(f"the button {button!r} needs a key in KEYS: one of {[*KEYSYMS]}")
     if not args.practice:
         return Window(args.window_title, bind_keys(args.keys))
     viewer = open_viewer(args) if args.render or args.record else None

@@ -40,3 +40,9 @@ def test_the_command_trains_in_its_arena(flags, task, tmp_path, monkeypatch, cap
     with pytest.raises(SystemExit, match="2"):
         hk.main(["--resume", str(tmp_path)])
     assert f"a fight of {task!r}" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="2"):
+        hk.main(["--evaluate", str(tmp_path)])
+    assert f"a run of {task!r}, not 'practice'" in capsys.readouterr().err
+    monkeypatch.setattr(hk, "evaluate", lambda env, *_: {type(env.game).__name__: 1})
+    hard_arena.main([*flags, "--evaluate", str(tmp_path)])
+    assert hard_arena.ARENAS[task].__name__ in capsys.readouterr().out

@@ -35,6 +35,10 @@ def test_covered_masks_specks_and_healing_cost_what_they_should():
     assert judge([(9, 0.01)] * 5 + [(9, None)] * 5) == [0] * 10
 
 
+def test_a_fall_of_more_than_any_blow_is_believed_once_it_lasts():
+    assert judge([(n, None) for n in (9, 4, 4, 4, 3, 3)]) == [0, 0, 0, -10, 0, -2]
+
+
 class Watched(hk.Arena):
     """An arena that logs its buttons, and can show a list of HUDs in place of its own."""
 
@@ -79,7 +83,6 @@ ENDINGS = {
     "both phases": ([(2, None), (2, 0.8), (2, 0.4), (2, 0.1), (2, None), WHITE], True, 50.5 - 14),
     "a flash between phases": ([(2, None), WHITE, (2, None), (2, None), BLANK, WHITE], False, 5.5),
     "unhurt, a flash": ([*UNHURT, (9, 0.8), (7, 0.8), (2, 0.8), BLANK, WHITE], False, 29.5 - 19),
-    "unhurt, a kill": (UNHURT, True, 26),
     "the pause menu": ([BLANK] * 9 + [(2, 0.02), (2, None), WHITE], True, 26 - 14),
     "a death without white": ([BLANK], False, 24.5 - 19),
 }
@@ -100,6 +103,35 @@ def test_a_fight_ends_only_with_its_scene_and_is_won_only_with_masks_left(ending
     assert played.rewards.sum() == pytest.approx(reward, abs=0.2)
     if ending == "the pause menu":  # nothing is pressed in it
         assert max(map(len, "".join("x" if held else "." for _, held in arena.log).split("x"))) > 70
+
+
+def test_a_flawless_win_is_confirmed_by_opening_the_menu(fight):
+    env = fight(arena := Watched())
+
+    def policy(obs):
+        arena.duel.script = itertools.repeat(None)  # the boss stands still
+        arena.duel.health = max(arena.duel.health - 4, 0)
+        return 0, 0
+
+    played = hk.play(env, policy)
+    assert (played.won, played.rewards.sum(), arena.scene) == (True, pytest.approx(26), "menu")
+
+
+def test_a_shorter_step_still_lets_go_between_two_attacks(fight, monkeypatch):
+    monkeypatch.setattr(hk, "STEP_SECONDS", 0.1)
+    env, down = fight(arena := hk.Arena(0, 9)), []
+    arena.script = iter(lambda: down.append("attack" in arena.tapped), "never")
+    for _ in range(30):
+        env.press((0, 1))
+    assert (sum(down), len(down)) == (30, 30 * len(hk.ticks(0.1)))
+
+
+@pytest.mark.parametrize("key", [{}, {"focus": "A"}])
+def test_a_button_with_no_key_is_refused_in_practice_too(key, monkeypatch):
+    monkeypatch.setitem(hk.ACTS, "basic", [*hk.BASIC_ACTS, "jump focus"])
+    monkeypatch.setattr(hk, "KEYS", hk.KEYS | key)
+    with pytest.raises(hk.UsageError, match="'focus' needs a key in KEYS"):
+        hk.make_env(hk.parse_args(["--practice"]))
 
 
 def test_a_move_is_kept_an_act_is_tapped_and_a_long_jump_lasts(fight):

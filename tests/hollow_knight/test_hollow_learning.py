@@ -67,6 +67,12 @@ def test_surprises_are_drawn_more_and_weigh_less_and_a_third_is_recorded():
     assert weight[~surprise].mean() / weight[surprise].mean() == pytest.approx(odds, rel=1e-3)
 
 
+@pytest.mark.parametrize("each_step", [-0.01, -0.5, 0.01])
+def test_a_reward_for_every_step_is_no_wound(each_step):
+    fight = made_up([0] * 11, [""] * 10, np.add([0] * 9 + [-2], each_step), recorded=True)
+    assert [step.imitate for step in replay_of("", fight).demonstrations] == [1, 1] + [0] * 8
+
+
 def test_stacks_shift_as_one_lose_their_scenery_and_are_mirrored_with_their_move():
     agent, fight = hk.Agent(CONTROLS, 2), made_up([40] * 2, ["attack dash left up"], [0])
     agent.scenery[:], fight.frames[:, 2, 30, 50] = 80, 20

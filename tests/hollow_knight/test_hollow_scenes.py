@@ -65,7 +65,7 @@ WHITE = Shot(1.5, scene="loading")
 ENTER = [Shot(0.8, scene="menu"), WHITE]
 BEGINS = 2.3  # seconds
 HALL = Shot(2, scene="hall")
-LONG_HALL = Shot(12, scene="hall")
+LONG_HALL = Shot(13, scene="hall")
 ATTACK = frozenset({"attack"})
 
 
@@ -135,6 +135,14 @@ def test_a_win_counts_and_is_paid_for_the_last_blow(win, env):
 LOSSES = {
     "a heavy blow": ([Shot(1, 9, 0.75), *die(6, 0.75)], 6.25 - 19),
     "with a bar too short to read": ([*beat(7)[:-1], Shot(3, 2), *die(1, None)], 20 - 19),
+    "after five masks went at once": (
+        [Shot(1, 9, 0.6), Shot(1, 9, 0.2), Shot(0.6, 4), *die(3, None)],
+        20 - 19,
+    ),
+    "after a long calm between phases": (
+        [*beat()[:-1], Shot(1), WHITE, Shot(14), Shot(2, 7), Shot(1, 4), *die(2, None)],
+        20 - 19,
+    ),
     "with the masks hidden": ([*beat(7)[:-1], Shot(1, None, 0.2), WHITE, HALL], 20 - 19),
 }
 
@@ -147,6 +155,29 @@ def test_a_death_costs_every_mask(loss, env):
     assert fight.rewards.sum() == pytest.approx(reward, abs=0.1)
 
 
+def test_a_blow_that_kills_between_phases_is_no_win(env, monkeypatch):
+    monkeypatch.setattr(hk, "WORST_BLOW", 9)  # as on Radiant
+    shots = [*ENTER, Shot(1), *beat()[:-1], Shot(1), WHITE, Shot(2), Shot(2, 0), WHITE, HALL]
+    assert not hk.play(env([*shots, *ENTER]), charge).won
+
+
+def test_a_full_bar_that_is_lost_just_before_the_hall_is_no_win(env):
+    shots = [*ENTER, Shot(1), Shot(1, 8, 0.8), Shot(1, 8), WHITE, HALL]
+    assert not hk.play(env(shots), charge).won
+
+
+def test_a_flash_before_the_first_hit_holds_the_agent_up_no_longer_than_it_lasts(env):
+    game = env([*ENTER, Shot(1), Shot(0.3, scene="loading"), Shot(10)])
+    assert not hk.play(game, charge, limit=12).terminated
+    assert np.diff(game.game.pressed_at).max() < 0.3 + hk.STEP_SECONDS
+
+
+def test_masks_that_fade_as_the_menu_opens_do_not_undo_a_flawless_win(env):
+    menu = [Shot(0.2, 5, scene="hall"), Shot(1, None, scene="menu")]
+    fight = hk.play(env([*ENTER, Shot(1), *beat(), WHITE, HALL, *menu]), charge)
+    assert (fight.won, fight.rewards.sum()) == (True, pytest.approx(26))
+
+
 def test_a_stalemate_is_a_loss(env):
     stalemate = [*ENTER, Shot(3), Shot(62, 9, 0.9), *die(1, 0.9)]
     win = [*ENTER, Shot(3), *beat(1), WHITE, HALL]
@@ -155,7 +186,7 @@ def test_a_stalemate_is_a_loss(env):
 
 
 def test_fights_with_no_hit_go_on_and_only_a_win_with_no_bar_blames_the_mod(env, capsys):
-    no_bar = [*ENTER, Shot(0.7, 2), Shot(0.5, 1), WHITE, hall := Shot(0.5, 2, scene="hall")]
+    no_bar = [*ENTER, Shot(0.7, 2), Shot(4, 1), WHITE, hall := Shot(0.5, 2, scene="hall")]
     death = [*die(2, None)[:-1], hall]
     game = env([*ENTER, Shot(2.5, 2), *death] * 6 + no_bar * 5, "--masks", "2")
     assert hk.evaluate(game, charge, 6)["win_rate"] == 0
