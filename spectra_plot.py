@@ -84,16 +84,19 @@ __all__ = [
 
 Array = np.ndarray
 Span = tuple[float, float]  # from, to
+Lines = dict[float, float]  # each line's strength, by its wavelength
 Cards = Mapping[str, Any]  # header cards by name, as --set gives them
 # One object's line of summary.csv, by column. Those that the sheet shows are ID and DETECT (its
 # name, and its number in the slit), ORIGINALFILE, Z, MEDIAN_SN, MEDIUM, FRAME, SOURCE (of the
 # velocity), READING (what the reader assumed), RELIABLE, and a `Velocity`'s fields in capitals.
-# SN1, SN2, SG and any columns of the user's own come from the --table.
+# SN1, SN2 and SG are a survey's own figures of quality, such as signal to noise. They are only
+# copied, from the --table or the header. Any other columns of the --table are kept too.
 Row = dict[str, Any]
 
 C = 299_792.458  # km/s
 MAX_BYTES = 200_000_000  # of one file, once it is unpacked
 ANY_Z = (-0.01, 10)  # the redshifts that a measurement tries
+AIR_FROM = 2000  # Angstrom: nobody gives shorter wavelengths in air
 MIN_PIXELS = 8  # anything shorter is no spectrum
 PLACEHOLDERS = (-999, -9999)  # what some files write in place of a missing number
 
@@ -127,11 +130,19 @@ LINES = (
     ("Paα", 18751.0),
     ("Brγ", 21655.3),
 )
-# The usual zooms, in Angstrom at rest and in order of preference. A sheet shows two.
+# A sheet's two zooms go first to the lines that the measurement found. These ranges, in Angstrom
+# at rest, frame such a line if they hold it, and else fill in, in this order. --zoom forces one.
 ZOOMS = ((5800, 6700), (8400, 8750), (4800, 5300), (3680, 4400), (1170, 1320), (1470, 1700))
-# Where the Earth's air glows, and where its oxygen and water absorb, in Angstrom.
+# Where the Earth's air glows, and where its oxygen and water absorb deeply, in Angstrom.
 AIRGLOW = ((5567, 5590), (6296, 6306))
 TELLURIC = ((6862, 6925), (7590, 7690), (11100, 11600), (13400, 15000), (17800, 19700))
+# Its weaker bands, mostly of water. A list of lines can be measured through them, but a real
+# spectrum as a template cannot: its bands would match the target's, at a velocity of 0.
+WEAK_TELLURIC = (
+    (6270, 6330), (6925, 7060), (7160, 7400), (7690, 7720), (8100, 8400), (8920, 9900),
+    (10900, 11100), (11600, 12100), (12550, 13400), (19700, 20850), (23500, 26000),
+)  # fmt: skip
+AIR_BANDS = AIRGLOW + TELLURIC + WEAK_TELLURIC
 
 GRADES = {"1": "bad", "2": "doubtful", "3": "good", "4": "certain"}  # by their key in the review
 TRUSTED = ("3", "4")  # the grades with which a velocity can be RELIABLE
@@ -164,7 +175,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("paths", nargs="*", type=Path, help="files or folders of spectra, ahead of any flags")
     flag("--table", type=Path, help="read the files that this CSV names under ORIGINALFILE")
     flag("--index", metavar="N|all", help="which spectrum of each file to read, counted from 0")
-    flag("--medium", choices=["air", "vacuum"], help="what wavelengths are in, if a file is silent")
+    flag("--medium", metavar="air|vacuum", help="what wavelengths are in, if a file is silent")
     flag(
         "--set",
         nargs="+",
@@ -228,14 +239,24 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     for text in args.set:
         key, _, value = text.partition("=")
         args.cards[key] = value
+    fault = fault_in(args)
+    if fault:
+        parser.error(fault)
+    return args
+
+
+def fault_in(args: Namespace) -> str:
+    """What is wrong with these flags, or ""."""
     zooms_rise = all(low < high for low, high in args.zooms)
+    index_is_valid = re.fullmatch(r"\d+|all", str(args.index or "all"))
     sources = bool(args.paths) + bool(args.table) + args.smoke
     is_pdf = args.out and folder_of(args.out) != args.out
     least_z, most_z = args.z_range
     faults = {
         "give only one of files, --table and --smoke": sources > 1,
-        "--index takes a whole number or all": not re.fullmatch(r"\d+|all", args.index or "all"),
-        "--smooth goes from 0 to 1000": not 0 <= args.smooth <= 1000,
+        "--index takes a whole number or all": not index_is_valid,
+        "--medium is air or vacuum": args.medium not in (None, "air", "vacuum"),
+        "--smooth goes from 0 to 1000": not 0 <= args.smooth <= 1000,  # pixels
         "--zoom takes two rising wavelengths, at most twice": len(args.zooms) > 2 or not zooms_rise,
         "--z-range takes two rising redshifts, up to 10": not least_z < most_z <= ANY_Z[1],
         "--no-built-in needs --template": args.no_built_in and not args.template,
@@ -244,8 +265,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     }
     for message, is_true in faults.items():
         if is_true:
-            parser.error(message)
-    return args
+            return message
+    return ""
 
 
 def named_line(text: str) -> tuple[str, float]:
@@ -273,7 +294,8 @@ class Spectrum:
     seams: ArrayLike = ()  # the wavelengths at which joined arms or orders meet
     notes: list[str] = field(default_factory=list)  # what the reader assumed
     doubt: str = ""  # why no measurement of it can be trusted, if that is so
-    header: Header = field(default_factory=lambda: Header())  # its cards: header.get("EXPTIME")
+    # Its cards: header.text("OBJECT") is text or "", and header.number("EXPTIME") a float or NaN.
+    header: Header = field(default_factory=lambda: Header())
     strip: Array | None = None  # (rows, pixels): the 2D spectrum of the slit
     thumbnail: Array | None = None  # a picture of the sky
     peaks: list[Peak] = field(default_factory=list, repr=False)  # once it is measured; best first
@@ -319,10 +341,10 @@ NO_VELOCITY = Velocity(doubt="nothing to measure")
 
 
 def refractive_index(vacuum: Array | float) -> Array:
-    """Vacuum wavelength over air wavelength. Below 2000 Angstrom nobody uses air, so it is 1."""
-    s2 = (1e4 / np.maximum(vacuum, 2000)) ** 2  # the wavenumber squared, in microns^-2
+    """Vacuum wavelength over air wavelength. Below AIR_FROM it is taken as 1."""
+    s2 = (1e4 / np.maximum(vacuum, AIR_FROM)) ** 2  # the wavenumber squared, in microns^-2
     index = 1 + 8.34254e-5 + 2.406147e-2 / (130 - s2) + 1.5998e-4 / (38.9 - s2)  # Morton (2000)
-    return np.where(vacuum > 2000, index, 1.0)  # Angstrom
+    return np.where(vacuum > AIR_FROM, index, 1.0)
 
 
 def to_vacuum(air: Array | float) -> Array:
@@ -354,6 +376,8 @@ EDGE = 0.975  # and ends
 GAP = 0.045  # between the zooms
 ZOOM_NAMES = ("blue zoom", "red zoom")
 SPECTRUM_PANELS = ("main", *ZOOM_NAMES)  # those with wavelength along x
+USUAL_PANELS = (*SPECTRUM_PANELS, "correlation", "thumbnail", "strip")
+BLANK_STYLE = {"xlabel": "", "ylabel": "", "facecolor": "white"}  # of a panel that is reused
 INK = "#14213d"
 GREY = "#5f6b7a"
 FAINT = "#c3cad4"
@@ -361,6 +385,10 @@ AMBER = "#e9a03b"
 TINT = "#eaf3f7"
 ACCENT = "#12809b"
 WARNING = "#c2410c"
+SHEET_FLAGS = (  # those that have an effect on one sheet
+    "index", "medium", "cards", "measure", "template", "no_built_in", "z_range",
+    "smooth", "zooms", "lines",
+)  # fmt: skip
 
 
 def plot_spectrum(
@@ -368,16 +396,19 @@ def plot_spectrum(
 ) -> Figure:
     """The sheet for a path, or for a row of results from `read_table`, pandas or astropy.
 
-    `correct` shifts it to rest, and `interactive` shows it in a window. `flags` have the names
-    that `parse_args` gives them: smooth=3, index=2, cards={"CUNIT1": "nm"}.
+    `correct` shifts it to rest, and `interactive` shows it in a window. `flags` are any of
+    SHEET_FLAGS, as `parse_args` stores them: smooth=3, index=2, cards={"CUNIT1": "nm"}.
     """
     from matplotlib import pyplot  # slow to import, and batches do without it
 
-    args = parse_args([])
     for name in flags:
-        if name not in args:
-            raise TypeError(f"plot_spectrum has no flag called {name}")
+        if name not in SHEET_FLAGS:
+            raise TypeError(f"plot_spectrum takes no {name}, but only {SHEET_FLAGS}")
+    args = parse_args([])
     vars(args).update(flags, correct=correct)
+    fault = fault_in(args)
+    if fault:
+        raise ValueError(fault)
     row, spectrum = complete(as_row(result, args.index), args)  # read it, and find its velocity
     sheet = Sheet(pyplot.figure(figsize=SIZE) if interactive else None)
     figure = sheet.draw(row, spectrum, args)
@@ -401,29 +432,33 @@ class Sheet:
     def __init__(self, figure: Figure | None = None) -> None:
         self.figure = figure or Figure(SIZE, DPI)
         self.panels: dict[str, Axes] = {}  # by name
-        self.stretch = 1.0  # the file's wavelengths over those on the axis
+        self.axis_divisor = 1.0  # the file's wavelengths over the axis's: 1 + z, or 1
 
     def draw(self, row: Row, spectrum: Spectrum, args: Namespace) -> Figure:
-        """Draw one object. To add a panel, call `self.panel` here and plot on what it returns."""
+        """Draw one object. To add a panel, call `self.panel` here and plot on what it returns.
+
+        The sheet is full, so make room by raising the main panel's bottom, which is 0.44. Plot
+        against `curve.wavelength`, since `spectrum.wavelength` is not shifted to rest.
+        """
         self.clear()
-        shift = doppler_factor(row, spectrum)
+        one_plus_z = doppler_factor(row, spectrum)
         at_rest = args.correct and row["RELIABLE"]  # an untrusted velocity moves only the marks
-        self.stretch = shift if at_rest else 1.0
-        curve = make_curve(spectrum, args.smooth, self.stretch)
+        self.axis_divisor = one_plus_z if at_rest else 1.0
+        curve = make_curve(spectrum, args.smooth, self.axis_divisor)
         limits = (curve.wavelength[0], curve.wavelength[-1])
 
         def on_axis(air: float) -> float:
             """Where a line falls. It goes to the file's medium, so the data need not move."""
-            seen = to_vacuum(air) * shift
+            seen = to_vacuum(air) * one_plus_z
             if spectrum.medium == "air":
                 seen = seen / refractive_index(seen)
-            return float(seen / self.stretch)
+            return float(seen / self.axis_divisor)
 
         marks = [(label, on_axis(air)) for label, air in args.lines]
         found = [on_axis(air) for air in lines_behind(row, spectrum)]
         zooms = self.covered_zooms(args.zooms, curve)
         if not zooms:
-            usual = np.array(ZOOMS) * shift / self.stretch
+            usual = np.array(ZOOMS) * one_plus_z / self.axis_divisor
             zooms = choose_zooms(curve.wavelength, usual, found, [at for _, at in marks])
 
         top = 0.825 if spectrum.strip is None else 0.735
@@ -441,11 +476,11 @@ class Sheet:
             self.draw_correlation(spectrum.peaks, row["Z"])
         self.draw_images(spectrum, limits)
         self.write_heading(row, spectrum, args.smooth)
-        self.write_facts(row, top=0.86 if spectrum.thumbnail is None else 0.645)
+        self.write_facts(row, spectrum)
         return self.figure
 
     def panel(self, name: str, left: float, bottom: float, right: float, top: float) -> Axes:
-        """Empty axes at this place. Making axes is slow, so those of each name are kept."""
+        """Empty axes at this place. Making axes is slow, so the usual ones are reused."""
         if name not in self.panels:
             ax = self.figure.add_axes((0, 0, 1, 1), label=name)
             ax.tick_params(labelsize=9, colors=GREY, length=3)
@@ -454,7 +489,7 @@ class Sheet:
             ax.locator_params(nbins=7, steps=[1, 2, 5])
             ax.set_title("", y=1)  # fixed places spare matplotlib a slow search for them
             ax.yaxis.set_label_coords(-0.052, 0.5)
-            ax.yaxis.offsetText.set_x(-0.06)
+            ax.yaxis.offsetText.set(x=-0.015, ha="right")  # 1e-18 stays clear of the lines' labels
             self.panels[name] = ax
         ax = self.panels[name]
         height = top - bottom
@@ -463,16 +498,18 @@ class Sheet:
         return ax
 
     def clear(self) -> None:
-        """Remove the last object's text, plots, limits and colours, and hide the panels."""
+        """Leave nothing of the last object. Each panel is emptied and hidden, or else removed."""
         self.figure.texts.clear()
+        self.figure.legends.clear()
+        self.panels = {name: ax for name, ax in self.panels.items() if can_be_reused(name, ax)}
         for ax in self.figure.axes:
-            if ax not in self.panels.values():  # such as a twin or a colour bar
+            if ax not in self.panels.values():
                 ax.remove()
         for ax in self.panels.values():
             for artist in chain(ax.lines, ax.collections, ax.patches, ax.images, ax.texts):
                 artist.remove()
             ax.relim()
-            ax.set(autoscale_on=True, prop_cycle=None, visible=False)
+            ax.set(autoscale_on=True, prop_cycle=None, visible=False, **BLANK_STYLE)
 
     def write(
         self, x: float, y: float, text: str, size: float = 10, color: str = GREY, **style: str
@@ -490,7 +527,7 @@ class Sheet:
 
     def draw_whole(self, ax: Axes, curve: Curve, limits: Span) -> None:
         """The whole spectrum, over its noise."""
-        low, high = flux_range(curve, reach=3)
+        low, high = flux_range(curve, headroom=3)
         if low < 3 * (high - low):  # show zero, unless that would flatten the spectrum
             low = min(low, 0)
         ax.plot(curve.wavelength, curve.noise, color=AMBER, lw=0.7)
@@ -515,7 +552,7 @@ class Sheet:
             # A line that was found is real, however narrow, so the y range must hold all of it.
             on_line = inside(part.wavelength, np.outer(found, (0.998, 1.002)))  # within 600 km/s
             whole = part._replace(calm=np.where(on_line, part.flux, part.calm))
-            ax.set(xlim=zoom, ylim=flux_range(whole, reach=1000))
+            ax.set(xlim=zoom, ylim=flux_range(whole, headroom=math.inf))
             self.mark_lines(ax, marks)
             key_line = found[0]
             ax.plot(key_line, 0.03, "^", color=ACCENT, transform=ax.get_xaxis_transform())
@@ -523,29 +560,31 @@ class Sheet:
 
     def shade_bands(self) -> None:
         """Shade where the Earth's air glows or absorbs, as a feature there may not be real."""
-        bands = [(low, high - low) for low, high in np.divide(AIRGLOW + TELLURIC, self.stretch)]
+        bands = [(low, high - low) for low, high in np.divide(AIR_BANDS, self.axis_divisor)]
         for name, ax in self.panels.items():
             if name in SPECTRUM_PANELS:
                 full_height = ax.get_xaxis_transform()
-                ax.broken_barh(bands, (0, 1), color=GREY, alpha=0.15, lw=0, transform=full_height)
+                ax.broken_barh(bands, (0, 1), color=GREY, alpha=0.11, lw=0, transform=full_height)
 
     def draw_correlation(self, peaks: list[Peak], z: float) -> None:
-        """How well the best template matches at each redshift, with three rivals in amber."""
-        ax = self.panel("correlation", 0.832, 0.085, EDGE, 0.25)
+        """The chosen peak and three rivals, each at its score and over its template's match."""
+        ax = self.panel("correlation", 0.832, 0.085, EDGE, 0.235)
         shown = peaks[:1]
         for peak in peaks:
             if len(shown) <= 3 and all(apart(peak, other) for other in shown):
                 shown.append(peak)
-        for peak in reversed(shown):  # the best goes on top
-            is_best = peak is shown[0]
-            at = math.expm1(peak.velocity / C)
-            ax.plot(*peak.curve, color=INK if is_best else FAINT, lw=0.5)
-            ax.plot(at, np.interp(at, *peak.curve), "o", color=ACCENT if is_best else AMBER, ms=4)
+        for peak in reversed(shown):  # the chosen one goes on top
+            is_chosen = peak is shown[0]
+            ax.plot(*peak.curve, color=GREY if is_chosen else FAINT, lw=0.5, zorder=1)
+            marker = "x" if peak.fault else "o"
+            ax.plot(peak.z, peak.score, marker, color=ACCENT if is_chosen else AMBER, ms=5)
         ax.axvline(z, color=ACCENT, alpha=0.4, lw=0.8)
-        reach = math.expm1(max(peak.velocity for peak in shown) / C)
-        ax.set(xlim=(-0.05 * reach - 0.01, 1.2 * reach + 0.02), ylim=(0, None))  # with margins
+        farthest = max(peak.z for peak in shown)
+        ax.set(xlim=(-0.05 * farthest - 0.01, 1.2 * farthest + 0.02), ylim=(0, None))  # margins
         ax.locator_params(nbins=5)
-        self.write(SIDE, 0.268, "match against z; rivals in amber", 9)
+        self.write(
+            SIDE, 0.263, "match against z; dots are scores\nrivals in amber; × fits badly", 9
+        )
 
     def mark_lines(self, ax: Axes, marks: list[tuple[str, float]]) -> None:
         """A vertical line for each mark, and its label in the first of two rows that has room."""
@@ -568,7 +607,7 @@ class Sheet:
             show_image(self.panel("thumbnail", SIDE, 0.68, EDGE, 0.89), spectrum.thumbnail, "equal")
         if spectrum.strip is not None:
             rows, pixels = spectrum.strip.shape
-            even_steps = np.linspace(*limits, pixels) * self.stretch
+            even_steps = np.linspace(*limits, pixels) * self.axis_divisor
             columns = np.interp(even_steps, spectrum.wavelength, range(pixels)).round().astype(int)
             ax = self.panel("strip", LEFT, 0.79, RIGHT, 0.88)
             show_image(ax, spectrum.strip[:, columns], "auto")
@@ -589,7 +628,7 @@ class Sheet:
             self.write(SIDE, 0.96, "UNTRUSTED VELOCITY", 13, WARNING, weight="bold")
             self.write(SIDE, 0.925, row["DOUBT"], 9, WARNING)
 
-    def write_facts(self, row: Row, top: float) -> None:
+    def write_facts(self, row: Row, spectrum: Spectrum) -> None:
         """The velocity, and under it each fact that is known."""
         cz = f"{row['VREL']:z.1f} km/s"  # the format z turns -0.0 into 0.0
         z = f"{row['Z']:z.5f}"
@@ -603,17 +642,26 @@ class Sheet:
         facts |= {"▲ key line": f"{row['LINE']:.0f} Å", "median S/N": f"{row['MEDIAN_SN']:.1f}"}
         facts |= {name: f"{row[name]:.1f}" for name in ("TDR", "SN1", "SN2", "SG")}
 
+        top = 0.86 if spectrum.thumbnail is None else 0.645
         self.write(SIDE, top, headline, 17, WARNING if row["DOUBT"] else INK, weight="bold")
         y = top - 0.042  # below the headline
         for name, text in facts.items():
-            if text and "nan" not in text:
+            if text and "nan" not in text.split():
                 self.write(SIDE, y, name)
                 self.write(EDGE, y, f"{text:.20}", color=INK, ha="right")
                 y -= 0.026
 
 
+def can_be_reused(name: str, ax: Axes) -> bool:
+    """Whether it is one of the usual panels, with nothing on it that `Sheet.clear` would leave."""
+    is_linear = ax.get_xscale() == ax.get_yscale() == "linear"
+    has_extras = ax.get_title() or ax.get_legend() or ax.child_axes
+    return name in USUAL_PANELS and is_linear and not has_extras
+
+
 def doppler_factor(row: Row, spectrum: Spectrum) -> float:
     """A line's wavelength in the file over its wavelength at rest; 1 if there is no velocity."""
+    # A table's velocity is the one that put such a file at rest. A measured one is what is left.
     already_shifted = spectrum.frame == "rest" and row["SOURCE"] == "table"
     if already_shifted or math.isnan(row["VREL"]):
         return 1.0
@@ -628,8 +676,8 @@ def lines_behind(row: Row, spectrum: Spectrum) -> Sequence[float]:
     return [row["LINE"]]
 
 
-def make_curve(spectrum: Spectrum, sigma: float, stretch: float) -> Curve:
-    """Smooth the good pixels by `sigma` pixels, and divide their wavelengths by `stretch`."""
+def make_curve(spectrum: Spectrum, sigma: float, divisor: float) -> Curve:
+    """Smooth the good pixels by `sigma` pixels, and divide their wavelengths by `divisor`."""
     good = spectrum.good
     wave = spectrum.wavelength[good]
     flux = spectrum.flux[good]
@@ -649,16 +697,16 @@ def make_curve(spectrum: Spectrum, sigma: float, stretch: float) -> Curve:
     usual_steps = ndimage.percentile_filter(steps, 70, size=11)
     gaps = 1 + np.flatnonzero(steps > 3 * usual_steps)
     flux, noise, calm = np.insert([flux, noise, calm], gaps, np.nan, axis=1)
-    return Curve(np.insert(wave, gaps, wave[gaps]) / stretch, flux, noise, calm)
+    return Curve(np.insert(wave, gaps, wave[gaps]) / divisor, flux, noise, calm)
 
 
-def flux_range(curve: Curve, reach: float) -> Span:
-    """A y range that holds most pixels, and emission lines up to `reach` times their spread."""
+def flux_range(curve: Curve, headroom: float) -> Span:
+    """A y range that holds most pixels, and emission lines up to `headroom` times their spread."""
     calm = curve.calm if np.isfinite(curve.calm).any() else curve.flux
     least, low, middle, high, most = np.nanpercentile(calm, (0, 2, 50, 98, 100))
     spread = (high - low) or abs(high) or 1
     # Calming the flux halved real lines too, so allow twice their distance from the middle.
-    top = min(np.nanmax(curve.flux), 2 * most - middle, high + reach * spread)
+    top = min(np.nanmax(curve.flux), 2 * most - middle, high + headroom * spread)
     below_zero = min(low, 0) - spread / 4  # no line is much darker than black
     bottom = max(np.nanmin(curve.flux), 2 * least - middle, below_zero)
     margin = max(top - bottom, spread) / 10  # above and below
@@ -718,9 +766,9 @@ def show_image(ax: Axes, image: Array, aspect: Literal["equal", "auto"]) -> None
 # the variance of that sum. So match / sqrt(power) is in sigmas, and match / power is its strength.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Template:
-    """What one kind of object looks like. Each list has words of the form wavelength:strength.
+    """What one kind of object looks like. Each list of lines is {wavelength: strength}.
 
     Wavelengths are at rest, as in LINES. Only the ratios of the strengths matter.
     """
@@ -728,11 +776,12 @@ class Template:
     name: str
     widths: tuple[float, ...]  # the lines' sigmas to try, in km/s
     max_redshift: float
-    dark: str = ""  # absorption lines
-    bright: str = ""  # emission lines
+    dark: Lines = field(default_factory=dict)  # absorption lines
+    bright: Lines = field(default_factory=dict)  # emission lines
     # Lines that help to find a peak but are too wide to centre it. A negative one is bright.
-    wings: str = ""
-    bands: str = ""  # dark molecular bands, which start sharply and fade to the red
+    wings: Lines = field(default_factory=dict)
+    # Dark molecular bands, which start sharply and fade to the red.
+    bands: Lines = field(default_factory=dict)
     broad: bool = False  # its lines are thousands of km/s wide
     lyman_break: bool = False  # its flux must step down on the blue side of Lyman alpha
     cell: float = 30  # km/s between the shifts that are tried
@@ -741,61 +790,77 @@ class Template:
     widest: float = math.inf  # km/s: real lines with a larger sigma belong to something else
     blend: float = 700  # km/s: lines that are closer than this count as one feature
 
-    def at_pixel_size(self, pixel: float) -> Template:
-        """This template, with its lengths in km/s multiplied up to suit coarse pixels."""
-        factor = max(1, round(pixel / self.cell / 5))  # a pixel may span about five cells
-        widths = tuple(factor * width for width in self.widths)
-        return replace(self, widths=widths, cell=factor * self.cell, floor=factor * self.floor)
 
-
-ULTRAVIOLET = """1260.42:1 1302.17:0.8 1304.37:0.6 1334.53:1 1393.76:0.8 1402.77:0.6 1526.71:0.8
-    1548.2:0.8 1550.78:0.5 1608.45:0.4 1670.79:0.5"""  # interstellar silicon, oxygen, carbon...
-ULTRAVIOLET_GLOW = "1244:-0.5 1266:-0.6 1310:-0.6 1640:-0.2 1908:-0.3"  # N V, Si II*, He II, C III]
+# fmt: off
+# The interstellar lines of silicon, oxygen, carbon, iron and aluminium.
+ULTRAVIOLET = {
+    1260.42: 1, 1302.17: 0.8, 1304.37: 0.6, 1334.53: 1, 1393.76: 0.8, 1402.77: 0.6, 1526.71: 0.8,
+    1548.2: 0.8, 1550.78: 0.5, 1608.45: 0.4, 1670.79: 0.5,
+}
+# N V, Si II*, He II and C III], which are in weak emission.
+ULTRAVIOLET_GLOW: Lines = {1244: -0.5, 1266: -0.6, 1310: -0.6, 1640: -0.2, 1908: -0.3}
 TEMPLATES = (
     Template(  # F, G and K stars, clusters and old galaxies
         "cool",
-        dark="""3734.87:1.0 3749.49:0.8 3820.43:0.7 3825.88:0.6 3832.30:1.0 3838.29:1.1 3859.91:0.7
-        3886.28:0.6 3933.66:1.0 3968.47:1.0 4045.81:0.9 4063.59:0.6 4071.74:0.5 4077.71:0.4
-        4101.73:1.2 4132.06:0.4 4143.87:0.5 4226.73:1.3 4250.50:0.4 4260.47:0.4 4271.60:0.8
-        4307.90:0.5 4325.76:0.7 4340.46:1.2 4383.55:1.2 4404.75:0.8 4415.12:0.5 4861.33:1.5
-        4891.20:0.4 4920.50:0.5 4957.50:0.5 5167.32:1.1 5172.68:1.2 5183.60:1.3 5206.04:0.4
-        5208.42:0.4 5227.00:0.4 5269.90:0.8 5328.20:0.6 5371.49:0.3 5405.77:0.3 5429.70:0.3
-        5446.92:0.3 5528.41:0.2 5889.95:1.1 5895.92:0.9 6122.22:0.2 6162.17:0.3 6562.80:1.3
-        8498.02:0.6 8542.09:1.3 8662.14:1.1 8806.76:0.2""",
+        dark={
+            3734.87: 1.0, 3749.49: 0.8, 3820.43: 0.7, 3825.88: 0.6, 3832.30: 1.0, 3838.29: 1.1,
+            3859.91: 0.7, 3886.28: 0.6, 3933.66: 1.0, 3968.47: 1.0, 4045.81: 0.9, 4063.59: 0.6,
+            4071.74: 0.5, 4077.71: 0.4, 4101.73: 1.2, 4132.06: 0.4, 4143.87: 0.5, 4226.73: 1.3,
+            4250.50: 0.4, 4260.47: 0.4, 4271.60: 0.8, 4307.90: 0.5, 4325.76: 0.7, 4340.46: 1.2,
+            4383.55: 1.2, 4404.75: 0.8, 4415.12: 0.5, 4861.33: 1.5, 4891.20: 0.4, 4920.50: 0.5,
+            4957.50: 0.5, 5167.32: 1.1, 5172.68: 1.2, 5183.60: 1.3, 5206.04: 0.4, 5208.42: 0.4,
+            5227.00: 0.4, 5269.90: 0.8, 5328.20: 0.6, 5371.49: 0.3, 5405.77: 0.3, 5429.70: 0.3,
+            5446.92: 0.3, 5528.41: 0.2, 5889.95: 1.1, 5895.92: 0.9, 6122.22: 0.2, 6162.17: 0.3,
+            6562.80: 1.3, 8498.02: 0.6, 8542.09: 1.3, 8662.14: 1.1, 8806.76: 0.2,
+        },
         widths=(75, 200),
         max_redshift=1.1,
-        wings="3933.66:7 3968.47:6 4304:2.5 5175:1.5",
+        wings={3933.66: 7, 3968.47: 6, 4304: 2.5, 5175: 1.5},
     ),
     Template(  # B and A stars, and young galaxies
         "hot",
-        dark="""3797.90:0.6 3835.38:0.8 3889.05:1 3933.66:0.8 3968.47:0.6 3970.07:1 4101.73:1
-        4340.46:1 4861.33:1 6562.80:1 8498.02:0.15 8542.09:0.3 8662.14:0.3""",
+        dark={
+            3797.90: 0.6, 3835.38: 0.8, 3889.05: 1, 3933.66: 0.8, 3968.47: 0.6, 3970.07: 1,
+            4101.73: 1, 4340.46: 1, 4861.33: 1, 6562.80: 1, 8498.02: 0.15, 8542.09: 0.3,
+            8662.14: 0.3,
+        },
         widths=(100,),
         max_redshift=1.1,
-        wings="""3797.90:2 3835.38:3 3889.05:3.5 3970.07:4 4101.73:3.5 4340.46:3.5 4861.33:3
-        6562.80:1.5""",
+        wings={
+            3797.90: 2, 3835.38: 3, 3889.05: 3.5, 3970.07: 4, 4101.73: 3.5, 4340.46: 3.5,
+            4861.33: 3, 6562.80: 1.5,
+        },
     ),
     Template(
         "M star",
-        dark="""4226.73:2 5206.04:1 5208.42:1 5889.95:2 5895.92:2 6102.72:0.4 6122.22:0.7
-        6162.17:0.7 7698.96:1 8183.26:0.8 8194.82:1 8498.02:0.3 8542.09:0.7 8662.14:0.5""",
+        dark={
+            4226.73: 2, 5206.04: 1, 5208.42: 1, 5889.95: 2, 5895.92: 2, 6102.72: 0.4, 6122.22: 0.7,
+            6162.17: 0.7, 7698.96: 1, 8183.26: 0.8, 8194.82: 1, 8498.02: 0.3, 8542.09: 0.7,
+            8662.14: 0.5,
+        },
         widths=(75,),
         max_redshift=0.004,
-        wings="5892:5",
-        bands="""4761:0.2 4954.6:0.3 5166.7:0.3 5448.2:0.2 6158.5:0.2 6651.3:0.07 6680.8:0.07
-        6714.5:0.07 7054.2:0.2 7087.6:0.17 7125.5:0.17 8432:0.07 8859.6:0.06""",
+        wings={5892: 5},
+        bands={
+            4761: 0.2, 4954.6: 0.3, 5166.7: 0.3, 5448.2: 0.2, 6158.5: 0.2, 6651.3: 0.07,
+            6680.8: 0.07, 6714.5: 0.07, 7054.2: 0.2, 7087.6: 0.17, 7125.5: 0.17, 8432: 0.07,
+            8859.6: 0.06,
+        },
     ),
     Template(
         "emission",
-        bright="""3726.03:1.2 3728.82:1.5 3868.76:0.2 4101.73:0.2 4340.46:0.4 4861.33:1 4958.91:0.5
-        5006.84:1.4 6548.05:0.3 6562.80:3 6583.45:1 6716.44:0.7 6730.82:0.5""",
+        bright={
+            3726.03: 1.2, 3728.82: 1.5, 3868.76: 0.2, 4101.73: 0.2, 4340.46: 0.4, 4861.33: 1,
+            4958.91: 0.5, 5006.84: 1.4, 6548.05: 0.3, 6562.80: 3, 6583.45: 1, 6716.44: 0.7,
+            6730.82: 0.5,
+        },
         widths=(75, 180),
         max_redshift=10,
     ),
     Template(  # star-forming, and so far that its ultraviolet is seen
         "far galaxy",
         dark=ULTRAVIOLET,
-        wings="1200:1 1207:1.5 1213:1.5 1220:1 1542:0.6 " + ULTRAVIOLET_GLOW,
+        wings={1200: 1, 1207: 1.5, 1213: 1.5, 1220: 1, 1542: 0.6} | ULTRAVIOLET_GLOW,
         widths=(260,),
         max_redshift=7,
         lyman_break=True,
@@ -807,8 +872,8 @@ TEMPLATES = (
     Template(  # the same, with Lyman alpha bright. Its wind puts that line 400 km/s to the red
         "Lyman alpha",
         dark=ULTRAVIOLET,
-        bright="1217.3:4",
-        wings="1200:1 1207:1.5 1542:0.6 " + ULTRAVIOLET_GLOW,
+        bright={1217.3: 4},
+        wings={1200: 1, 1207: 1.5, 1542: 0.6} | ULTRAVIOLET_GLOW,
         widths=(260,),
         max_redshift=7,
         lyman_break=True,
@@ -819,9 +884,12 @@ TEMPLATES = (
     ),
     Template(
         "quasar",
-        bright="""1304:0.05 1398:0.13 1549.06:0.6 1640:0.08 1664:0.05 1860:0.04 1906:0.27 2798:0.3
-        4101.73:0.05 4340.46:0.13 4861.33:0.35 6562.80:1""",
-        wings="1033:-0.15 1195:0.3 1218:-1.2 1240:-0.35",  # the forest makes these lopsided
+        bright={
+            1304: 0.05, 1398: 0.13, 1549.06: 0.6, 1640: 0.08, 1664: 0.05, 1860: 0.04, 1906: 0.27,
+            2798: 0.3, 4101.73: 0.05, 4340.46: 0.13, 4861.33: 0.35, 6562.80: 1,
+        },
+        # The forest makes these lines lopsided.
+        wings={1033: -0.15, 1195: 0.3, 1218: -1.2, 1240: -0.35},
         widths=(1800,),
         max_redshift=7.5,
         broad=True,
@@ -831,14 +899,17 @@ TEMPLATES = (
         wind=250,
     ),
 )
+# fmt: on
 MIN_PRESENT = 0.6  # see `share_present`
 MIN_EXPLAINED = 0.57  # see `share_explained`. Quasars have about 0.65, and supernovae under 0.55
+MAX_TROUGH = 0.7  # see `has_troughs`. Quasars have under 0.45, and supernovae about 1
 NARROW_WINDOW = 10_000  # km/s over which the continuum is found, under narrow lines
 BROAD_WINDOW = 50_000  # and under broad ones
 BROAD_PIXEL = 240  # km/s: broad lines are sought in pixels binned to this
+BROAD_SIGMA = 7.5  # a broad line's width, in those pixels
 CORE_WIDTHS = (2, 3.3, 5.3, 8.7, 14, 23)  # the sigmas that centre a peak, in cells
 OXYGEN_DOUBLET = (3726.03, 3728.82)
-REACH = 8  # cells by which centring may move a peak
+MAX_MOVE = 8  # cells by which centring may move a peak
 
 
 class Needs(NamedTuple):
@@ -859,7 +930,7 @@ class Pixels(NamedTuple):
 
     x: Array
     residual: Array  # flux - continuum, in sigmas
-    weight: Array  # the signal to noise with which a line would show here
+    weight: Array  # continuum / noise, capped; 0 for a bad pixel. It is no inverse variance
     flux: Array  # with the continuum
     noise: Array
 
@@ -880,8 +951,8 @@ class Peak:
     template: Template
     pixels: Pixels  # what it was matched with
     curve: tuple[Array, Array]  # the template's whole correlation: z, and heights
-    velocity: float  # c ln(1 + z)
-    shift: int  # the spectrum's cell on which the template's first cell lies
+    x_shift: float  # c ln(1 + z), in km/s. Only at a small z is that near cz
+    first_cell: int  # the spectrum's cell on which the template's first cell lies
     height: float
     noise: float  # of the correlation about it
     # `examine` finds the rest.
@@ -894,6 +965,11 @@ class Peak:
     def score(self) -> float:
         """What peaks are ranked by. One strong line alone earns only half of its height."""
         return (self.height + self.support) / 2 + self.step
+
+    @property
+    def z(self) -> float:
+        """Its redshift, to the nearest cell."""
+        return math.expm1(self.x_shift / C)
 
     @property
     def tdr(self) -> float:
@@ -933,7 +1009,8 @@ def rank_velocities(
     peaks: list[Peak] = []
     for template in templates:
         pixels = binned if template.broad else fine
-        suited = template.at_pixel_size(np.median(np.diff(pixels.x)))
+        cells_in_pixel = np.median(np.diff(pixels.x)) / template.cell
+        suited = coarsened(template, max(1, round(cells_in_pixel / 5)))  # which leaves about 5
         for width in suited.widths:
             peaks += find_peaks(pixels, suited, width, z_range)
     peaks.sort(key=lambda peak: -peak.score)
@@ -974,7 +1051,7 @@ def choose_peak(peaks: list[Peak]) -> tuple[Peak, str]:
     guess = max(leaders.values(), key=lambda peak: peak.score * abs(peak.tdr))
     doubt = doubt_of(guess, peaks)
     for peak in peaks:  # a star is likelier than a galaxy that fits little better
-        if is_star(peak.velocity) and peak.score > 0.8 * guess.score:
+        if is_star(peak.x_shift) and peak.score > 0.8 * guess.score:
             return peak, doubt
     return guess, doubt
 
@@ -1000,7 +1077,7 @@ def doubt_of(best: Peak, peaks: list[Peak]) -> str:
 
 def may_be_forest(best: Peak, rival: float) -> bool:
     """Whether a galaxy's dark lines may be a chance pattern in the crowd of a Lyman forest."""
-    rests_on_dark_lines = bool(best.template.dark) and best.step <= 0 and not is_star(best.velocity)
+    rests_on_dark_lines = bool(best.template.dark) and best.step <= 0 and not is_star(best.x_shift)
     is_crowded = rival > max(4, best.score / 2.1)  # higher than noise makes, and not far behind
     return rests_on_dark_lines and is_crowded and best.tdr < 8.5  # the most that a forest makes
 
@@ -1021,7 +1098,7 @@ def is_rival(peak: Peak, best: Peak) -> bool:
 def apart(one: Peak, other: Peak) -> bool:
     """Whether two peaks are different redshifts, and not two views of one."""
     cell = max(one.template.cell, other.template.cell)
-    return abs(one.velocity - other.velocity) > 20 * cell  # 600 km/s for narrow lines
+    return abs(one.x_shift - other.x_shift) > 20 * cell  # 600 km/s for narrow lines
 
 
 def prepare(spectrum: Spectrum) -> Pixels | None:
@@ -1096,33 +1173,36 @@ def running_median(values: Array, window: float) -> Array:
     return ndimage.uniform_filter1d(ndimage.median_filter(values, size), size // 2 | 1)
 
 
-def strengths(text: str) -> dict[float, float]:
-    """The numbers in one of a template's lists."""
-    return {float(air): float(value) for air, value in re.findall(r"(\S+):(\S+)", text)}
-
-
 @functools.cache
 def build_profile(template: Template, width: float, cores_only: bool = False) -> Profile:
     """Draw a template with lines of this sigma, in km/s. Dark lines are negative."""
-    lists = (template.dark, template.bright, template.wings, template.bands)
-    dark, bright, wings, bands = map(strengths, lists)
-    every = dark | bright | wings | bands
+    every = template.dark | template.bright | template.wings | template.bands
     air = np.array(sorted(every))
     places = position(air)
     cell = template.cell
     margin = 300 * cell  # room for the widest line
     x = np.arange(places[0] - margin, places[-1] + margin, cell)
 
-    values = draw_lines(x, bright, width) - draw_lines(x, dark, width) - draw_bands(x, bands, width)
+    values = draw_lines(x, template.bright, width) - draw_lines(x, template.dark, width)
+    values -= draw_bands(x, template.bands, width)
     if not cores_only:
-        values -= draw_lines(x, wings, math.hypot(width, 450))
+        values -= draw_lines(x, template.wings, math.hypot(width, 450))
     # With no mean, it is blind to what is left of the continuum.
     values -= ndimage.gaussian_filter1d(values, 5 * width / cell if cores_only else 50)
 
-    cuts = 1 + np.flatnonzero(np.diff(places) > max(template.blend, 4 * width))  # sigmas
+    # A new feature starts where the next line is over 4 widths away, and so does not touch.
+    cuts = 1 + np.flatnonzero(np.diff(places) > max(template.blend, 4 * width))
     starts = np.searchsorted(x, [0, *(places[cuts - 1] + places[cuts]) / 2])
     lines = [float(max(blend, key=lambda line: abs(every[line]))) for blend in np.split(air, cuts)]
     return Profile(x, values, starts, lines)
+
+
+@functools.cache
+def coarsened(template: Template, factor: int) -> Template:
+    """The template with its lengths in km/s multiplied up, to suit coarse pixels."""
+    widths = tuple(factor * width for width in template.widths)
+    cell = factor * template.cell
+    return replace(template, widths=widths, cell=cell, floor=factor * template.floor)
 
 
 def position(air: Array | float) -> Array:
@@ -1130,7 +1210,7 @@ def position(air: Array | float) -> Array:
     return C * np.log(to_vacuum(air))
 
 
-def draw_lines(x: Array, lines: dict[float, float], sigma: float) -> Array:
+def draw_lines(x: Array, lines: Lines, sigma: float) -> Array:
     """A Gaussian for each line, with an area in proportion to its strength."""
     cell = x[1] - x[0]
     places = (position(np.array(list(lines))) - x[0]) / cell
@@ -1145,7 +1225,7 @@ def share_out(places: Array, amounts: Array, size: int = 0) -> Array:
     return np.bincount(cells, np.hstack([amounts * (1 - share), amounts * share]), size)
 
 
-def draw_bands(x: Array, bands: dict[float, float], sigma: float) -> Array:
+def draw_bands(x: Array, bands: Lines, sigma: float) -> Array:
     """A step at the head of each band, which then fades."""
     values = np.zeros_like(x)
     for head, depth in bands.items():
@@ -1208,16 +1288,16 @@ def find_peaks(pixels: Pixels, template: Template, width: float, z_range: Span) 
     profile = build_profile(template, width)
     grid = on_grid(pixels, template, limit=4)
     heights, overlaps = correlate(grid, profile.values)
-    shifts = np.arange(heights.size) + 1 - profile.values.size
-    velocities = pixels.x[0] - profile.x[0] + shifts * template.cell
-    z = np.expm1(velocities / C)
+    first_cells = np.arange(heights.size) + 1 - profile.values.size
+    x_shifts = pixels.x[0] - profile.x[0] + first_cells * template.cell
+    z = np.expm1(x_shifts / C)
     is_allowed = inside(z, [z_range]) & (z < template.max_redshift)
     is_top = (heights > 0) & (heights == ndimage.maximum_filter1d(heights, 41))  # within 20 cells
     tops = np.flatnonzero(is_allowed & is_top)
     curve = (z[is_allowed], heights[is_allowed])
     for i in tops[np.argsort(heights[tops])[-3:]]:
         noise = peak_noise(heights, overlaps, i)
-        peak = Peak(template, pixels, curve, velocities[i], shifts[i], heights[i], noise)
+        peak = Peak(template, pixels, curve, x_shifts[i], first_cells[i], heights[i], noise)
         examine(peak, grid, profile)
         yield peak
 
@@ -1225,21 +1305,23 @@ def find_peaks(pixels: Pixels, template: Template, width: float, z_range: Span) 
 def examine(peak: Peak, grid: Array, profile: Profile) -> None:
     """Test a peak's fit feature by feature, and fill in its lines, support, step and fault."""
     template = peak.template
-    (match,), (power,) = match_features(grid, profile, peak.shift, shifts=1)
+    (match,), (power,) = match_features(grid, profile, peak.first_cell, shifts=1)
     peak.lines = lines_found(profile, match, power)
     # Among so many redshifts, any two features fit somewhere. Stars and quasars have fewer to try.
-    left_out = 1 if is_star(peak.velocity) or template.broad else 2
+    left_out = 1 if is_star(peak.x_shift) or template.broad else 2
     peak.support = height_without(match, power, left_out)
-    if peak.lines[0] == OXYGEN_DOUBLET[1] and is_doublet(peak.pixels, peak.velocity):
+    if peak.lines[0] == OXYGEN_DOUBLET[1] and is_doublet(peak.pixels, peak.x_shift):
         peak.support = peak.height  # its shape is enough to name it
     if template.lyman_break:
-        peak.step = lyman_break(peak.pixels, peak.velocity, template)
+        peak.step = lyman_break(peak.pixels, peak.x_shift, template)
 
     scales = match / power  # by which each feature is best multiplied
     if share_present(match, power) < MIN_PRESENT or peak.step < -2:
         peak.fault = "lines that it predicts are missing"
-    elif template.broad and share_explained(grid, profile, peak.shift, scales) < MIN_EXPLAINED:
+    elif template.broad and share_explained(grid, profile, peak.first_cell, scales) < MIN_EXPLAINED:
         peak.fault = "strong features are unexplained"
+    elif template.broad and not template.dark and has_troughs(peak):
+        peak.fault = "it has broad troughs"
 
 
 def lines_found(profile: Profile, match: Array, power: Array) -> list[float]:
@@ -1267,7 +1349,7 @@ def share_present(match: Array, power: Array) -> float:
     return np.average(match > expected / 4, weights=power)  # real lines vary by this much
 
 
-def share_explained(grid: Array, profile: Profile, shift: int, scales: Array) -> float:
+def share_explained(grid: Array, profile: Profile, first_cell: int, scales: Array) -> float:
     """How much of the spectrum's broad structure goes, once each feature is fitted and taken away.
 
     A supernova's bumps may fall on a quasar's lines, but it has as many again between them.
@@ -1275,28 +1357,37 @@ def share_explained(grid: Array, profile: Profile, shift: int, scales: Array) ->
     sizes = np.diff(profile.starts, append=profile.values.size)
     fitted = profile.values * np.repeat(scales.clip(min=0), sizes)
     signal, variance = grid
-    model = np.interp(np.arange(signal.size) - shift, np.arange(fitted.size), fitted)
+    model = np.interp(np.arange(signal.size) - first_cell, np.arange(fitted.size), fitted)
     # Smooth to a broad line's width, and compare chi-squared before and after the model goes.
     rows = [signal, signal - variance * model, variance]
-    before, after, variance = ndimage.gaussian_filter1d(rows, sigma=7.5, mode="constant")
+    before, after, variance = ndimage.gaussian_filter1d(rows, BROAD_SIGMA, mode="constant")
     weight = 1 / np.where(variance > 0, variance, np.inf)
     return 1 - (after**2 @ weight) / (before**2 @ weight)
 
 
-def lyman_break(pixels: Pixels, velocity: float, template: Template) -> float:
+def has_troughs(peak: Peak) -> bool:
+    """Whether the flux dips nearly as far as it rises, as a supernova's does beside each bump."""
+    pixels = peak.pixels
+    is_past_forest = pixels.x - peak.x_shift > position(1260)  # Angstrom
+    is_clear = is_past_forest & ~inside(np.exp(pixels.x / C), TELLURIC)
+    smooth = ndimage.gaussian_filter1d(pixels.residual, BROAD_SIGMA) * is_clear
+    return -smooth.min() > MAX_TROUGH * smooth.max()
+
+
+def lyman_break(pixels: Pixels, x_shift: float, template: Template) -> float:
     """The sigmas by which the flux steps down past Lyman alpha, beyond the least that it should.
 
     With too small a step it is negative. A step places z only roughly, and other things make
     steps too, so a galaxy gains 2 at most, and a quasar nothing.
     """
-    rest = np.exp((pixels.x - velocity) / C)
+    rest = np.exp((pixels.x - x_shift) / C)
     weight = pixels.noise**-2
     blue = weight * inside(rest, [(1130, 1200)])
     red = weight * inside(rest, [(1235, 1300)])
     if not (blue.any() and red.any()):
         return -10 if blue.any() else 0  # with no red side, it has none of the lines either
-    stretch = math.exp(velocity / C)  # 1 + z
-    passed = math.exp(-0.0018 * stretch**3.92)  # by the gas on the way (Faucher-Giguere 2008)
+    one_plus_z = math.exp(x_shift / C)
+    passed = math.exp(-0.0018 * one_plus_z**3.92)  # by the gas on the way (Faucher-Giguere 2008)
     # Half of that step will do for a galaxy. A quasar's own light may rise steeply to the blue.
     ratio = passed + 0.35 if template.broad else (1 + passed) / 2
     step = ratio * np.average(pixels.flux, weights=red) - np.average(pixels.flux, weights=blue)
@@ -1309,9 +1400,9 @@ def gaussian(x: Array) -> Array:
     return np.exp(-0.5 * x**2)
 
 
-def is_doublet(pixels: Pixels, velocity: float) -> bool:
+def is_doublet(pixels: Pixels, x_shift: float) -> bool:
     """Whether the two lines of [O II] fit much better than one line of any width."""
-    blue, red = position(np.array(OXYGEN_DOUBLET)) + velocity
+    blue, red = position(np.array(OXYGEN_DOUBLET)) + x_shift
     near = abs(pixels.x - red) < 1000  # km/s
     residual = pixels.residual[near]
     narrowest = max(20, 2000 / (1 + near.sum()))  # a pixel at least, or two hot pixels would fit
@@ -1349,17 +1440,17 @@ def centre_peak(peak: Peak) -> Velocity:
     blur = max(width - max(300, *template.widths), 0)  # km/s beyond what the template allows for
     pull = blur / 8  # by neighbouring lines, which the blur has blended in
     error = math.hypot(error, template.wind, pull)
-    stretch = math.exp((peak.velocity + offset) / C)  # 1 + z
-    cz = C * (stretch - 1)
-    return Velocity(cz, error * stretch, peak.tdr, doubt, template.name, peak.lines[0])
+    one_plus_z = math.exp((peak.x_shift + offset) / C)
+    cz = C * (one_plus_z - 1)
+    return Velocity(cz, error * one_plus_z, peak.tdr, doubt, template.name, peak.lines[0])
 
 
 def centre_cores(grid: Array, peak: Peak, width: float) -> tuple[float, float, float]:
     """A peak's height, offset and error, in cells, from line cores with this sigma in km/s."""
     template = peak.template
     profile = build_profile(template, width, cores_only=True)
-    first = peak.shift - REACH
-    match, power = match_features(grid, profile, first, shifts=2 * REACH + 1)
+    first = peak.first_cell - MAX_MOVE
+    match, power = match_features(grid, profile, first, shifts=2 * MAX_MOVE + 1)
     sigmas = match / np.sqrt(power)  # (shifts, features)
     top = int(np.argmax(match.sum(axis=1) / np.sqrt(power.sum(axis=1))))
 
@@ -1377,7 +1468,7 @@ def centre_cores(grid: Array, peak: Peak, width: float) -> tuple[float, float, f
     weight = unit_length(weight / (1 + sharpness * (weight * floor) ** 2))
     offset, error = parabola_top(sigmas * weight, np.sum(weight**2 * sharpness))
     if not error:
-        return 0, 0, REACH
+        return 0, 0, MAX_MOVE
     return max(height, 0), offset, error
 
 
@@ -1401,26 +1492,25 @@ def parabola_top(heights: Array, slope_variance: float) -> tuple[float, float]:
         return 0.0, 0.0
     nudge = pull.sum() / total
     disagreement = np.sum((pull - nudge * stiffness) ** 2)
-    return i - REACH + nudge, math.sqrt(max(slope_variance, disagreement)) / total
+    return i - MAX_MOVE + nudge, math.sqrt(max(slope_variance, disagreement)) / total
 
 
-def template_from(pixels: Pixels, name: str, z: float, noise: Span) -> Template:
+def template_from(
+    pixels: Pixels, name: str, z: float, noise: Span, skip: Iterable[Span]
+) -> Template:
     """A template from a real spectrum at redshift z. Each pixel is a line, if it stands out.
 
-    A residual within the span `noise`, in sigmas, does not stand out.
+    A residual within the span `noise`, in sigmas, does not. Nor does one in the bands `skip`.
     """
     seen = np.exp(pixels.x / C)
+    rest = seen / (1 + z)
+    air = np.round(rest / refractive_index(rest), 3)
+    usable = (pixels.weight > 0) & ~inside(seen, skip)
     excess = pixels.residual - pixels.residual.clip(*noise)
-    kept = (excess != 0) & (pixels.weight > 0) & ~inside(seen, TELLURIC)
-    rest = seen[kept] / (1 + z)
-    dark = bright = ""
-    for air, height in zip(
-        rest / refractive_index(rest), excess[kept] / pixels.weight[kept], strict=True
-    ):
-        if height < 0:
-            dark += f"{air:.3f}:{-height:.4g} "
-        else:
-            bright += f"{air:.3f}:{height:.4g} "
+    heights = excess[usable] / pixels.weight[usable]  # as shares of the continuum
+    lines = dict(zip(air[usable], heights, strict=True))
+    dark = {line: -height for line, height in lines.items() if height < 0}
+    bright = {line: height for line, height in lines.items() if height > 0}
     return Template(name, widths=(60,), max_redshift=10, dark=dark, bright=bright, blend=0)
 
 
@@ -1485,7 +1575,7 @@ class Header:
                 return self.overrides.cards[name]
         return None
 
-    def get(self, *keys: str) -> str:
+    def text(self, *keys: str) -> str:
         """The text of the first of these cards that is not blank, trying the user's first."""
         for key in sorted(keys, key=lambda key: self.given(key) is None):
             given = self.given(key)
@@ -1496,8 +1586,8 @@ class Header:
         return ""
 
     def number(self, *keys: str, default: float = np.nan) -> float:
-        """What `get` finds, as a number."""
-        value = as_float(self.get(*keys))
+        """What `text` finds, as a number."""
+        value = as_float(self.text(*keys))
         return value if math.isfinite(value) else default
 
     def iraf_text(self, axis: int) -> str:
@@ -1620,7 +1710,7 @@ def make_axis(values: Array, unit: str, label: str, header: Header, k: int = 1) 
     advice = f"--set CUNIT{k}=UNIT decides"
     note = ""
     if not (given or NOT_WAVELENGTH.search(unit) or re.search("pix|m$", unit)):  # none we know
-        unit = guess_unit(known, header.get("COMMENT"), advice)
+        unit = guess_unit(known, header.text("COMMENT"), advice)
         note = f"unit assumed: {unit}"
     try:
         angstroms = np.where(values > 0, values * units.Unit(unit).to("Angstrom"), np.nan)
@@ -1631,7 +1721,7 @@ def make_axis(values: Array, unit: str, label: str, header: Header, k: int = 1) 
 
 def says_wavelength(header: Header, k: int) -> bool:
     """Whether a header labels axis k as wavelength."""
-    labels = f"{header.get(f'CTYPE{k}')} {header.iraf_text(k)}"
+    labels = f"{header.text(f'CTYPE{k}')} {header.iraf_text(k)}"
     return bool(re.search(r"(?i)(^|label\s*=\s*)(wave(?!n)|awav|lambda)|angstrom", labels))
 
 
@@ -1652,14 +1742,14 @@ def start_and_offsets(header: Header, k: int, size: int) -> tuple[float, Array]:
 
 def header_axis(header: Header, k: int, size: int) -> Axis:
     """The wavelengths that a header's CRVAL, CDELT and their kin give to axis k."""
-    ctype = header.get(f"CTYPE{k}", "CTYPE").upper()
+    ctype = header.text(f"CTYPE{k}", "CTYPE").upper()
     if NOT_WAVELENGTH.search(ctype):
         raise UsageError(f"its axis is {ctype}, not a wavelength; if it is, --set CTYPE{k}=LINEAR")
     if re.match("(WAVE|AWAV)-(TAB|GR|V2)", ctype):
         raise UsageError(
             f"its axis, {ctype}, is not read; save it as columns of wavelength and flux"
         )
-    unit = header.get(f"CUNIT{k}", "CUNIT")
+    unit = header.text(f"CUNIT{k}", "CUNIT")
     is_raw_frames = re.match("(?i)pix|deg|arcsec", unit) and says_wavelength(header, k)
     if not unit or is_raw_frames:
         unit = "".join(re.findall(r"units=(\S+)", header.iraf_text(k)))
@@ -1668,7 +1758,7 @@ def header_axis(header: Header, k: int, size: int) -> Axis:
     values = start + offsets
     is_iraf_log = header.number("DC-FLAG") == 1 and start < 12  # or the flag is stale
     starts_at_log = 2 < start < 12 and "um" not in units_in(unit)  # as many do, in Angstrom or nm
-    if is_iraf_log or (starts_at_log and ("LOG" in ctype or header.get("COEFF0"))):
+    if is_iraf_log or (starts_at_log and ("LOG" in ctype or header.text("COEFF0"))):
         values = from_logarithms(values)
         unit = unit or ("Angstrom" if start > 3 else "")
     elif "-LOG" in ctype:  # the standard's starts at a wavelength
@@ -1689,7 +1779,7 @@ def multispec_axis(header: Header, shape: tuple[int, ...]) -> Axis:
         return pixels / (header.number(f"LTM{k}_{k}", default=0) or 1)
 
     solutions = dict(re.findall(r'spec(\d+)\s*=\s*"([^"]*)"', header.iraf_text(2)))
-    cut_out = re.match(r"1 0 0 (\d+)", header.get("WAXMAP01"))  # one line, counted from 0
+    cut_out = re.match(r"1 0 0 (\d+)", header.text("WAXMAP01"))  # one line, counted from 0
     first = 1 + int(cut_out[1]) if cut_out else 1
     lines = before_slicing(2, first, size=shape[-2] if len(shape) > 1 else 1)
     if lines.max() > len(solutions):  # LTV2 was left from trimming the raw frame
@@ -1727,9 +1817,11 @@ def multispec_line(solution: str, pixels: Array) -> Array:
 
 NAMELESS = re.compile(r"(col|column|row|HDU) ?\d+")  # what an array with no name is called here
 MAX_BANDS = 6  # an image with more rows than this is not one object's flux, error, sky and so on
-# The columns that name each row's object, in order of preference.
-FIBRE_NAMES = ("NAME", "OBJECT", "OBJNAME", "TARGNAME", "TARGET", "TARGETID", "OBJID", "ID")
-SOURCE_NAMES = ("SOURCE_ID", "SOURCEID")  # JWST's, which may be columns or cards
+# The columns or cards that name an object, in order of preference.
+OBJECT_NAMES = (
+    "NAME", "OBJECT", "OBJNAME", "TARGNAME", "TARGET", "TARGETID", "OBJID", "ID", "SOURCE_ID",
+    "SOURCEID", "OBJECT_ID", "OBJ_ID", "SPECOBJID", "SPEC_ID", "SLITID", "SLIT_ID", "FIBERID",
+)  # fmt: skip
 
 
 @dataclass(eq=False)
@@ -1840,7 +1932,7 @@ def companions(flux: Part, parts: list[Part], *kinds: str | None) -> list[Part]:
 
     def strangeness(part: Part) -> tuple[int, bool]:
         """R_IVAR is not B_FLUX's, nor is an HDU of another EXTVER."""
-        is_other_version = part.header.get("EXTVER") != flux.header.get("EXTVER")
+        is_other_version = part.header.text("EXTVER") != flux.header.text("EXTVER")
         return len(foreign.intersection(name_words(part.name))), is_other_version
 
     return sorted(matches, key=strangeness)
@@ -1848,7 +1940,7 @@ def companions(flux: Part, parts: list[Part], *kinds: str | None) -> list[Part]:
 
 def stated_noise(flux: Part, noise: Part) -> str:
     """What a card says that a noise array is, or else a unit such as Jy2 beside a flux in Jy."""
-    stated = noise.header.get("ERRTYPE", "UTYPE").lower()  # UTYPE is astropy's
+    stated = noise.header.text("ERRTYPE", "UTYPE").lower()  # UTYPE is astropy's
     if flux.unit and not stated:
         for kind in ("variance", "ivar"):
             with suppress(ValueError):  # a unit that astropy does not know
@@ -1910,7 +2002,7 @@ def column_parts(
         values = column_values(data[key]) if role(name) or NAMELESS.fullmatch(name) else None
         if values is not None:
             part = Part(name, values, header.given(f"TUNIT{n}") or unit, header, role(name))
-            part.remark = header.get(f"TUCD{n}", f"TCOMM{n}")
+            part.remark = header.text(f"TUCD{n}", f"TCOMM{n}")
             parts.append(part)
     return parts
 
@@ -1918,14 +2010,35 @@ def column_parts(
 def table_pieces(
     data: Mapping[str, Array], column_units: dict[str, str], header: Header
 ) -> list[Piece]:
-    """The spectra in a table, each of whose rows is a pixel or a whole spectrum."""
+    """The spectra in a table. If a column names an object for each pixel, it is split by that."""
+    for key in column_units:
+        if key.upper() in OBJECT_NAMES:
+            ids = np.asarray(data[key], str)
+            names, counts = np.unique(ids, return_counts=True)
+            if names.size > 1 and counts.min() >= MIN_PIXELS:  # and so it does not count rows
+                groups = np.split(np.argsort(ids, kind="stable"), counts.cumsum())
+                pieces = []
+                for name, rows in zip(names, groups, strict=False):  # the last group is empty
+                    own = {column: data[column][rows] for column in column_units}
+                    named = Header(
+                        {"SOURCE_ID": name}, header.own, overrides=header.overrides, hdu=header.hdu
+                    )
+                    pieces += column_pieces(own, column_units, named)
+                return pieces
+    return column_pieces(data, column_units, header)
+
+
+def column_pieces(
+    data: Mapping[str, Array], column_units: dict[str, str], header: Header
+) -> list[Piece]:
+    """The spectra in columns, each of whose rows is a pixel or a whole spectrum."""
     header.own.maps.append({"COLUMNS": " ".join(column_units)})  # they may tell who made it
     parts = column_parts(data, column_units, header)
     fluxes = [part for part in parts if part.kind == "flux"]
     fluxes.sort(key=lambda part: (is_blank(part.values), part.name.lower() != "flux"))
     waves = [part for part in parts if part.kind == "wave"]
     waves.sort(key=lambda part: bool(re.search("(?i)rest|emit", part.name)))  # observed ones first
-    if fluxes and (header.given("CRVAL1") or (not waves and header.get("CRVAL1", "CRVAL"))):
+    if fluxes and (header.given("CRVAL1") or (not waves and header.text("CRVAL1", "CRVAL"))):
         return pieces_of(header_axis(header, 1, fluxes[0].values.shape[-1]), fluxes[0], parts)
     if fluxes and waves and "DELTAW" in column_units:  # IUE gives each row a start and a step
         offsets = np.outer(data["DELTAW"], range(fluxes[0].values.shape[-1]))
@@ -1971,7 +2084,7 @@ def dispersion_axis(header: Header, shape: tuple[int, ...]) -> int:
     # An extracted spectrum may keep the DISPAXIS of its raw frame.
     is_stale = header.number("CRVAL1") > 1 and not header.number("CRVAL2") > 1
     says_upright = header.number("DISPAXIS") == 2 and not is_stale
-    is_table = not header.get("CRVAL1", "CRVAL2", "CRVAL") and shape[-1] <= MAX_BANDS
+    is_table = not header.text("CRVAL1", "CRVAL2", "CRVAL") and shape[-1] <= MAX_BANDS
     usual = 2 if says_upright or is_table else 1
     k = max(range(1, len(shape) + 1), key=lambda k: (says_wavelength(header, k), k == usual))
     if k == 3 and min(shape[-2:]) > 1:
@@ -1986,15 +2099,15 @@ def image_axis(flux: Part, parts: list[Part], k: int, hdus: fits.HDUList) -> Axi
     if not header.given("CRVAL1"):
         if waves:
             wave = waves[0]
-            label = f"{wave.name} {wave.header.get('AIRORVAC')}"
+            label = f"{wave.name} {wave.header.text('AIRORVAC')}"
             return make_axis(wave.values, wave.unit, label, header)
         if "multispec" in header.iraf_text(2):
             return multispec_axis(header, flux.values.shape)
     first, *others = as_rows(flux.values)
-    is_table = not header.get("CRVAL1", "CRVAL2", "CRVAL") and 0 < len(others) < MAX_BANDS
+    is_table = not header.text("CRVAL1", "CRVAL2", "CRVAL") and 0 < len(others) < MAX_BANDS
     if is_table and is_axis(first.astype(float)):
         flux.values = flux.values[1:]
-        return make_axis(first, header.get("XUNITS"), "", header)
+        return make_axis(first, header.text("XUNITS"), "", header)
     primary = hdus[0]
     if "CRVAL1" not in header.own and not others and not primary.shape:
         header.own.maps.append(primary.header)  # an empty primary HDU may hold the axis
@@ -2014,8 +2127,8 @@ def image_pieces(image: Part, images: list[Part], hdus: fits.HDUList) -> list[Pi
 
     # Its slowest axis may run over one object's flux, error and sky, and not over objects.
     data = flux.values
-    is_labelled = data.ndim > 2 or header.get("BANDID2", "ARRAY2", "ROW2")
-    are_objects = header.get("APNUM2") or len(axis.rows) > 1 or name_of(flux, 0, hdus)
+    is_labelled = data.ndim > 2 or header.text("BANDID2", "ARRAY2", "ROW2")
+    are_objects = header.text("APNUM2") or len(axis.rows) > 1 or name_of(flux, 0, hdus)
     may_be_bands = data.ndim == 2 and not are_objects and (is_labelled or len(data) <= MAX_BANDS)
     if (data.ndim > 2 or may_be_bands) and not find_noise(flux, parts):
         bands = split_bands(flux, bool(is_labelled))
@@ -2028,20 +2141,22 @@ def split_bands(image: Part, is_labelled: bool) -> list[Part]:
     """A part for each step of an image's slowest axis, with the flux first."""
     bands = []
     for n, values in enumerate(image.values, 1):
-        name = image.header.get(f"BANDID{n}", f"ARRAY{n}", f"ROW{n}") if is_labelled else f"row {n}"
+        name = (
+            image.header.text(f"BANDID{n}", f"ARRAY{n}", f"ROW{n}") if is_labelled else f"row {n}"
+        )
         bands.append(Part(name, values, image.unit, image.header, role(name)))
     return sorted(bands, key=lambda band: band.kind != "flux")
 
 
 def image_part(hdus: fits.HDUList, i: int, header: Header) -> Part:
     """HDU i, which is an image. One with no name may have a unit that tells what it is."""
-    hint = header.get("BANDID1", "BUNIT")
+    hint = header.text("BANDID1", "BUNIT")
     if i == 0 or role(hint) in (None, "flux"):
         hint = f"HDU {i}"
-    name = header.get("EXTNAME").upper() or hint
+    name = header.text("EXTNAME").upper() or hint
     is_vimos_flux = i == 1 and hdus[0].header["START_*"]  # whatever the survey called it
     kind = "flux" if is_vimos_flux else role(name)
-    return Part(name, hdus[i].data, header.get("BUNIT"), header, kind)
+    return Part(name, hdus[i].data, header.text("BUNIT"), header, kind)
 
 
 def fits_pieces(hdus: fits.HDUList, overrides: Overrides) -> list[Piece]:
@@ -2072,6 +2187,8 @@ def fits_pieces(hdus: fits.HDUList, overrides: Overrides) -> list[Piece]:
 
 # The formats that astropy reads, and a mark that each has.
 TEXT_FORMATS = {"ascii.ecsv": "# %ECSV", "ascii.cds": "Byte-by-byte", "votable": "<VOTABLE"}
+# A cell such as 4,000.5 or 4 000.5, or 4.000,5 where that cannot be two cells.
+THOUSANDS = r"""(?m)(?:^|[";\t])\d\d?(?:[,' ]\d{3}[.,"]|\.\d{3},\d+[";\t ])"""
 
 
 def text_pieces(text: str, overrides: Overrides) -> list[Piece]:
@@ -2089,9 +2206,14 @@ def text_pieces(text: str, overrides: Overrides) -> list[Piece]:
             column_units = {name: str(column.unit or "") for name, column in table.items()}
             return table_pieces(table, column_units, header)
 
-    columns, strays = text_columns(lines)
-    column_units = {name: "".join(re.findall(r"[(\[](.*)[)\]]", name)) for name in columns}
-    pieces = table_pieces(columns, column_units, header)
+    try:
+        columns, strays = text_columns(lines)
+        column_units = {name: "".join(re.findall(r"[(\[](.*)[)\]]", name)) for name in columns}
+        pieces = table_pieces(columns, column_units, header)
+    except UsageError as error:
+        if len(re.findall(THOUSANDS, plain)) > len(lines) / 2:
+            raise UsageError("its numbers have thousands separators; save it without") from error
+        raise
     first = pieces[0]
     strays += np.isnan(first.axis.rows).sum()
     if strays:
@@ -2108,34 +2230,31 @@ def separator_of(line: str) -> str:
     return r"\s+"
 
 
-def numbers_in(line: str, separator: str) -> list[float]:
-    """Each cell of a line, as a number or NaN. Fortran writes 1D3 for 1E3."""
-    line = line.lower().replace("true", "1").replace("false", "0").replace("d", "e")
-    return [as_float(cell.strip(' "').replace(",", ".")) for cell in re.split(separator, line)]
+def cell_value(cell: str) -> float:
+    """A cell as a number, or NaN. Fortran writes 1D3 for 1E3."""
+    cell = cell.lower().replace("true", "1").replace("false", "0").replace("d", "e")
+    return as_float(cell.strip(' "').replace(",", "."))
 
 
 def text_columns(lines: list[str]) -> tuple[dict[str, Array], int]:
-    """Columns of numbers by name, and how many lines among them are something else.
-
-    With no heading, they are wavelength, flux and perhaps noise.
-    """
+    """Columns by name, and how many lines among them hold no numbers."""
     body = [line for line in lines if line[0] not in "#%!\\"] or [""]
     separator = separator_of(body[len(body) // 2])
-    rows = [numbers_in(line, separator) for line in body]
+    cells = [re.split(separator, line) for line in body]
+    rows = [list(map(cell_value, line)) for line in cells]
     start = first_data_row(rows)
-    rows = [row for row in rows[start:] if any(map(math.isfinite, row))]
-    if len(rows) < max(MIN_PIXELS, len(body) / 2):
+    kept = [i for i in range(start, len(rows)) if any(map(math.isfinite, rows[i]))]
+    if len(kept) < max(MIN_PIXELS, len(body) / 2):
         raise UsageError("it is neither FITS nor a text spectrum (results go with --table)")
 
-    data = np.array(list(zip_longest(*rows, fillvalue=np.nan)))  # a row may end early
-    names = [f"column {n + 1}" for n in range(len(data))]
-    if is_axis(data[0]):
-        names[:2] = ["wavelength", "flux"]
-    for line in lines[: lines.index(body[start])]:
-        names = heading_names(line, separator, len(data)) or names
-    # wave flux wave flux are two arms, and must not share names.
-    names = [f"{name} {names[:i].count(name) or ''}".strip() for i, name in enumerate(names)]
-    return dict(zip(names, data, strict=True)), len(body) - start - len(rows)
+    data = np.array(list(zip_longest(*(rows[i] for i in kept), fillvalue=np.nan)))  # some end early
+    names = column_names(lines[: lines.index(body[start])], separator, data)
+    columns = dict(zip(names, data, strict=True))
+    texts = zip_longest(*(cells[i] for i in kept), fillvalue="")
+    for name, column in zip(names, texts, strict=True):
+        if name.upper() in OBJECT_NAMES:  # a name stays text
+            columns[name] = np.char.strip(column, ' "')
+    return columns, len(body) - start - len(kept)
 
 
 def first_data_row(rows: list[list[float]]) -> int:
@@ -2144,6 +2263,17 @@ def first_data_row(rows: list[list[float]]) -> int:
         if len(row) == len(following) > 1 and any(map(math.isfinite, row)):
             return i
     return len(rows)
+
+
+def column_names(above: list[str], separator: str, data: Array) -> list[str]:
+    """From the last heading above the data. With none, they start with wavelength and flux."""
+    names = [f"column {n + 1}" for n in range(len(data))]
+    if is_axis(data[0]):
+        names[:2] = ["wavelength", "flux"]
+    for line in above:
+        names = heading_names(line, separator, len(data)) or names
+    # wave flux wave flux are two arms, and must not share names.
+    return [f"{name} {names[:i].count(name) or ''}".strip() for i, name in enumerate(names)]
 
 
 def heading_names(line: str, separator: str, width: int) -> list[str] | None:
@@ -2271,14 +2401,25 @@ def are_arms(pieces: list[Piece], hdus: fits.HDUList) -> bool:
     """Whether they are one object's arms or orders, each with its own range. Slits share one."""
     axes = (np.log(piece.take(piece.axis)) for piece in pieces)
     spans = sorted((np.nanmin(x), np.nanmax(x)) for x in axes if not is_blank(x))
-    names = {(name_of(p.flux, p.row, hdus), p.flux.header.get("OBJECT", "NAME")) for p in pieces}
-    if len(spans) < 2 or len(names) > 1:
+    labels = np.transpose([labels_of(piece, hdus) for piece in pieces])  # (kinds, pieces)
+    labels_differ = any(len(set(kind) - {""}) > 1 for kind in labels)
+    if len(spans) < 2 or labels_differ:
         return False
     low, high = np.transpose(spans)
     widths = high - low
     overlaps = (high[:-1] - low[1:]) / np.minimum(widths[:-1], widths[1:])  # with the next
     common = (high.min() - low.max()) / widths.min()  # what all of them cover
     return overlaps.max() < 0.85 and common < 0.35  # blue echelle orders overlap by most
+
+
+def labels_of(piece: Piece, hdus: fits.HDUList) -> list[str]:
+    """All that may tell a piece's object from another: names, a place, and an HDU such as SLIT2."""
+    header = piece.flux.header
+    slit = re.findall(
+        r"(?i)(?:slit|obj|source|target|star|fib)[a-z_ ]*(\d+)", header.text("EXTNAME")
+    )
+    cards = map(header.text, (*OBJECT_NAMES, "RA", "DEC", "RA_OBJ", "DEC_OBJ"))
+    return [name_of(piece.flux, piece.row, hdus), str(slit), *cards]
 
 
 def tables_of(hdus: fits.HDUList, rows: int) -> list[fits.FITS_rec]:
@@ -2288,17 +2429,18 @@ def tables_of(hdus: fits.HDUList, rows: int) -> list[fits.FITS_rec]:
 
 
 def name_of(flux: Part, row: int, hdus: fits.HDUList) -> str:
-    """The name of a row's object, from a table with a line for each row or from IRAF, or ""."""
+    """The name of a row's object, from a table with a line for each row or from a card, or ""."""
     tables = tables_of(hdus, len(flux.rows)) if len(flux.rows) > 1 else []
-    for column, table in product(FIBRE_NAMES + SOURCE_NAMES, tables):
+    for column, table in product(OBJECT_NAMES, tables):
         with suppress(KeyError):
             return str(table[column][row]).strip()
-    return flux.header.get(f"APID{row + 1}", *(SOURCE_NAMES if len(flux.rows) == 1 else ()))
+    own_cards = ("SOURCE_ID", "SOURCEID", "OBJECT") if len(flux.rows) == 1 else ()
+    return flux.header.text(f"APID{row + 1}", *own_cards)
 
 
 def survey_flags(header: Header) -> list[bool]:
     """For each quality flag that a header has, whether it vouches for the redshift."""
-    quality = "QUALITY" if header.get("Z_HELIO") else "ZQUALITY"  # as 2dF and 6dF mean it
+    quality = "QUALITY" if header.text("Z_HELIO") else "ZQUALITY"  # as 2dF and 6dF mean it
     grade = header.number("NQ", "QOP", quality)
     warning = header.number("ZWARNING", "ZWARN")  # SDSS calls 16 harmless
     status = header.number("Z_STATUS")  # of early SDSS
@@ -2312,8 +2454,8 @@ def survey_flags(header: Header) -> list[bool]:
 
 def frame_of(header: Header, remarks: str) -> tuple[str, float]:
     """The frame of a spectrum's velocities, and the km/s that are yet to be added to reach it."""
-    frame = FRAMES.get(header.get("SPECSYS").upper()[:8], "")
-    if header.get("DOPCOR") and frame != "rest":  # IRAF leaves the other cards stale
+    frame = FRAMES.get(header.text("SPECSYS").upper()[:8], "")
+    if header.text("DOPCOR") and frame != "rest":  # IRAF leaves the other cards stale
         return "shifted by DOPCOR", 0
     # The BeSS archive gives what was taken away, and what is still to be.
     if header.number("BSS_VHEL", default=0):
@@ -2322,7 +2464,7 @@ def frame_of(header: Header, remarks: str) -> tuple[str, float]:
     if due and frame in ("", "topocentric"):
         return "heliocentric", -due
 
-    applied = header.get("HELIO", "HELCORR").lower()
+    applied = header.text("HELIO", "HELCORR").lower()
     says_not_applied = applied in NO or re.search("(?i)not (yet )?applied", remarks)
     if frame == "topocentric" or header.given("BERV") or (says_not_applied and not frame):
         for name, keys in CORRECTIONS.items():
@@ -2330,7 +2472,7 @@ def frame_of(header: Header, remarks: str) -> tuple[str, float]:
             if 0 < abs(correction) < 32:  # the Earth is no faster, so more is another unit
                 return name, 0 if "already" in remarks else correction
         return "topocentric", 0
-    is_heliocentric = applied in YES or applied == "complete" or header.get("HELIO_RV")  # SDSS's
+    is_heliocentric = applied in YES or applied == "complete" or header.text("HELIO_RV")  # SDSS's
     return frame or ("heliocentric" if is_heliocentric else "unknown"), 0
 
 
@@ -2340,6 +2482,8 @@ def read_piece(piece: Piece, makers: str) -> Spectrum:
     order = np.argsort(wave, kind="stable")[: np.isfinite(wave).sum()]  # NaNs sort last
     spectrum = Spectrum(wave[order], piece.take(piece.flux)[order])
     spectrum.notes = [p.note for p in (piece.axis, piece.flux, piece.noise) if p and p.note]
+    if np.unique(spectrum.wavelength).size < 0.6 * order.size:  # most of them occur twice
+        spectrum.doubt = "its wavelengths repeat: several objects?"
     if piece.noise:
         values = piece.take(piece.noise)[order]
         sigma = values ** NOISE_POWERS[str(piece.noise.kind)]
@@ -2414,7 +2558,7 @@ def choose_pieces(contents: Contents, index: int | None) -> list[int]:
     best = min(objects, key=faults)
     flux = pieces[best[0]].flux
     # A long slit's first row is sky. Only names tell that the rows are objects.
-    is_named = name_of(flux, 0, hdus) or flux.header.get("APNUM1", "COLUMNS")
+    is_named = name_of(flux, 0, hdus) or flux.header.text("APNUM1", "COLUMNS")
     if len(flux.rows) > len(best) and not is_named:
         choice = f"--index N, from 0 to {len(pieces) - 1}, or --index all"
         raise UsageError(f"its {len(flux.rows)} rows name no object; give {choice}")
@@ -2437,7 +2581,7 @@ def assemble(contents: Contents, index: int | None, medium: str | None) -> Spect
     chosen = choose_pieces(contents, index)
     first = pieces[chosen[0]]
     header = object_header(first.flux, hdus, index)
-    makers = " ".join(f"{k} {header.get(k)}" for k in header.own if re.match(MAKER_CARDS, k))
+    makers = " ".join(f"{k} {header.text(k)}" for k in header.own if re.match(MAKER_CARDS, k))
 
     arms = [read_piece(pieces[i], makers) for i in chosen]
     arms = [arm for arm in arms if arm.good.sum() >= MIN_PIXELS]
@@ -2446,7 +2590,7 @@ def assemble(contents: Contents, index: int | None, medium: str | None) -> Spect
         raise UsageError(f"it has no good pixels; try --set {advice}")
     spectrum = join(arms) if len(arms) > 1 else arms[0]
     spectrum.header = header
-    spectrum.flux_unit = first.flux.unit or header.get("BUNIT")
+    spectrum.flux_unit = first.flux.unit or header.text("BUNIT")
     if len(chosen) < len(pieces):
         spectrum.notes.append(f"index {chosen[0]} of 0 to {len(pieces) - 1}")
     set_frame(spectrum, hdus)
@@ -2460,7 +2604,7 @@ def set_frame(spectrum: Spectrum, hdus: fits.HDUList) -> None:
     cards = hdus[0].header.cards if hdus else []
     remarks = " ".join(c.comment for c in cards if re.search("BERV|BARY|HEL|^BV?C", c.keyword))
     header = spectrum.header
-    spectrum.frame, spectrum.correction = frame_of(header, remarks or header.get("COMMENT"))
+    spectrum.frame, spectrum.correction = frame_of(header, remarks or header.text("COMMENT"))
     if spectrum.correction:
         spectrum.notes.append(f"{spectrum.correction:+.2f} km/s added to make it {spectrum.frame}")
 
@@ -2468,13 +2612,13 @@ def set_frame(spectrum: Spectrum, hdus: fits.HDUList) -> None:
 def set_medium(spectrum: Spectrum, of_axis: str, flag: str | None, makers: str) -> None:
     """Set `medium` from a card, or else from the axis, from --medium, from remarks or by custom."""
     header = spectrum.header
-    card = header.get("VACUUM", "AIRORVAC", "MEDIUM").lower()
+    card = header.text("VACUUM", "AIRORVAC", "MEDIUM").lower()
     stated = of_axis
     if card in YES or card in ("vac", "vacuum"):
         stated = "vacuum"
     elif card in NO or card == "air":
         stated = "air"
-    stated = stated or flag or medium_in(header.get("COMMENT"))
+    stated = stated or flag or medium_in(header.text("COMMENT"))
     if flag and flag != stated:
         spectrum.notes.append(f"--medium not used: the file says {stated}")
 
@@ -2815,7 +2959,7 @@ def choose_velocity(
         stored = row.get(FINGERPRINT, "")
         if not velocity.template:  # only a measurement depends on the axis as well as the data
             stored = stored[:HASH_LENGTH]
-        if stored not in fingerprint:
+        if not fingerprint.startswith(stored):
             velocity = velocity._replace(doubt="its data have changed: --measure")
         source = "reviewer" if row.get("SOURCE") == "reviewer" else "table"
         return velocity, source, (stored and row.get("FRAME")) or "unknown"
@@ -2905,22 +3049,27 @@ def read_template(
     spectrum = read_spectrum(path, None, medium, cards)
     fine = prepare(spectrum)
     measured = measure_velocity(spectrum)
-    if z is None:
-        stated = from_file(spectrum)[0] or Velocity(0)
-        z = stated.z
-        if measured.reliable and not agree(stated, measured, slack=30):
-            problem = f"its lines are at z = {measured.z:.6f}, not {z:g}"
-            raise UsageError(f"{path}: {problem}; give its true z, as in --template {path}=Z")
-    if not fine or is_blank(fine.flux) or z <= -1:
-        raise UsageError(f"{path}: a template needs 100 good pixels, lines, and a z above -1")
+    stated = from_file(spectrum)[0] or Velocity(0)
+    slack = 30  # km/s, which is as much as frames can differ
+    if z is not None:
+        stated = Velocity(C * z)
+        slack = 1000  # the user may know better, or want velocities relative to this star's
+    z = stated.z
+    if measured.reliable and not agree(stated, measured, slack):
+        advice = f"give its z, which is km/s over 299792, as in --template {path}=Z"
+        raise UsageError(f"{path}: its lines are at z = {measured.z:.6f}, not {z:g}; {advice}")
+    if not fine or is_blank(fine.flux) or not -1 < z < ANY_Z[1]:
+        raise UsageError(f"{path}: a template needs 100 good pixels, lines, and a z from -1 to 10")
 
     name = Path(path).name
-    templates = [template_from(fine, name, z, noise=(-0.7, 3))]  # weak dark lines are mostly real
+    noise = (-0.7, 3)  # sigmas. It is lopsided, as weak dark lines are mostly real
+    templates = [template_from(fine, name, z, noise, skip=AIR_BANDS)]
     binned = flatten_broadly(fine)
     has_narrow_lines = measured.reliable and not spectrum.peaks[0].template.broad
-    has_bumps = np.any(abs(binned.residual) > binned.weight / 4)  # of a quarter of the continuum
+    is_bump = abs(binned.residual) > binned.weight / 4  # by a quarter of the continuum
+    has_bumps = np.any(is_bump & ~inside(np.exp(binned.x / C), AIR_BANDS))
     if has_bumps and not has_narrow_lines:  # as a quasar or a supernova has
-        bumps = template_from(binned, name, z, noise=(-0.5, 0.5))
+        bumps = template_from(binned, name, z, noise=(-0.5, 0.5), skip=TELLURIC)
         templates += [replace(bumps, widths=(480,), broad=True, cell=240, floor=500, wind=250)]
     return [template for template in templates if template.dark or template.bright]
 
@@ -3165,7 +3314,7 @@ class Review:
         """The object on show, with its grade and the reviewer's velocity, if any."""
         _, saved = self.grades.find(self.original)
         saved = saved or self.rows[self.at]
-        if stored_hash(saved) not in self.original[FINGERPRINT]:  # it was of other data
+        if not self.original[FINGERPRINT].startswith(stored_hash(saved)):  # it was of other data
             saved = {}
         row = self.original | {"GRADE": grade_of(saved)}
         velocity = from_table(saved) if saved.get("SOURCE") == "reviewer" else None
@@ -3198,7 +3347,7 @@ class Review:
         is_zooming = event.canvas.widgetlock.locked()
         if panel not in SPECTRUM_PANELS or is_zooming or event.xdata is None:
             return
-        seen = event.xdata * self.sheet.stretch
+        seen = event.xdata * self.sheet.axis_divisor
         if self.spectrum.medium == "air":
             seen = float(to_vacuum(seen))
         menu = {}

@@ -22,6 +22,7 @@ from spectra_files import (
     WAVE,
     C,
     image,
+    result,
     rows_of,
     run,
     table,
@@ -215,11 +216,37 @@ def test_a_new_panel_starts_afresh_for_each_object():
     assert len(sheet.figure.axes) == 2
 
 
+def test_no_title_legend_or_scale_reaches_the_next_sheet():
+    sheet = spectra_plot.Sheet()
+    ax = sheet.panel("main", 0.1, 0.1, 0.5, 0.5)
+    for method, argument in ("set_title", "old"), ("legend", ["old"]), ("set_yscale", "log"):
+        ax.plot([1, 2]), getattr(ax, method)(argument), sheet.clear()
+        ax = sheet.panel("main", 0.1, 0.1, 0.5, 0.5)
+        assert (ax.get_title(), ax.get_legend(), ax.get_yscale()) == ("", None, "linear")
+
+
+def test_a_fact_may_hold_the_letters_nan():
+    sheet = spectra_plot.Sheet()
+    path = write(FLUX, AXIS)
+    row = result(path, VREL=0) | {"TEMPLATE": "nanten.fits"}
+    sheet.write_facts(row, spectra_plot.read_spectrum(path))
+    texts = parts(sheet.figure)[1]
+    assert "nanten.fits" in texts and "error" not in texts
+
+
+@pytest.mark.parametrize(
+    "flags", [{"set": ["Z=1"]}, {"out": "a.png"}, {"zooms": [(1, 2)] * 3}, {"medium": "vac"}]
+)
+def test_plot_spectrum_refuses_what_it_would_not_heed(flags):
+    with pytest.raises((TypeError, ValueError), match=next(iter(flags))[:4]):
+        plot_spectrum("unread.fits", **flags)
+
+
 def test_the_sheet_shows_the_correlation_the_air_and_a_whole_line():
     flux = BLANK + sum(900 * (abs(WAVE - 1.01 * line) < 2) for line in (4861.3, 5006.8, 6562.8))
     axes, _ = parts(plot_spectrum(write(flux, AXIS), correct=False))
-    marks = [line.get_xdata()[0] for line in axes["correlation"].lines if line.get_marker() == "o"]
-    assert len(marks) == 4 and marks[-1] == pytest.approx(0.01, abs=3e-4)
+    z, scores = np.vstack([dot.get_xydata() for dot in axes["correlation"].lines[1::2]]).T
+    assert len(z) == 4 and z[-1] == pytest.approx(0.01, abs=3e-4) and scores.argmax() == 3
     assert axes["main"].collections[-1].get_paths()[0].vertices[0, 0] == 5567
     for zoom in axes["blue zoom"], axes["red zoom"]:
         assert 600 < max(zoom.lines[0].get_ydata()) < zoom.get_ylim()[1]
@@ -233,7 +260,7 @@ def test_a_mistake_in_the_script_is_not_blamed_on_the_file(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a file name of any bytes")
-def test_a_latin_1_name_from_a_thread_of_a_script_with_no_guard(monkeypatch):
+def test_a_latin_1_name_from_a_thread_of_a_script_with_no_guard(monkeypatch, unpainted):
     monkeypatch.setattr(spectra_plot.multiprocessing, "get_start_method", lambda: "spawn")
     monkeypatch.delattr(spectra_plot, "ProcessPoolExecutor")  # a worker would call main again
     paths = [write(FLUX, AXIS, path=os.fsdecode(name)) for name in (b"caf\xe9.fits", b"b.fits")]

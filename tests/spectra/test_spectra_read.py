@@ -254,6 +254,13 @@ def test_rows_with_no_error_are_kept_and_other_lines_are_counted():
     assert "500 missing errors" in str(spectrum.notes) and "1 lines have no" in str(spectrum.notes)
 
 
+@pytest.mark.parametrize("marks", [",.", ".,", " ,"])
+def test_thousands_separators_are_named(marks):
+    waves = [f"{wave:,.1f}".translate(str.maketrans(",.", marks)) for wave in WAVE[::50]]
+    with pytest.raises(ValueError, match="thousands separators"):
+        read_spectrum(text("wave;flux", waves, FLUX, form="{};{}"))
+
+
 def test_arms_in_text_columns_may_share_their_names():
     blue, red = np.split(np.array([WAVE, FLUX, SIGMA]), 2, axis=1)
     assert_usual(read_spectrum(text("wave flux err wave flux err", *blue, *red)))

@@ -96,6 +96,8 @@ def test_a_quasar_must_explain_the_bumps_between_its_lines():
     bumps = emission(wave, 0, 2500, [(4950, -0.4), (6100, -0.4), (6500, 0.4), (7200, -0.4)])
     velocity = measure_velocity(noisy(wave, lines + bumps, 0.05))
     assert (round(velocity.z, 1), velocity.doubt) == (1.9, "strong features are unexplained")
+    trough = 0.8 * bell(wave, 1500 * 2.9, 1800)  # on the blue side of a line, as deep as it is high
+    assert measure_velocity(noisy(wave, lines - trough, 0.05)).doubt == "it has broad troughs"
 
 
 def test_too_little_to_measure_is_no_error():
@@ -158,6 +160,23 @@ def test_a_template_of_lines_that_no_list_has():
         read_template("a.fits")
 
 
+def test_a_template_does_not_lock_on_the_air_that_it_was_seen_through():
+    wave = np.arange(6800, 8800, 1.0)
+    water = np.random.default_rng(0).uniform((7170, 8140), (7330, 8370), (30, 2)).ravel()
+    air = 1 - sum(0.15 * bell(wave, line, 55) for line in water) - 0.7 * bell(wave, 7620, 700)
+    triplet = np.array([8498.02, 8542.09, 8662.14])
+    standard, target = (star(cz, cz, wave, triplet) * air for cz in (0, 250))
+    (template,) = read_template(text("wave flux", wave, standard), z=0)
+    velocity = measure_velocity(Spectrum(wave, target), [template])
+    assert velocity.reliable and velocity.vrel == near(250)
+
+
+def test_a_velocity_in_place_of_a_templates_z_is_refused():
+    for flux, z, cause in (FLUX, 3.2, "not 3.2.*km/s"), (BLANK, 10.2, "z from -1 to 10"):
+        with pytest.raises(ValueError, match=cause):
+            read_template(write(flux, AXIS), z)
+
+
 def test_a_supernova_as_a_template():
     spectrum = supernova(np.random.default_rng(1))
     templates = read_template(text("wave flux", spectrum.wavelength, spectrum.flux))
@@ -184,6 +203,34 @@ def test_sources_are_never_joined_as_arms():
     in_rows = table(SOURCE_ID=[0, 1], wave=WAVE.reshape(2, -1), flux=FLUX.reshape(2, -1))
     for path in write(*in_hdus), write(in_rows, path="b.fits"):
         assert [row["ID"] for row in every_spectrum({"ORIGINALFILE": path}, {})] == ["0", "1"]
+
+
+@pytest.mark.parametrize(
+    ("card", "values", "objects"),
+    [
+        ("SLITID", (1, 2), 2),
+        ("RA", ("10:00:00", "10:00:12"), 2),
+        ("EXTNAME", ("SLIT1", "SLIT2"), 2),
+        ("EXTNAME", ("ORDER1", "ORDER2"), 1),
+        ("RA", (150.0, 150.0), 1),
+    ],
+)
+def test_staggered_slits_are_not_arms(card, values, objects):
+    halves = zip(values, WAVE.reshape(2, -1), FLUX.reshape(2, -1), strict=True)
+    path = write(*[table(None, {card: value}, wave=w, flux=f) for value, w, f in halves])
+    assert len(every_spectrum({"ORIGINALFILE": path}, {})) == objects
+
+
+def test_a_long_table_is_split_by_its_objects():
+    names = ["39627835576420141", "39627835576420142"]  # as floats, they would be equal
+    ids, wave, flux = names * WAVE.size, WAVE.repeat(2), np.ravel([FLUX, star(9000)], "F")
+    in_fits = write(table(objid=np.array(ids, "i8"), wave=wave, flux=flux))
+    for path in in_fits, text("id,wave,flux", ids, wave, flux, form="{},{},{}"):
+        rows = every_spectrum({"ORIGINALFILE": path}, {})
+        assert [row["ID"] for row in rows] == names
+        assert (read_spectrum(path, 1).flux == star(9000)).all()
+    assert "repeat" in read_spectrum(text("wave flux", wave, flux)).doubt
+    assert read_spectrum(text("id wave flux", range(WAVE.size), WAVE, FLUX)).flux.size == WAVE.size
 
 
 @pytest.mark.slow
