@@ -486,7 +486,8 @@ class Sheet:
             ax.tick_params(labelsize=9, colors=GREY, length=3)
             ax.ticklabel_format(useOffset=False)
             ax.spines[:].set_color(FAINT)
-            ax.locator_params(nbins=7, steps=[1, 2, 5])
+            ax.locator_params("x", nbins=6, steps=[1, 2, 5])  # each number is slow to draw
+            ax.locator_params("y", nbins=4, steps=[1, 2, 5])
             ax.set_title("", y=1)  # fixed places spare matplotlib a slow search for them
             ax.yaxis.set_label_coords(-0.052, 0.5)
             ax.yaxis.offsetText.set(x=-0.015, ha="right")  # 1e-18 stays clear of the lines' labels
@@ -581,7 +582,7 @@ class Sheet:
         ax.axvline(z, color=ACCENT, alpha=0.4, lw=0.8)
         farthest = max(peak.z for peak in shown)
         ax.set(xlim=(-0.05 * farthest - 0.01, 1.2 * farthest + 0.02), ylim=(0, None))  # margins
-        ax.locator_params(nbins=5)
+        ax.locator_params(nbins=4)
         self.write(
             SIDE, 0.263, "match against z; dots are scores\nrivals in amber; × fits badly", 9
         )
@@ -1500,12 +1501,15 @@ def template_from(
 ) -> Template:
     """A template from a real spectrum at redshift z. Each pixel is a line, if it stands out.
 
-    A residual within the span `noise`, in sigmas, does not. Nor does one in the bands `skip`.
+    A residual within the span `noise`, in sigmas, does not. The air's deep bands are left out,
+    and so is all but strong emission in the bands `skip`.
     """
     seen = np.exp(pixels.x / C)
     rest = seen / (1 + z)
     air = np.round(rest / refractive_index(rest), 3)
-    usable = (pixels.weight > 0) & ~inside(seen, skip)
+    is_bright = pixels.residual > pixels.weight / 2  # by half the continuum: no weak band does that
+    is_air = inside(seen, TELLURIC) | (inside(seen, skip) & ~is_bright)
+    usable = (pixels.weight > 0) & ~is_air
     excess = pixels.residual - pixels.residual.clip(*noise)
     heights = excess[usable] / pixels.weight[usable]  # as shares of the continuum
     lines = dict(zip(air[usable], heights, strict=True))
@@ -3094,6 +3098,7 @@ def with_velocity(row: Row, velocity: Velocity, source: str, frame: str) -> Row:
 # ---- Batches ----
 
 OUR_PDF = {"Creator": "spectra_plot"}
+QUICK_PNG = {"compress_level": 1, "compress_type": zlib.Z_RLE}
 own_sheet = functools.cache(Sheet)  # one for each process
 
 
@@ -3168,7 +3173,7 @@ def render(args: Namespace, row: Row, target: Path | PdfPages) -> Row | str:
     if isinstance(target, Path):
         with atomic(target) as file:
             notes = {"Source": identity(row)}
-            figure.savefig(file, format="png", metadata=notes, pil_kwargs={"compress_level": 1})
+            figure.savefig(file, format="png", metadata=notes, pil_kwargs={**QUICK_PNG})
     else:
         target.savefig(figure)
     return row

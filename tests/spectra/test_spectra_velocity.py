@@ -169,6 +169,8 @@ def test_a_template_does_not_lock_on_the_air_that_it_was_seen_through():
     (template,) = read_template(text("wave flux", wave, standard), z=0)
     velocity = measure_velocity(Spectrum(wave, target), [template])
     assert velocity.reliable and velocity.vrel == near(250)
+    (galaxy,) = read_template(text("wave flux", wave, standard + 300 * bell(wave, 7250, 99)), z=0)
+    assert max(galaxy.bright, key=galaxy.bright.get) == pytest.approx(7250, abs=2)
 
 
 def test_a_velocity_in_place_of_a_templates_z_is_refused():
