@@ -2170,7 +2170,10 @@ def draw_prices(axes: Axes, accounts: list[Account]) -> None:
         close = bars.close
         if len(accounts) > 1:
             close = close / close.iloc[0]
-            axes.annotate(as_label(account.market.name), (close.index[-1], close.iloc[-1]), size=8)
+            name = as_label(account.market.name)
+            axes.text(
+                close.index[-1], close.iloc[-1], name, size=8, ha="right", backgroundcolor="w"
+            )
         axes.semilogy(close, "k", lw=0.8)
         longs = axes.plot(close[bars.position > 0], "g.", ms=4)
         shorts = axes.plot(close[bars.position < 0], "r.", ms=4)

@@ -59,12 +59,12 @@ def test_a_run_that_cannot_be_upgraded_is_untouched_and_holds_up_no_other(tmp_pa
     assert [contents(run) == old for run, old in zip(runs, before, strict=True)] == [1, 1, 0]
 
 
-RELEASED = STORED / "v2_54cf093"
+WITH_ACTIONS = sorted("/".join(x.parts[-3:-1]) for x in STORED.glob("*/*/actions.json"))
 
 
-@pytest.mark.parametrize("name", sorted(x.parent.name for x in RELEASED.glob("*/actions.json")))
-def test_a_run_of_format_2_gives_its_actions_and_resumes(name, tmp_path):
-    run = stored_run(f"v2_54cf093/{name}", tmp_path)
+@pytest.mark.parametrize("name", WITH_ACTIONS)
+def test_a_later_run_gives_its_actions_and_resumes(name, tmp_path):
+    run = stored_run(name, tmp_path)
     config = read_json(run / "config.json")
     script = importlib.import_module(config["script"])
     policy = script.load_policy(run)
