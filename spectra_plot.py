@@ -130,8 +130,8 @@ LINES = (
     ("Paα", 18751.0),
     ("Brγ", 21655.3),
 )
-# A sheet's two zooms go first to the lines that the measurement found. These ranges, in Angstrom
-# at rest, frame such a line if they hold it, and else fill in, in this order. --zoom forces one.
+# A sheet's two zooms show the lines that were measured, so editing these often changes nothing: to
+# choose a range, use --zoom. They are in Angstrom at rest, and any spare zoom takes the first.
 ZOOMS = ((5800, 6700), (8400, 8750), (4800, 5300), (3680, 4400), (1170, 1320), (1470, 1700))
 # Where the Earth's air glows, and where its oxygen and water absorb deeply, in Angstrom.
 AIRGLOW = ((5567, 5590), (6296, 6306))
@@ -278,6 +278,12 @@ def named_line(text: str) -> tuple[str, float]:
 # ---- A spectrum and its velocity ----
 
 
+def check_medium(medium: str) -> None:
+    """Any other word would be taken for air, which is 83 km/s from vacuum."""
+    if medium not in ("air", "vacuum"):
+        raise ValueError(f"the medium is air or vacuum, and not {medium}")
+
+
 @dataclass
 class Spectrum:
     """One object's pixels, as its file has them."""
@@ -299,6 +305,9 @@ class Spectrum:
     strip: Array | None = None  # (rows, pixels): the 2D spectrum of the slit
     thumbnail: Array | None = None  # a picture of the sky
     peaks: list[Peak] = field(default_factory=list, repr=False)  # once it is measured; best first
+
+    def __post_init__(self) -> None:
+        check_medium(self.medium)
 
     @property
     def good(self) -> Array:
@@ -397,7 +406,8 @@ def plot_spectrum(
     """The sheet for a path, or for a row of results from `read_table`, pandas or astropy.
 
     `correct` shifts it to rest, and `interactive` shows it in a window. `flags` are any of
-    SHEET_FLAGS, as `parse_args` stores them: smooth=3, index=2, cards={"CUNIT1": "nm"}.
+    SHEET_FLAGS, as `parse_args` stores them: smooth=3, index=2, cards={"CUNIT1": "nm"},
+    zooms=[(6500, 6600)], template=["star.fits"].
     """
     from matplotlib import pyplot  # slow to import, and batches do without it
 
@@ -438,13 +448,15 @@ class Sheet:
         """Draw one object. To add a panel, call `self.panel` here and plot on what it returns.
 
         The sheet is full, so make room by raising the main panel's bottom, which is 0.44. Plot
-        against `curve.wavelength`, since `spectrum.wavelength` is not shifted to rest.
+        against `curve.wavelength`, since `spectrum.wavelength` is not shifted to rest. Give it
+        `set_xlim(limits)` to line it up with the main panel.
         """
         self.clear()
         one_plus_z = doppler_factor(row, spectrum)
         at_rest = args.correct and row["RELIABLE"]  # an untrusted velocity moves only the marks
         self.axis_divisor = one_plus_z if at_rest else 1.0
         curve = make_curve(spectrum, args.smooth, self.axis_divisor)
+        # To crop the plot, change this. A later set_xlim would leave the lines' labels behind.
         limits = (curve.wavelength[0], curve.wavelength[-1])
 
         def on_axis(air: float) -> float:
@@ -984,12 +996,12 @@ def measure_velocity(
     """The best velocity within `z_range`, from a cross-correlation with each template."""
     # A range or fewer templates can settle a tie, but must not make a wrong peak look sure.
     left_out = [template for template in TEMPLATES if template not in templates]
-    blind = NO_VELOCITY
+    unrestricted = NO_VELOCITY
     if left_out or z_range != ANY_Z:
-        blind = measure_velocity(spectrum, [*left_out, *templates])
+        unrestricted = measure_velocity(spectrum, [*left_out, *templates])
     best = next(rank_velocities(spectrum, templates, z_range), NO_VELOCITY)
-    if blind.reliable and not agree(blind, best):
-        return best._replace(doubt=f"z = {blind.z:z.5f} fits better")
+    if unrestricted.reliable and not agree(unrestricted, best):
+        return best._replace(doubt=f"z = {unrestricted.z:z.5f} fits better")
     return best
 
 
@@ -1011,7 +1023,7 @@ def rank_velocities(
     for template in templates:
         pixels = binned if template.broad else fine
         cells_in_pixel = np.median(np.diff(pixels.x)) / template.cell
-        suited = coarsened(template, max(1, round(cells_in_pixel / 5)))  # which leaves about 5
+        suited = coarsened(template, max(1, round(cells_in_pixel / 5)))  # 5 cells to a pixel
         for width in suited.widths:
             peaks += find_peaks(pixels, suited, width, z_range)
     peaks.sort(key=lambda peak: -peak.score)
@@ -1309,8 +1321,8 @@ def examine(peak: Peak, grid: Array, profile: Profile) -> None:
     (match,), (power,) = match_features(grid, profile, peak.first_cell, shifts=1)
     peak.lines = lines_found(profile, match, power)
     # Among so many redshifts, any two features fit somewhere. Stars and quasars have fewer to try.
-    left_out = 1 if is_star(peak.x_shift) or template.broad else 2
-    peak.support = height_without(match, power, left_out)
+    features_dropped = 1 if is_star(peak.x_shift) or template.broad else 2
+    peak.support = height_without(match, power, features_dropped)
     if peak.lines[0] == OXYGEN_DOUBLET[1] and is_doublet(peak.pixels, peak.x_shift):
         peak.support = peak.height  # its shape is enough to name it
     if template.lyman_break:
@@ -1754,8 +1766,8 @@ def header_axis(header: Header, k: int, size: int) -> Axis:
             f"its axis, {ctype}, is not read; save it as columns of wavelength and flux"
         )
     unit = header.text(f"CUNIT{k}", "CUNIT")
-    is_raw_frames = re.match("(?i)pix|deg|arcsec", unit) and says_wavelength(header, k)
-    if not unit or is_raw_frames:
+    unit_is_stale = re.match("(?i)pix|deg|arcsec", unit) and says_wavelength(header, k)
+    if not unit or unit_is_stale:
         unit = "".join(re.findall(r"units=(\S+)", header.iraf_text(k)))
 
     start, offsets = start_and_offsets(header, k, size)
@@ -2331,6 +2343,7 @@ def read_spectrum(
     cards: Cards | None = None,
 ) -> Spectrum:
     """Read a file as --index, --medium and --set would, or raise ValueError."""
+    check_medium(medium or "air")
     with reading(path):
         return assemble(read_contents(path, cards or {}), index, medium)
 

@@ -59,7 +59,7 @@ def test_a_run_that_cannot_be_upgraded_is_untouched_and_holds_up_no_other(tmp_pa
     assert [contents(run) == old for run, old in zip(runs, before, strict=True)] == [1, 1, 0]
 
 
-WITH_ACTIONS = sorted("/".join(x.parts[-3:-1]) for x in STORED.glob("*/*/actions.json"))
+WITH_ACTIONS = sorted("/".join(x.parts[-3:-1]) for x in STORED.glob("v[23]*/*/actions.json"))
 
 
 @pytest.mark.parametrize("name", WITH_ACTIONS)

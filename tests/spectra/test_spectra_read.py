@@ -308,3 +308,10 @@ def test_real_files_match_their_truth(real_data):
             assert np.nanmedian(spectrum.flux) / truth["median_flux"] == pytest.approx(1, 1e-4)
             stated = spectrum.medium if spectrum.medium_stated else None
             assert stated == (truth["medium_stated"] and truth["medium_stated"].split()[0])
+
+
+def test_a_misspelt_medium_is_refused_from_python_too():
+    with pytest.raises(ValueError, match="air or vacuum"):
+        spectra_plot.read_spectrum("any.fits", medium="vac")
+    with pytest.raises(ValueError, match="air or vacuum"):
+        spectra_plot.Spectrum(np.arange(9.0), np.ones(9), medium="Vacuum")

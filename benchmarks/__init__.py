@@ -1,0 +1,1 @@
+"""The commands behind docs/results.md, and the sweep."""
