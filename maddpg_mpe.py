@@ -2,15 +2,21 @@
 # requires-python = ">=3.11"
 # dependencies = ["torch>=2.10", "mpe2>=1.1", "matplotlib", "filelock>=3.30", "tqdm"]
 # ///
-"""MADDPG on the particle world, or on any PettingZoo parallel environment.
+"""MADDPG, for the particle world and for other games in which all the agents act at once.
 
-    python maddpg_mpe.py              # three predators learn simple_tag
+    python maddpg_mpe.py --run-dir runs/tag
+    python maddpg_mpe.py --evaluate runs/tag --capture-video
     python maddpg_mpe.py --env-id my_game:parallel_env
-    python maddpg_mpe.py --evaluate runs/NAME --capture-video
 
-Papers: MADDPG (Lowe et al. 2017), critics that pool (Liu et al. 2019).
-Agents are an axis: arrays are (batch, agents, features), padded to the widest.
-To change it, start at `mlp`, `td_target`, `actor_loss` or `make_env`.
+Papers: MADDPG (Lowe et al. 2017), and critics that pool over agents (Liu et al. 2019).
+
+Agents are an axis: arrays are (batch, agents, features), padded with zeros to the widest agent.
+An agent's place on that axis is its seat. The learners are one team, and opponents, which do not
+learn, fill any other seats. Many copies of the game are stepped together. Now and then a check
+plays a few episodes without exploring, and the checks choose which policy is kept and scored.
+
+To change it, start at `mlp` for the networks, `td_target` or `actor_loss` for the losses, or
+`make_env` for the game. `train` ties them together.
 """
 
 from __future__ import annotations
@@ -35,19 +41,19 @@ import time
 import traceback
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from importlib import metadata
-from itertools import compress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
+import gymnasium as gym
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
-from gymnasium import spaces
 from matplotlib.figure import Figure
 from mpe2.all_modules import mpe_environments
 from pettingzoo import AECEnv, ParallelEnv
@@ -56,420 +62,655 @@ from PIL import Image
 from torch import Tensor, nn
 from tqdm import tqdm
 
+LAST_RATE = 0.05  # the learning rates fall to this share of their first values
+LOGIT_PENALTY = 1e-3  # on the actors' squared outputs, as in the paper's code, lest tanh saturate
+LARGEST_INPUT = 5.0  # a standardised observation is clipped at this many deviations
+FIT_EVERY = 200  # updates between looks at the size of the rewards
+REFIT_GROWTH = 30  # the rewards' unit is measured again if it has grown this many times
+HOPE_SHARE = 0.12  # a new critic expects an extra unit at each of at most 1 / HOPE_SHARE steps
+BLIND_SHARE = 0.2  # times --exploration-noise, the chance that a discrete agent picks at random
+CHECK_SHARE = 0.2  # times --check-every, the steps that a check plays at least
+TEST_SEED = 2**31  # training draws its seeds below this, and the final score from it upwards
+
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
+    """This script's flags. `parse_run` adds those of every run, such as --seed and --resume."""
     parser = argparse.ArgumentParser(description=__doc__)
-    flag, count = parser.add_argument, number(int, 1)
-    share, rate = number(float, 0, 1), number(float, 1e-12)
-    flag("--env-id", type=task_name, default="simple_tag", help="or module:name")
-    flag("--env-kwargs", action=Keywords, nargs="+", default={}, help="KEY=VALUE")
-    flag("--opponent", default="random", help="or learning, or a run's folder")
-    flag("--team", nargs="+", metavar="PREFIX", help="who faces the opponent")
-    flag("--render", action="store_true", help="show the result in a window")
-    flag("--capture-video", action="store_true", help="write policy.gif")
+    count = number(int, 1)
+    share = number(float, 0, 1)
+    positive = number(float, 1e-12)
 
-    flag("--critic", choices=["central", "local"], default="central")
-    flag("--share-weights", action="store_true", help="among agents of one kind")
-    flag("--hidden-size", type=count, default=64, help="of both layers")
-    flag("--learning-rate", type=rate, default=8e-3, help="the critics' first")
-    flag("--actor-learning-rate", type=rate, default=3e-3, help="the actors'")
-    flag("--buffer-size", type=count, default=100_000, help="steps in replay")
-    flag("--batch-size", type=count, default=256, help="steps in an update")
-    flag("--tau", type=share, default=0.1, help="how far the targets move")
-    flag("--exploration-noise", type=share, default=0.5, help="on [-1, 1]")
-    flag("--learning-starts", type=number(int, 0), default=5000, help="step")
-    flag("--random-fraction", type=share, default=0.1, help="of the budget")
+    flag = parser.add_argument_group("the game").add_argument
+    flag("--env-id", type=task_name, default="simple_tag", help="an mpe2 task, or module:name")
+    flag("--env-kwargs", action=Keywords, nargs="+", default={}, help="KEY=VALUE, for the game")
+    flag("--team", nargs="+", metavar="PREFIX", help="how the names of the learners start")
+    flag("--opponent", default="random", help="who plays the rest: random, learning, or a run")
+    flag("--render", action="store_true", help="show the final policy in a window")
+    flag("--capture-video", action="store_true", help="write episodes of it to policy.gif")
 
-    # Only the discount and the pace depend on the task.
-    flag("--gamma", type=share, help="short in mpe2, long in any other game")
-    pace = {  # where steps are dear; where batched physics makes them cheap
-        "total_timesteps": (100_000, 1_536_000),
-        "num_envs": (16, 256),
-        "train_frequency": (8, 128),  # steps per update
-        "check_every": (10_000, 64_000),
-        "eval_episodes": (200, 1000),
+    flag = parser.add_argument_group("the networks").add_argument
+    flag("--critic", choices=["central", "local"], default="central", help="local is plain DDPG")
+    flag("--share-weights", action="store_true", help="agents that are alike share their networks")
+    flag("--hidden-size", type=count, default=64, help="width of both hidden layers")
+
+    flag = parser.add_argument_group("learning").add_argument
+    flag("--learning-rate", type=positive, default=0.008, help="the critics' rate at the start")
+    flag(
+        "--actor-learning-rate", type=positive, default=0.003, help="the actors' rate at the start"
+    )
+    flag("--buffer-size", type=count, default=100_000, help="steps that replay holds")
+    flag("--batch-size", type=count, default=256, help="steps in each update")
+    flag("--tau", type=share, default=0.1, help="Polyak rate of the targets, for every update")
+    flag("--exploration-noise", type=share, default=0.5, help="deviation, for actions in [-1, 1]")
+    flag("--learning-starts", type=number(int, 0), default=5000, help="steps before any update")
+    flag("--random-fraction", type=share, default=0.1, help="share of the run that acts at random")
+    flag("--gamma", type=share, help="the discount factor: 0.88 in mpe2, and 0.98 elsewhere")
+
+    flag = parser.add_argument_group(
+        "the budget, which is larger where steps are cheap"
+    ).add_argument
+    budget = {  # each flag's meaning, its usual default, and its default in the BATCHED tasks
+        "total_timesteps": ("steps to train for, in all copies", 100_000, 1_536_000),
+        "num_envs": ("copies of the game that are stepped together", 16, 256),
+        "train_frequency": ("steps for each update", 8, 128),
+        "check_every": ("steps between checks of the policy", 10_000, 64_000),
+        "eval_episodes": ("unseen episodes in the final score", 200, 1000),
     }
-    for key, (dear, cheap) in pace.items():
-        flag("--" + key.replace("_", "-"), type=count, help=f"{dear}; batched, {cheap}")
-    args = parse_task(parser, argv)
-    for key, (dear, cheap) in pace.items():
-        if vars(args)[key] is None:
-            vars(args)[key] = cheap if args.batched else dear
+    for key, (meaning, usual, batched) in budget.items():
+        text = f"{meaning}: {usual:,}, or {batched:,} in tag and spread"
+        flag("--" + key.replace("_", "-"), type=count, help=text)
+
+    args = parse_run(parser, argv, task=lambda args: args.env_id)
+    args.same_opponent = args.opponent == parser.get_default("opponent")  # as the stored run's
+    is_batched = not args.evaluate and inspect_task(args).is_batched
+    for key, (_, usual, batched) in budget.items():
+        if getattr(args, key) is None:
+            setattr(args, key, batched if is_batched else usual)
     if args.gamma is None:
         args.gamma = 0.88 if args.env_id in MPE else 0.98
     return args
 
 
+# ---- The networks ----
+
+Name = str | int  # of an agent
+# How to flatten an observation: None ravels an array, [sizes, starts] makes one-hots, and a dict
+# has the layout of each part.
+Layout = dict[str | int, "Layout"] | list[list[int]] | None
+
+
+class Agent(NamedTuple):
+    """An agent's spaces, in plain values, so that a saved policy needs no game."""
+
+    name: Name
+    obs_size: int  # of its flat observation
+    action_size: int  # of its action as the networks have it: in [-1, 1], or one-hot
+    kind: str  # of action: "box", "discrete", or mpe2's "force", which is x, y and any message
+    low: Any  # a box's lower bounds, or the first option of each discrete choice
+    high: Any  # a box's upper bounds, or the number of options in each discrete choice
+    dtype: str  # of its action in the game
+    layout: Layout  # of its observation
+    mask_in_info: bool  # the game lists its legal actions in `infos`
+
+
+def widths(agents: list[Agent]) -> tuple[int, int]:
+    """The sizes to which every observation, and every action, is padded."""
+    return max(agent.obs_size for agent in agents), max(agent.action_size for agent in agents)
+
+
+def kinds_of(agents: list[Agent], share: bool) -> Tensor:
+    """For each agent, the number of the weights that it uses: its own, unless they are shared.
+
+    Agents can share if they have the same spaces, and the same name but for a final number.
+    """
+    if not share:
+        return torch.arange(len(agents))
+    keys = [repr((str(agent.name).rstrip("0123456789"), *spaces_of(agent))) for agent in agents]
+    _, kinds = np.unique(keys, return_inverse=True)
+    return torch.tensor(kinds)
+
+
+def spaces_of(agent: Agent) -> tuple[object, ...]:
+    """The fields from obs_size to layout."""
+    return agent[1:-1]
+
+
+def other_seats(count: int) -> Tensor:
+    """(count, count - 1): for each seat, all the others."""
+    return torch.tensor([[j for j in range(count) if j != i] for i in range(count)]).long()
+
+
 class Linears(nn.Module):
-    """An nn.Linear for each agent. Agents of one kind share its weights."""
+    """An nn.Linear for each agent, all in one product. Agents of one kind use the same weights."""
 
     def __init__(self, kinds: Tensor, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.kinds = nn.Buffer(kinds)
-        self.shared = not kinds.equal(torch.arange(len(kinds)))
-        count, bound = len(kinds.unique()), inputs**-0.5
+        self.kinds = nn.Buffer(kinds)  # (agents,)
+        self.is_shared = not kinds.equal(torch.arange(len(kinds)))
+        count = len(kinds.unique())
+        bound = inputs**-0.5  # as nn.Linear starts
         self.weight = nn.Parameter(bound * (2 * torch.rand(count, outputs, inputs) - 1))
         self.bias = nn.Parameter(bound * (2 * torch.rand(count, outputs, 1) - 1))
 
     def forward(self, x: Tensor) -> Tensor:
+        """From (batch, agents, inputs) to (batch, agents, outputs)."""
         weight: Tensor = self.weight
         bias: Tensor = self.bias
-        if self.shared:
-            weight, bias = (x.index_select(0, self.kinds) for x in (weight, bias))
+        if self.is_shared:
+            weight = weight.index_select(0, self.kinds)  # (agents, outputs, inputs)
+            bias = bias.index_select(0, self.kinds)  # (agents, outputs, 1)
         # With the batch last in memory, a narrow layer costs far less.
-        return torch.baddbmm(bias, weight, x.permute(1, 2, 0)).permute(2, 0, 1)
+        columns = x.permute(1, 2, 0)  # (agents, inputs, batch)
+        return torch.baddbmm(bias, weight, columns).permute(2, 0, 1)
 
 
-def mlp(kinds: Tensor, inputs: int, hidden: int, outputs: int, act: type) -> nn.Module:
-    """(batch, agents, inputs) to (batch, agents, outputs)."""
+def mlp(
+    kinds: Tensor, inputs: int, hidden: int, outputs: int, activation: type[nn.Module]
+) -> nn.Module:
+    """The actors, or the critics: from (batch, agents, inputs) to (batch, agents, outputs)."""
     return nn.Sequential(
         Linears(kinds, inputs, hidden),
-        act(),
+        activation(),
         Linears(kinds, hidden, hidden),
-        act(),
+        activation(),
         Linears(kinds, hidden, outputs),
     )
 
 
-def make_actors(team: Team, hidden: int) -> nn.Module:
-    """For each member, from its own observation to its logits."""
-    obs_width, action_width = widths(team.agents)
-    return mlp(team.kinds, obs_width, hidden, action_width, nn.ReLU)
+class Standardise(nn.Module):
+    """Brings each agent's observations to mean 0 and deviation 1, over the run so far.
+
+    Throughout the script, `obs` is as the game gave it, and `seen` has been through here.
+    """
+
+    def __init__(self, agents: list[Agent], share: bool) -> None:
+        super().__init__()
+        obs_width, _ = widths(agents)
+        kinds = kinds_of(agents, share)
+        # Agents that share weights share statistics: `alike @ x` sums x over each one's kind.
+        self.alike = nn.Buffer((kinds[:, None] == kinds).float())  # (agents, agents)
+        self.count = nn.Buffer(torch.full((len(agents), 1), 1e-20))  # not 0, since it divides
+        self.mean = nn.Buffer(torch.zeros(len(agents), obs_width))
+        self.var = nn.Buffer(torch.zeros_like(self.mean))
+        self.limit = nn.Buffer(torch.tensor(LARGEST_INPUT))
+
+    def forward(self, obs: Tensor, legal: Tensor) -> Tensor:
+        """(batch, agents, obs_width), with zeros for an agent that has left."""
+        floor = 1e-6 * self.mean.abs() + 1e-20  # or a constant's rounding error would be magnified
+        seen = (obs - self.mean) / (self.var.sqrt() + floor)
+        return seen.clamp(-self.limit, self.limit) * legal.any(dim=2, keepdim=True)
+
+    def include(self, obs: Tensor, legal: Tensor) -> None:
+        """Add these observations to the running mean and variance."""
+        is_playing = legal.any(dim=2, keepdim=True).float()  # (batch, agents, 1)
+        self.count += self.alike @ is_playing.sum(dim=0)
+        shift = (obs - self.mean) * is_playing
+        self.mean += self.alike @ shift.sum(dim=0) / self.count
+        growth = ((obs - self.mean).square() - self.var) * is_playing
+        self.var += self.alike @ growth.sum(dim=0) / self.count
+
+
+class Team(nn.Module):
+    """The actors of the agents in some seats, its members. With no `hidden`, it acts at random."""
+
+    def __init__(
+        self, agents: list[Agent], seats: list[int], hidden: int = 0, share: bool = False
+    ) -> None:
+        super().__init__()
+        # policy.pt keeps the plan, to build the team again, so put any new argument in it.
+        self.plan: Saved = {"seats": seats, "hidden": hidden, "share": share}
+        self.agents = agents  # of the whole game
+        self.members = seats
+        self.kinds = kinds_of([agents[seat] for seat in seats], share)
+        obs_width, action_width = widths(agents)
+        self.see = Standardise(agents, share)
+        if hidden:
+            self.actors = mlp(self.kinds, obs_width, hidden, action_width, nn.ReLU)
+        self.seats = nn.Buffer(torch.tensor(seats).long())  # the members again, on the device
+        self.choices = nn.Buffer(choices_of(agents)[seats])  # see "Discrete actions"
+        self.discrete = nn.Buffer(self.choices.any(dim=(1, 2)).unsqueeze(1))  # (members, 1)
+        self.has_discrete = bool(self.discrete.any())
+
+    def logits(self, seen: Tensor) -> Tensor:
+        """The actors' outputs, (batch, members, action_width). Each sees only its own row."""
+        return self.actors(seen.index_select(1, self.seats))
+
+    def forward(self, obs: Tensor, legal: Tensor, noise: float | None = None) -> Tensor:
+        """The members' actions, (batch, members, action_width). With `noise`, they explore."""
+        own_legal = legal.index_select(1, self.seats)
+        if not self.plan["hidden"]:
+            uniform = 2 * torch.rand(own_legal.shape).to(obs) - 1
+            return self.squash(uniform.atanh().clamp(-10, 10), own_legal)  # which undoes atanh
+        logits = self.logits(self.see(obs, legal))
+        if noise is None:
+            return self.squash(logits, own_legal)
+        is_blind = self.discrete & (torch.rand_like(logits[..., :1]) < BLIND_SHARE * noise)
+        action = self.squash(logits * ~is_blind, own_legal, sample=True)
+        jitter = noise * torch.randn_like(action) * (own_legal & ~self.discrete)
+        return (action + jitter).clamp(-1, 1)
+
+    def squash(self, logits: Tensor, own_legal: Tensor, sample: bool = False) -> Tensor:
+        """From logits to actions: in [-1, 1] if continuous, one-hot if discrete, 0 if illegal."""
+        action = logits.tanh() * own_legal
+        if self.has_discrete:
+            action = torch.where(self.discrete, choose(self, logits, own_legal, sample), action)
+        return action
 
 
 class Critics(nn.Module):
-    """A Q-function for each learner. A central one sees what all see and do."""
+    """A Q-function for each learner. A central one also watches what all the others see and do."""
 
     def __init__(self, team: Team, hidden: int, central: bool) -> None:
         super().__init__()
-        watched = others(len(team.agents))[team.seats, : None if central else 0]
+        others = other_seats(len(team.agents))[team.seats]  # (learners, agents - 1)
+        watched = others if central else others[:, :0]  # a local critic watches nobody
         self.watched = nn.Buffer(watched.flatten())
         self.seats = nn.Buffer(team.seats)
-        width = sum(widths(team.agents))
-        self.encode, rest = None, watched.shape[1] * width
-        if central and team.plan["share"]:
-            self.encode, rest = Linears(kinds_of(team.agents), width, hidden), hidden
+        obs_width, action_width = widths(team.agents)
+        pair_width = obs_width + action_width
+        self.pools = central and team.plan["share"]  # shared weights must not care who sits where
+        if self.pools:
+            self.encode = Linears(kinds_of(team.agents, share=True), pair_width, hidden)
+        others_width = hidden if self.pools else watched.shape[1] * pair_width
         # An actor follows its critic's slope, which SiLU keeps smooth.
-        self.net = mlp(team.kinds, width + rest, hidden, 1, nn.SiLU)
+        self.net = mlp(team.kinds, pair_width + others_width, hidden, 1, nn.SiLU)
 
-    def forward(self, seen: Tensor, action: Tensor, own: Tensor | None = None) -> Tensor:
-        """Values (batch, learners). Each takes its own agent's action from `own`."""
-        own = action[:, self.seats] if own is None else own
-        pairs = torch.cat([seen, action], dim=2)
-        if self.encode is None:  # the others end to end, as in the paper
-            rest = pairs.index_select(1, self.watched).view(*own.shape[:2], -1)
-        else:  # pooled: one sum over everyone, less oneself
-            codes = nn.functional.silu(self.encode(pairs)) / pairs.shape[1]
-            rest = codes.sum(dim=1, keepdim=True) - codes.index_select(1, self.seats)
-        x = torch.cat([seen.index_select(1, self.seats), own, rest], dim=2)
-        return self.net(x).squeeze(2)
+    def forward(self, seen: Tensor, action: Tensor, own_action: Tensor | None = None) -> Tensor:
+        """Each learner's value, (batch, learners), of what all the agents see and do.
+
+        With `own_action`, (batch, learners, action_width), each values the case in which it alone
+        does that instead.
+        """
+        if own_action is None:
+            own_action = action.index_select(1, self.seats)
+        own_seen = seen.index_select(1, self.seats)
+        inputs = torch.cat([own_seen, own_action, self.others(seen, action)], dim=2)
+        return self.net(inputs).squeeze(2)
+
+    def others(self, seen: Tensor, action: Tensor) -> Tensor:
+        """What each critic is told of the other agents, (batch, learners, others_width)."""
+        pairs = torch.cat([seen, action], dim=2)  # (batch, agents, pair_width)
+        batch_size, num_agents, _ = pairs.shape
+        if not self.pools:  # end to end, as in the paper
+            return pairs.index_select(1, self.watched).view(batch_size, len(self.seats), -1)
+        codes = nn.functional.silu(self.encode(pairs)) / num_agents  # (batch, agents, hidden)
+        return codes.sum(dim=1, keepdim=True) - codes.index_select(1, self.seats)  # all but itself
+
+
+class Players(nn.Module):
+    """Everyone in the game: a team, its opponents and, while the team learns, its critics."""
+
+    def __init__(self, team: Team, opponents: Team, critics: Critics | None = None) -> None:
+        super().__init__()
+        self.team = team
+        self.opponents = opponents
+        if critics:
+            self.critics = critics
+        self.seats = team.members  # that it plays: after self-play, it may be scored on one side
+        self.eval()  # only `update` turns on any Dropout or BatchNorm that you add
+
+    @torch.no_grad()
+    def forward(self, obs: Tensor, legal: Tensor, noise: float | None = None) -> Tensor:
+        """Everyone's actions, (batch, agents, action_width). With `noise`, the team explores."""
+        action = obs.new_zeros(legal.shape)
+        if self.opponents.members:
+            action[:, self.opponents.seats] = self.opponents(obs, legal)
+        playing = [self.team.members.index(seat) for seat in self.seats]
+        action[:, self.seats] = self.team(obs, legal, noise)[:, playing]
+        return action
+
+    def view(self, envs: Envs) -> list[Tensor]:
+        """The `obs` and `legal` of the copies that are running, on the networks' device."""
+        return [torch.as_tensor(x, device=self.team.seats.device) for x in (envs.obs, envs.legal)]
+
+    def probe(self) -> Tensor:
+        """Outputs for eight fixed inputs. A saved run keeps them, to notice an edited network."""
+        self.eval()
+        see = self.team.see
+        wave = torch.arange(8 * see.mean.numel()).sin().view(8, *see.mean.shape)  # as obs
+        _, action_width = widths(self.team.agents)
+        action = see.mean.new_ones(8, len(see.mean), action_width)
+        seen = see(see.mean + see.var.sqrt() * wave.to(see.mean), legal=action > 0)
+        outputs = self.team.logits(seen).flatten()
+        if hasattr(self, "critics"):
+            return torch.cat([outputs, self.critics(seen, action).flatten()])
+        return outputs
+
+
+# ---- The algorithm ----
 
 
 class Batch(NamedTuple):
-    obs: Tensor
-    legal: Tensor  # like action: False if masked, padding, or the agent has left
-    action: Tensor
+    """Steps of the whole game. Each learner's TD target is reward + discount * Q(next)."""
+
+    obs: Tensor  # (batch, agents, obs_width)
+    legal: Tensor  # as action: false for padding, a masked option, or an agent that has left
+    action: Tensor  # (batch, agents, action_width)
     reward: Tensor  # (batch, learners)
-    discount: Tensor  # 0 after a termination, but not after a time limit
+    discount: Tensor  # (batch, learners): gamma, even at a time limit, or 0 after a termination
     next_obs: Tensor
     next_legal: Tensor
 
 
 @torch.no_grad()
 def td_target(batch: Batch, target: Players) -> Tensor:
-    """y_i = r_i + gamma Q'_i(x', a'_1, ..., a'_N), where a'_j = mu'_j(o'_j)."""
-    action = target(batch.next_obs, batch.next_legal)
-    seen = target.team.see(batch.next_obs, batch.next_legal)
-    return batch.reward + batch.discount * target.critics(seen, action)
+    """y_i = r_i + gamma Q'_i(x', a'_1, ..., a'_N), where a'_j = mu'_j(o'_j): (batch, learners)."""
+    next_action = target(batch.next_obs, batch.next_legal)
+    next_seen = target.team.see(batch.next_obs, batch.next_legal)
+    return batch.reward + batch.discount * target.critics(next_seen, next_action)
 
 
-def actor_loss(batch: Batch, team: Team, critics: Critics) -> Tensor:
-    """-Q_i(x, a_1, ..., mu_i(o_i), ..., a_N), the others' actions from replay."""
-    seen, legal = batch.obs, batch.legal[:, team.seats]
-    logits = team.logits(seen)
-    own = team.squash(logits, legal, sample=True)
-    q = 0 if team.discrete.all() else critics(seen, batch.action, own)
-    if team.options:  # a choice has no slope: take the exact mean over its options
-        with torch.no_grad():
-            repeated = (x.repeat(team.options, 1, 1) for x in (seen, batch.action))
-            values = critics(*repeated, team.alternatives(own))
-        values = values.view(team.options, len(own), -1).permute(1, 2, 0)
-        mean = (team.chances(logits, legal) * values).sum(dim=2)
+def actor_loss(seen: Tensor, action: Tensor, own_legal: Tensor, online: Players) -> Tensor:
+    """-Q_i(x, a_1, ..., mu_i(o_i), ..., a_N), with the others' actions from replay."""
+    team = online.team
+    logits = team.logits(seen)  # (batch, learners, action_width)
+    own_action = team.squash(logits, own_legal, sample=True)
+    q = 0 if team.discrete.all() else online.critics(seen, action, own_action)
+    if team.has_discrete:  # a choice has no slope, so take the exact mean over its options
+        values = option_values(seen, action, own_action, online)
+        mean = (chances(team, logits, own_legal) * values).sum(dim=2)
         q = torch.where(team.discrete.T, mean, q)
-    penalty = (logits * legal).square().mean(dim=2)  # or tanh and softmax saturate
-    return 1e-3 * penalty - q * legal.any(dim=2)
+    penalty = LOGIT_PENALTY * (logits * own_legal).square().mean(dim=2)
+    return penalty - q * own_legal.any(dim=2)  # (batch, learners)
 
 
-def update(batch: Batch, online: Players, target: Players, optimizer: Any, tau: float) -> dict:
-    team, critics = online.team, online.critics
-    online.train()  # only here, in case you add Dropout
-    batch = batch._replace(obs=team.see(batch.obs, batch.legal))
-    q = critics(batch.obs, batch.action)
-    playing = batch.legal[:, team.seats].any(dim=2)
-    td_loss = ((q - td_target(batch, target)) * playing).square().mean()
+def update(
+    batch: Batch, online: Players, target: Players, optimizer: torch.optim.Optimizer
+) -> dict[str, Tensor]:
+    """One gradient step for the critics and the actors. A check logs the latest figures."""
+    team = online.team
+    own_legal = batch.legal.index_select(1, team.seats)  # (batch, learners, action_width)
+    is_playing = own_legal.any(dim=2)  # (batch, learners)
+    seen = team.see(batch.obs, batch.legal)
+    online.train()
     optimizer.zero_grad()
+
+    q = online.critics(seen, batch.action)  # (batch, learners)
+    td_loss = ((q - td_target(batch, target)) * is_playing).square().mean()
     td_loss.backward()
-    rows = math.ceil(len(q) * 4 / max(team.options, 4))  # many options are slow
-    loss = actor_loss(Batch(*(x[:rows] for x in batch)), team, critics)
-    loss.mean().backward(inputs=list(team.parameters()))
+
+    options = own_legal.shape[2] if team.has_discrete else 0
+    rows = math.ceil(len(q) * 4 / max(options, 4))  # many options are slow
+    loss = actor_loss(seen[:rows], batch.action[:rows], own_legal[:rows], online)
+    loss.mean().backward(inputs=list(team.parameters()))  # it must not change the critics
+
     optimizer.step()
     online.eval()
-
-    for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
-        follower.data.lerp_(leader.data, tau)
-    for statistic, latest in zip(target.buffers(), online.buffers(), strict=True):
-        statistic.copy_(latest)
-    q_values = (q.detach() * playing).sum(dim=0) / playing.sum(dim=0).clamp(min=1)
+    q_values = (q.detach() * is_playing).sum(dim=0) / is_playing.sum(dim=0).clamp(min=1)
     return {"td_loss": td_loss.detach(), "q_values": q_values}
 
 
+@torch.no_grad()
+def follow(target: Players, online: Players, tau: float) -> None:
+    """Move the target networks' weights a share tau of the way to the online networks'."""
+    for follower, leader in zip(target.parameters(), online.parameters(), strict=True):
+        follower.lerp_(leader, tau)
+    for old, new in zip(target.buffers(), online.buffers(), strict=True):  # such as statistics
+        old.copy_(new)
+
+
 class ReplayBuffer:
-    """Rewards come out scaled, so that a true value is centre + unit * Q."""
+    """The latest steps, in a ring with a column for each field of Batch.
 
-    def __init__(self, size: int, learners: int) -> None:
-        self.size, self.added = size, 0
+    It hands out scaled rewards, so that one setting serves games in any units. A learner's true
+    value is centre + unit * Q.
+    """
+
+    def __init__(self, size: int, seats: list[int]) -> None:
+        self.size = size
+        self.seats = seats
         self.columns: list[Tensor] = []
-        self.centre, self.unit, self.outgrown = torch.zeros(3, learners).double()
+        self.added = 0  # rows, including those that have been written over
+        # Each is (learners,). A unit is 0 until that learner's rewards have varied.
+        self.centre, self.unit, self.refit_above = torch.zeros(3, len(seats)).double()
 
-    def add(self, *fields: Any) -> None:
-        for i, field in enumerate(torch.as_tensor(x).cpu() for x in fields):
-            if i == len(self.columns):
-                empty = np.zeros((self.size, *field.shape[1:]), field.numpy().dtype)
-                self.columns.append(torch.from_numpy(empty))
-            self.columns[i][(self.added + torch.arange(len(field))) % self.size] = field
-        self.added += len(fields[0]) if fields else 0
+    def add(self, batch: Batch) -> None:
+        """Write over the oldest rows."""
+        if not self.columns:
+            self.columns = [x.new_empty(self.size, *x.shape[1:], device="cpu") for x in batch]
+        rows = (self.added + torch.arange(len(batch.obs))) % self.size
+        for column, values in zip(self.columns, batch, strict=True):
+            column[rows] = values.cpu()
+        self.added += len(rows)
 
-    def fit(self, seats: list[int]) -> None:
-        """Sets the units once rewards vary, and anew if they grow 30-fold."""
-        data = Batch(*(column[: self.added] for column in self.columns))
-        for i, seat in enumerate(seats):
-            rows = data.legal[:, seat].any(dim=1)
-            reward, ending = data.reward[rows, i], 1 - data.discount[rows, i]
-            centre = reward.mean() / ending.mean().clamp(1e-3)  # best constant Q
-            unit = 3 * (reward - centre * ending).std()
-            if unit > self.outgrown[i] + 1e-10 * abs(reward.mean()):
-                # A critic learns faster from above: add a unit a step, for up to 8.
-                self.centre[i] = centre + unit / ending.mean().clamp(0.12)
-                self.unit[i], self.outgrown[i] = unit, 30 * unit
+    def fit_scale(self) -> None:
+        """Measure each learner's centre and unit, once, and again only if its rewards outgrow them.
+
+        A critic that gave one value v to every step would have the TD errors
+        reward - v * (1 - discount). The centre starts from the v at which these average 0, and the
+        unit is three of their deviations.
+        """
+        steps = Batch(*(column[: self.added] for column in self.columns))
+        for learner, seat in enumerate(self.seats):
+            was_playing = steps.legal[:, seat].any(dim=1)  # (rows,)
+            reward = steps.reward[was_playing, learner]
+            decay = 1 - steps.discount[was_playing, learner]  # its mean is 1 / the horizon
+            value = reward.mean() / decay.mean().clamp(min=1e-3)
+            unit = 3 * (reward - value * decay).std()
+            rounding_error = 1e-10 * reward.mean().abs()  # all that constant rewards give
+            if unit > self.refit_above[learner] + rounding_error:
+                hope = unit / decay.mean().clamp(min=HOPE_SHARE)  # it learns faster from above
+                self.centre[learner] = value + hope
+                self.unit[learner] = unit
+                self.refit_above[learner] = REFIT_GROWTH * unit
 
     def sample(self, count: int, device: str) -> Batch:
+        """Draw rows uniformly, and scale their rewards."""
         rows = torch.randint(min(self.added, self.size), (count,))
         batch = Batch(*(column.index_select(0, rows) for column in self.columns))
-        excess = batch.reward - self.centre * (1 - batch.discount)
-        reward = torch.where(self.unit > 0, excess / self.unit, 0).float()
-        batch = batch._replace(reward=reward, discount=batch.discount.float())
-        return Batch(*(field.to(device) for field in batch))
+        centred = batch.reward - self.centre * (1 - batch.discount)  # lowers each Q by the centre
+        reward = torch.where(self.unit > 0, centred / self.unit, 0)
+        batch = batch._replace(reward=reward.float(), discount=batch.discount.float())
+        return Batch(*(values.to(device) for values in batch))
 
     def state_dict(self) -> list[Tensor]:
+        """The scale, and then the columns with their oldest row first, for a checkpoint."""
         rows = torch.arange(max(self.added - self.size, 0), self.added) % self.size
-        return [self.centre, self.unit, self.outgrown, *(x[rows] for x in self.columns)]
+        return [self.centre, self.unit, self.refit_above, *(x[rows] for x in self.columns)]
 
-    def load_state_dict(self, state: list[Tensor]) -> None:
-        self.centre, self.unit, self.outgrown, *columns = state
-        self.add(*columns)
+    def load_state_dict(self, saved: list[Tensor]) -> None:
+        """Take back what a checkpoint holds."""
+        self.centre, self.unit, self.refit_above, *columns = saved
+        if columns:
+            self.add(Batch(*columns))
 
 
-def train(args: Namespace, seats: list[int], opponents: Team) -> dict:
-    device = args.device  # fastest for small networks
-    team = Team(args.agents, seats, args.hidden_size, args.share_weights)
-    critics = Critics(team, args.hidden_size, args.critic == "central")
-    online = Players(team, opponents, critics).to(device).eval()
-    target, best = copy.deepcopy(online), Players(copy.deepcopy(team), opponents)
-    novices = Players(Team(args.agents, seats), opponents).to(device)
-    rates = {critics: args.learning_rate, team: args.actor_learning_rate}
-    optimizer = torch.optim.Adam([{"params": x.parameters()} for x in rates], fused=True)
-    replay = ReplayBuffer(args.buffer_size, len(seats))
-    state = Namespace(steps=0, updates=0, progress=0.0, checked_at=0)
-    state.best_return, state.opponents = -math.inf, opponents.plan
-    parts = {"online": online, "target": target, "policy": best, "replay": replay}
-    run = Run(args, state, parts | {type(optimizer).__name__: optimizer}, best.about())
+class Step(NamedTuple):
+    """What follows one step of the copies that were running. Each field has a row for each."""
 
-    rng, total = np.random.default_rng([args.seed, state.steps]), args.total_timesteps
-    simulator = Particles if args.batched else Copies
-    envs, check_envs = simulator(args), simulator(args)
+    reward: np.ndarray  # (copies, agents)
+    next_obs: np.ndarray  # (copies, agents, obs_width)
+    next_legal: np.ndarray  # (copies, agents, action_width): all false after a termination
+
+
+@dataclass
+class Episode:
+    """What a copy of the game tells of an episode."""
+
+    returns: np.ndarray  # (agents,)
+    one_reward: bool = True  # at each step, all who acted were paid the same
+
+
+@dataclass
+class State:
+    """The values that a checkpoint keeps. Add your own counters here."""
+
+    opponents: Saved  # their plan
+    steps: int = 0  # it rises by up to num_envs at a time, so time anything periodic by `updates`
+    updates: int = 0
+    progress: float = 0.0  # from 0 to 1. It never falls, even if a resume raises the budget
+    checked_at: int = 0  # the step of the latest check
+    best_return: float = -math.inf  # in the check that chose the kept policy
+
+
+def train(args: Namespace, task: Task, envs: Envs, seats: list[int], opponents: Team) -> Saved:
+    """Act, remember, learn and check, until the budget is spent. The learners sit in `seats`."""
+    team = Team(task.agents, seats, args.hidden_size, args.share_weights)
+    critics = Critics(team, args.hidden_size, central=args.critic == "central")
+    online = Players(team, opponents, critics).to(args.device)
+    target = copy.deepcopy(online)
+    kept = Players(copy.deepcopy(team), opponents)  # as they were at the chosen check
+    at_random = Players(Team(task.agents, seats), opponents).to(args.device)
+    groups = [{"params": critics.parameters()}, {"params": team.parameters()}]
+    optimizer = torch.optim.Adam(groups, fused=True)
+    first_rates = [args.learning_rate, args.actor_learning_rate]
+    replay = ReplayBuffer(args.buffer_size, seats)
+    state = State(opponents.plan)
+
+    # A Run saves `state` and `parts`, and on a resume has loaded them by the time that it returns.
+    # Add anything with a state_dict. Keyed by its class, another optimiser cannot resume.
+    parts = {"online": online, "target": target, "policy": kept, "replay": replay}
+    parts[type(optimizer).__name__] = optimizer
+    run = Run(args, state, parts, about=blueprint(kept))
+
+    rng = np.random.default_rng([args.seed, state.steps])  # a resume meets new episodes
+    losses: dict[str, Tensor] = {}
+    recent: list[Episode] = []  # of training, for the log
     say(f"Training {len(seats)} agents in {args.env_id} ({envs.simulator})")
-    latest: dict = {"episodic_return": []}
-    earned = 0.0
 
-    with envs, check_envs, run.training(total):
-        while state.checked_at < total:
-            run.tick()
-            # Act: at random, until some reward has varied.
-            if not len(envs.obs):
-                envs.reset(int(rng.integers(2**31)), args.num_envs)
-            obs, legal = envs.obs, envs.legal
-            team.see.note(obs, legal)
-            ready = replay.unit.any() and state.progress >= args.random_fraction
-            players = online if ready else novices
+    with closing(make_envs(args, task)) as check_envs, run.training(args.total_timesteps):
+        while state.checked_at < args.total_timesteps:
+            run.tick()  # moves the progress bar, saves now and then, and heeds Ctrl-C
+
+            # Act. The copies start a round of episodes together, and each drops out as it ends.
+            if not envs.running:
+                envs.reset(int(rng.integers(TEST_SEED)), args.num_envs)
+            obs, legal = online.view(envs)
+            team.see.include(obs, legal)
+            rewards_vary = replay.unit.any()  # until they do, there is nothing to learn from
+            players = (
+                online if rewards_vary and state.progress >= args.random_fraction else at_random
+            )
             action = players(obs, legal, args.exploration_noise)
-            reward, next_obs, next_legal = envs.step(action.cpu().numpy())
+            step = envs.step(action.numpy(force=True))
+            state.steps += len(obs)
+            if not envs.running:
+                recent = envs.episodes()
 
             # Remember.
-            reward, discount = reward[:, seats], args.gamma * next_legal[:, seats].any(2)
-            replay.add(obs, legal, action, reward, discount, next_obs, next_legal)
-            state.steps += len(obs)
-            earned += reward.sum() / len(seats) / args.num_envs
-            if not len(envs.obs):
-                latest["episodic_return"], earned = earned, 0.0
+            discount = args.gamma * step.next_legal[:, seats].any(axis=2)  # (copies, learners)
+            after = step.reward[:, seats], discount, step.next_obs, step.next_legal
+            replay.add(Batch(obs, legal, action, *map(torch.as_tensor, after)))
 
-            # Learn. A resume with a larger budget keeps the rates low.
-            state.progress = max(state.progress, state.steps / total)
-            for group, rate in zip(optimizer.param_groups, rates.values(), strict=True):
-                group["lr"] = rate * max(1 - state.progress, 0.05)
+            # Learn. The rates fall linearly: delete that loop if you bring a scheduler.
+            state.progress = max(state.progress, state.steps / args.total_timesteps)
+            for group, rate in zip(optimizer.param_groups, first_rates, strict=True):
+                group["lr"] = rate * max(1 - state.progress, LAST_RATE)
             while state.updates < (state.steps - args.learning_starts) // args.train_frequency:
-                if state.updates % 200 == 0:
-                    replay.fit(seats)
-                batch = replay.sample(args.batch_size, device)
-                latest |= update(batch, online, target, optimizer, args.tau)
-                latest["q_values"] = replay.centre + replay.unit * latest["q_values"].cpu()
+                if state.updates % FIT_EVERY == 0:
+                    replay.fit_scale()
+                batch = replay.sample(args.batch_size, args.device)
+                losses = update(batch, online, target, optimizer)
+                losses["q_values"] = replay.centre + replay.unit * losses["q_values"].cpu()
+                follow(target, online, args.tau)
                 state.updates += 1
 
-            # Check. Keep the best; but among rivals, the latest.
-            if state.steps % args.check_every < len(obs) or state.steps >= total:
-                mean, each = play(check_envs, online, args.seed, steps=args.check_every / 5)
-                allies = args.env_id in MPE or opponents.plan["seats"] or envs.one_reward
-                if mean >= state.best_return or args.opponent == "learning" or not allies:
-                    best.team.load_state_dict(team.state_dict())
+            # Check, always from the same seeds. Keep the best policy or, among rivals, the latest.
+            if state.steps % args.check_every < len(obs) or state.steps >= args.total_timesteps:
+                steps = CHECK_SHARE * args.check_every
+                episodes = play(online, check_envs, args.seed, args.num_envs, steps=steps)
+                mean = mean_return(episodes, seats)
+                if mean >= state.best_return or may_be_rivals(args, opponents, recent):
+                    kept.team.load_state_dict(team.state_dict())
                     state.best_return = mean
-                each = {f"return_{name}": x for name, x in each.items()}
-                run.log({"greedy_return": mean} | latest | each)
                 state.checked_at = state.steps
+                figures = {"greedy_return": mean}
+                if recent:
+                    figures["episodic_return"] = mean_return(recent, seats)
+                each = agent_returns(episodes, task.agents)
+                run.log(figures | losses | {f"return_{name}": x for name, x in each.items()})
 
-    totals = {"steps": state.steps, "updates": state.updates, **run.clock()}
-    return {"best_check_return": state.best_return, "simulator": envs.simulator, **totals}
-
-
-class Team(nn.Module):
-    """The agents in some seats. With no `hidden` size, they act at random."""
-
-    def __init__(self, agents: list, seats: list, hidden: int = 0, share: bool = False) -> None:
-        super().__init__()
-        self.agents, self.playing = agents, seats  # a trained team may play fewer
-        self.plan: dict = {"seats": seats, "hidden": hidden, "share": share}
-        self.kinds = kinds_of([agents[seat] for seat in seats], share)
-        self.see = Standardise(agents, share)
-        self.actors: Any = make_actors(self, hidden) if hidden else None
-        self.seats = nn.Buffer(torch.tensor(seats).long())
-        self.choices = nn.Buffer(choices_of(agents)[seats])
-        self.discrete = nn.Buffer(self.choices.any(dim=1)[:, :1])
-        self.options = self.choices.shape[2] if self.discrete.any() else 0
-
-    def logits(self, seen: Tensor) -> Tensor:
-        return self.actors(seen.index_select(1, self.seats))
-
-    def forward(self, obs: Tensor, legal: Tensor, noise: float | None = None) -> Tensor:
-        """The members' actions: greedy, unless `noise` is given."""
-        mine = legal[:, self.seats]
-        if self.actors is None:
-            uniform = 2 * torch.rand(mine.shape).to(obs) - 1
-            return self.squash(uniform.atanh().clamp(-10, 10), mine)
-        logits = self.logits(self.see(obs, legal))
-        if noise is None:
-            return self.squash(logits, mine)
-        blind = self.discrete & (torch.rand_like(logits[..., :1]) < noise / 5)
-        action = self.squash(logits * ~blind, mine, sample=True)
-        jitter = noise * torch.randn_like(action) * (mine & ~self.discrete)
-        return (action + jitter).clamp(-1, 1)
-
-    def squash(self, logits: Tensor, legal: Tensor, sample: bool = False) -> Tensor:
-        """Actions: in [-1, 1] if continuous, one-hot if discrete, 0 if illegal."""
-        if not self.options:
-            return logits.tanh() * legal
-        gumbel = -torch.empty_like(logits).exponential_().log() if sample else 0
-        allowed = self.choices & legal[:, :, None]
-        scores = torch.where(allowed, (logits + gumbel)[:, :, None], -math.inf)
-        picks = nn.functional.one_hot(scores.argmax(dim=3), self.options) * allowed
-        return torch.where(self.discrete, picks.sum(dim=2), logits.tanh() * legal)
-
-    def chances(self, logits: Tensor, legal: Tensor) -> Tensor:
-        """A softmax over the legal options of each choice."""
-        allowed = self.choices & legal[:, :, None]
-        scores = torch.where(allowed, logits[:, :, None], -1e30)
-        return (scores.softmax(dim=3) * allowed).sum(dim=2)
-
-    def alternatives(self, action: Tensor) -> Tensor:
-        """These actions once for each option, in place of its rivals."""
-        rivals = (self.choices.float().mT @ self.choices.float()).transpose(0, 1)
-        option = torch.eye(self.options).to(action)[:, None, None]
-        return torch.where(rivals[:, None] > 0, option, action).flatten(0, 1)
+    results = {"best_check_return": state.best_return, "simulator": envs.simulator}
+    return results | {"steps": state.steps, "updates": state.updates} | run.clock()
 
 
-class Standardise(nn.Module):
-    """Observations at mean 0 and deviation 1, over the run so far."""
-
-    def __init__(self, agents: list[Agent], share: bool) -> None:
-        super().__init__()
-        kinds = kinds_of(agents, share)  # who shares weights shares statistics
-        self.alike = nn.Buffer((kinds[:, None] == kinds).float())
-        self.count = nn.Buffer(torch.full((len(agents), 1), 1e-20))
-        self.mean = nn.Buffer(torch.zeros(len(agents), widths(agents)[0]))
-        self.var = nn.Buffer(torch.zeros_like(self.mean))
-        self.limit = nn.Buffer(torch.tensor(5.0))
-
-    def forward(self, obs: Tensor, legal: Tensor) -> Tensor:
-        floor = 1e-6 * self.mean.abs() + 1e-20  # or rounding would be magnified
-        seen = (obs - self.mean) / (self.var.sqrt() + floor)
-        return seen.clamp(-self.limit, self.limit) * legal.any(dim=2, keepdim=True)
-
-    def note(self, *view: np.ndarray) -> None:
-        obs, legal = (torch.as_tensor(x).to(self.mean) for x in view)
-        playing = legal.amax(dim=2, keepdim=True)
-        self.count.add_(self.alike @ playing.sum(dim=0))
-        self.mean.add_(self.alike @ ((obs - self.mean) * playing).sum(0) / self.count)
-        excess = ((obs - self.mean).square() - self.var) * playing
-        self.var.add_(self.alike @ excess.sum(dim=0) / self.count)
+def may_be_rivals(args: Namespace, opponents: Team, episodes: list[Episode]) -> bool:
+    """Whether one learner's gain may be another's loss, so that their mean shows no skill."""
+    if args.opponent == "learning":
+        return True
+    are_one_side = args.env_id in MPE or opponents.members
+    return not (are_one_side or all(episode.one_reward for episode in episodes))
 
 
-class Players(nn.Module):
-    """A team, its opponents in the other seats, and any critics."""
-
-    def __init__(self, team: Team, opponents: Team, critics: Any = None) -> None:
-        super().__init__()
-        self.team, self.opponents, self.critics = team, opponents, critics
-
-    @torch.no_grad()
-    def forward(self, obs: Any, legal: Any, noise: float | None = None) -> Tensor:
-        team, rest = self.team, self.opponents
-        view = [torch.as_tensor(x, device=team.seats.device) for x in (obs, legal)]
-        action, mine = view[0].new_zeros(2, *legal.shape)
-        if rest.playing:
-            action[:, rest.seats] = rest(*view)
-        mine[:, team.seats] = team(*view, noise)
-        action[:, team.playing] = mine[:, team.playing]
-        return action
-
-    def about(self) -> dict:
-        agents = [a._asdict() for a in self.team.agents]
-        return {"agents": agents, "plans": [self.team.plan, self.opponents.plan]}
-
-    def probe(self) -> Tensor:
-        """Outputs for fixed inputs, which give away an edited network."""
-        self.eval()
-        see, width = self.team.see, widths(self.team.agents)[1]
-        noise = torch.arange(8 * see.mean.numel()).sin().view(8, *see.mean.shape)
-        obs = see.mean + see.var.sqrt() * noise.to(see.mean)
-        action = obs.new_ones(*obs.shape[:2], width)
-        seen = see(obs, action > 0)
-        values = [self.critics(seen, action)] if self.critics else []
-        return torch.cat([x.flatten() for x in (self.team.logits(seen), *values)])
+# ---- Discrete actions. The paper's continuous algorithm needs nothing from this section ----
+#
+# A Discrete action is one choice, and a MultiDiscrete is several. Each option of each choice has a
+# place on the action axis, so an action is a one-hot for each choice, end to end.
 
 
-# ---- The task ----
+def choices_of(agents: list[Agent]) -> Tensor:
+    """(agents, choices, action_width): true at the options of each choice.
 
-MPE = {re.sub(r"mpe/|_v\d+", "", name): x for name, x in mpe_environments.items()}
-TEAMS = {  # who faces the opponent; elsewhere, everyone
+    MultiDiscrete([2, 3]) gives [[1, 1, 0, 0, 0], [0, 0, 1, 1, 1]], and a continuous action zeros.
+    """
+    _, action_width = widths(agents)
+    owner = np.full((len(agents), 1, action_width), -1)  # the choice to which each option belongs
+    for seat, agent in enumerate(agents):
+        if agent.kind == "discrete":
+            sizes = np.ravel(agent.high)
+            owner[seat, 0, : agent.action_size] = np.repeat(range(len(sizes)), sizes)
+    every_choice = np.arange(owner.max(initial=0) + 1)
+    return torch.tensor(owner == every_choice[:, None])
+
+
+def choose(team: Team, logits: Tensor, own_legal: Tensor, sample: bool) -> Tensor:
+    """One-hots for each choice's best legal option, or for a draw from its softmax."""
+    if sample:  # with Gumbel noise, the largest logit is a draw from the softmax
+        logits = logits - torch.empty_like(logits).exponential_().log()
+    allowed = team.choices & own_legal.unsqueeze(2)  # (batch, members, choices, action_width)
+    best = logits.unsqueeze(2).where(allowed, -math.inf).argmax(dim=3)
+    return (nn.functional.one_hot(best, logits.shape[2]) * allowed).sum(dim=2)
+
+
+def chances(team: Team, logits: Tensor, own_legal: Tensor) -> Tensor:
+    """A softmax over the legal options of each choice, (batch, members, action_width)."""
+    allowed = team.choices & own_legal.unsqueeze(2)  # (batch, members, choices, action_width)
+    return (logits.unsqueeze(2).where(allowed, -1e30).softmax(dim=3) * allowed).sum(dim=2)
+
+
+@torch.no_grad()
+def option_values(seen: Tensor, action: Tensor, own_action: Tensor, online: Players) -> Tensor:
+    """(batch, learners, action_width): each learner's value if it alone switched to each option."""
+    choices = online.team.choices  # (learners, choices, action_width)
+    changed = []
+    for option, one_hot in enumerate(torch.eye(action.shape[2], device=action.device)):
+        its_choice = choices[:, :, option, None]  # (learners, choices, 1)
+        replaced = (choices & its_choice).any(dim=1)  # (learners, action_width)
+        changed.append(torch.where(replaced, one_hot, own_action))
+    options = len(changed)  # all go through the critics as one long batch
+    values = online.critics(
+        seen.repeat(options, 1, 1), action.repeat(options, 1, 1), torch.cat(changed)
+    )
+    return values.view(options, len(action), -1).permute(1, 2, 0)
+
+
+# ---- The game, and scores ----
+
+MPE = {re.sub(r"mpe/|_v\d+", "", name): module for name, module in mpe_environments.items()}
+BATCHED = ["simple_tag", "simple_spread"]  # the tasks that `Particles` can play
+TEAMS = {  # how the learners' names start, unless --team is given. Elsewhere, everyone learns
     "simple_tag": ["adversary"],
     "simple_world_comm": ["adversary", "leadadversary"],
     "simple_adversary": ["agent"],
     "simple_push": ["agent"],
     "simple_crypto": ["alice", "bob"],
 }
+NEAR_GOAL = 0.4  # the distance that counts as a success, which the paper does not give
+SCORING_COPIES = 16
+RANDOM_EPISODES = 200  # at most, in the score of random play
 
 
-def make_env(args: Namespace, **extra: Any) -> ParallelEnv:
-    """What is trained on and scored, with any wrapper that you add."""
+class Task(NamedTuple):
+    """What `inspect_task` has found out by trying the game."""
+
+    agents: list[Agent]
+    is_batched: bool  # `Particles` plays as it does, so training can use that
+
+
+def make_env(args: Namespace, **extra: object) -> ParallelEnv:
+    """One copy of the game. Wrap it at the end to change what the agents see or earn."""
     kwargs = args.env_kwargs | extra
-    if args.env_id in MPE:  # parallel_env, without its slow checks
+    if args.env_id in MPE:  # its parallel_env, but without the slow checks
         raw = MPE[args.env_id].raw_env(**{"continuous_actions": True} | kwargs)
         env = conversions.aec_to_parallel_wrapper(raw)
     else:
@@ -478,470 +719,613 @@ def make_env(args: Namespace, **extra: Any) -> ParallelEnv:
     return env
 
 
+def play(
+    players: Players,
+    envs: Envs,
+    seed: int,
+    at_once: int,
+    count: int = sys.maxsize,
+    steps: float = math.inf,
+) -> list[Episode]:
+    """Whole episodes, until there are `count` or they pass `steps`. Episode i gets seed + i."""
+    episodes: list[Episode] = []
+    steps_taken = 0
+    bar = progress_bar(total=count, leave=False, disable=steps < math.inf)
+    with bar, torch.random.fork_rng(devices=[]):  # training's random draws are left as they were
+        torch.default_generator.manual_seed(seed)
+        while len(episodes) < count and steps_taken < steps:
+            envs.reset(seed + len(episodes), min(at_once, count - len(episodes)))
+            while envs.running:
+                steps_taken += len(envs.obs)
+                envs.step(players(*players.view(envs)).numpy(force=True))
+            episodes += envs.episodes()
+            bar.update(len(episodes) - bar.n)
+    return episodes
+
+
+def mean_return(episodes: list[Episode], seats: list[int]) -> float:
+    """The mean over the episodes, and over the agents in these seats."""
+    return float(np.mean([episode.returns[seats] for episode in episodes]))
+
+
+def agent_returns(episodes: list[Episode], agents: list[Agent]) -> dict[Name, float]:
+    """Each agent's mean return, by its name."""
+    return {agent.name: mean_return(episodes, [seat]) for seat, agent in enumerate(agents)}
+
+
+def evaluate(args: Namespace, task: Task, players: Players) -> Saved:
+    """Score the team, and a random one, on unseen episodes, and never on the batched physics."""
+    count = args.eval_episodes
+    seats = players.seats
+    say("Scoring", *(task.agents[seat].name for seat in seats))
+    seed = TEST_SEED + args.seed * 100_003 % 2**30  # runs lie far apart, and within 32 bits
+    at_random = Players(Team(task.agents, seats), players.opponents)
+    sums = Counter[str]()
+    copies = min(count, SCORING_COPIES)
+    with closing(Copies(args, task.agents, copies)) as envs:
+        baseline = play(at_random, envs, seed, copies, min(count, RANDOM_EPISODES))
+        if args.env_id in MPE:
+            envs.after_step = lambda env: sums.update(measure(args.env_id, env))
+        episodes = play(players, envs, seed, copies, count)
+    results: Saved = {"eval_return": mean_return(episodes, seats)}
+    results["agent_returns"] = agent_returns(episodes, task.agents)
+    results |= {key: total / count for key, total in sums.items()}
+    return results | {"random_return": mean_return(baseline, seats), "eval_episodes": count}
+
+
 def measure(task: str, env: ParallelEnv) -> dict[str, float]:
-    """What the latest step adds to the paper's measures."""
-    world, is_last = env.unwrapped.world, not env.agents
-    pos = np.array([complex(*a.state.p_pos) for a in world.agents])
-    size = np.array([a.size for a in world.agents])
-    touching = np.triu(abs(pos[:, None] - pos) < size[:, None] + size, 1)
-    gaps = {x: abs(pos - complex(*x.state.p_pos)) for x in world.landmarks}
+    """What the latest step of a particle task adds to the paper's measures of its episode."""
+    world = env.unwrapped.world
+    is_last_step = not env.agents
+    pos = np.array([complex(*agent.state.p_pos) for agent in world.agents])  # x + iy
+    touching = np.triu(touches(pos, np.array([agent.size for agent in world.agents])), 1)
+    distances = {mark: abs(pos - complex(*mark.state.p_pos)) for mark in world.landmarks}
+    first = world.agents[0]  # the adversary, or the speaker
     if task in ("simple_tag", "simple_world_comm"):
-        hunts = np.array([a.adversary for a in world.agents])
+        hunts = np.array([agent.adversary for agent in world.agents])
         return {"touches": touching[hunts][:, ~hunts].sum()}
     if task == "simple_spread":
-        distance = np.min([*gaps.values()], axis=1).mean()
-        return {"distance": is_last * distance, "collisions": touching.sum()}
-    if task == "simple_adversary" and is_last:
-        near = gaps[world.agents[0].goal_a] < 0.4  # the paper gives no threshold
-        return {"success": int(near[1:].any()), "adversary_success": int(near[0])}
-    if task == "simple_speaker_listener" and is_last:
-        distance = gaps[world.agents[0].goal_b][1]
-        return {"distance": distance, "success": int(distance < 0.4)}
+        to_nearest = np.mean([each.min() for each in distances.values()])
+        return {"distance": is_last_step * to_nearest, "collisions": touching.sum()}
+    if task == "simple_adversary" and is_last_step:
+        adversary_is_near, *agents_are_near = distances[first.goal_a] < NEAR_GOAL
+        return {"success": any(agents_are_near), "adversary_success": int(adversary_is_near)}
+    if task == "simple_speaker_listener" and is_last_step:
+        _, of_listener = distances[first.goal_b]
+        return {"distance": of_listener, "success": int(of_listener < NEAR_GOAL)}
     return {}
 
 
-def play(envs: Any, players: Players, seed: int, episodes: int = 10**9, steps: int = 0) -> tuple:
-    """The team's return and each agent's, up to either limit."""
-    total, played, taken = np.zeros(len(envs.agents)), 0, 0
-    bar = progress_bar(total=episodes, leave=False, disable=steps > 0)
-    with bar, torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)  # for random opponents
-        while played < episodes and taken < (steps or math.inf):
-            count = min(envs.count, episodes - played)
-            envs.reset(seed + played, count)
-            while len(envs.obs):
-                reward, *_ = envs.step(players(envs.obs, envs.legal).cpu().numpy())
-                total += reward.sum(axis=0)
-                taken += len(reward)
-            played += count
-            bar.update(count)
-    each = {a.name: total[i] / played for i, a in enumerate(envs.agents)}
-    return total[players.team.playing].mean() / played, each
+def touches(pos: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """From positions (..., agents) to who overlaps whom, (..., agents, agents)."""
+    return abs(pos[..., :, None] - pos[..., None, :]) < size[:, None] + size
 
 
-def evaluate(args: Namespace, players: Players) -> dict:
-    """Scores on new episodes, never on the batched physics."""
-    count, seats = args.eval_episodes, players.team.playing
-    say("Scoring", *(args.agents[seat].name for seat in seats))
-    seed, sums = 2**31 + args.seed * 100_003 % 2**30, Counter[str]()
-    novices = Players(Team(args.agents, seats), players.opponents)
-    with Copies(args, min(count, 16)) as envs:
-        baseline, _ = play(envs, novices, seed, min(count, 200))
-        if args.env_id in MPE:
-            envs.after_step = lambda env: sums.update(measure(args.env_id, env))
-        mean, each = play(envs, players, seed, count)
-    results = {"eval_return": mean, "agent_returns": each}
-    results |= {key: x / count for key, x in sums.items()}
-    return results | {"random_return": baseline, "eval_episodes": count}
+# ==== Nothing below this line needs reading to change what is above it ====
 
-
-# ==== Nothing below this line needs reading in order to change what is above it ====
-
-SCRIPT, OWN_FILES = "maddpg_mpe", ["policy.gif"]
-PACKAGES = ["torch", "numpy", "pettingzoo", "mpe2"]
-CURVES, SAVE_EVERY = ["return", "loss", "q_values"], 30  # seconds
-SMOKE = {"total_timesteps": 200, "learning_starts": 64, "check_every": 100}
-SMOKE |= {"num_envs": 4, "train_frequency": 4, "hidden_size": 16, "eval_episodes": 4}
+SCRIPT = "maddpg_mpe"
+PACKAGES = ["torch", "numpy", "pettingzoo", "mpe2"]  # whose versions a run records
+OWN_FILES = ["policy.gif"]  # beside the RUN_FILES
+CURVES = ["return", "loss", "q_values"]  # the panels of curves.png
+SAVE_EVERY = 30  # seconds
+SMOKE = {
+    "total_timesteps": 200,
+    "learning_starts": 64,
+    "check_every": 100,
+    "num_envs": 4,
+    "train_frequency": 4,
+    "hidden_size": 16,
+    "eval_episodes": 4,
+}
 MAY_CHANGE = ["total_timesteps", "eval_episodes"]
-THIS_CALL = ["folder", "run_dir", "resume", "evaluate", "device", "render"]
+THIS_CALL = ["folder", "run_dir", "resume", "evaluate", "device", "render", "capture_video"]
+THIS_CALL += ["same_opponent"]
 FORMAT_VERSION = 2  # of this script's run folders
-THIS_CALL += ["capture_video", "agents", "batched", "same_opponent"]
-MASK, NO_TURNS = "action_mask", "all must act at every step, until they leave"
+
+LONGEST_EPISODE = 10_000  # steps
+LONGEST_VIDEO = 1000  # steps in one episode of it
+REPLAY_GIGABYTES = 8  # at most
+MASK = "action_mask"
+NO_TURNS = "all must act at every step, until they leave"
+
+Words = Sequence[str] | None  # as argparse hands them over
+Observation = Any  # whatever a game shows: an array, a number, or a dict or tuple of them
+ByAgent = dict[Name, Any]  # PettingZoo's observations, actions, rewards or infos
 
 
-class Keywords(argparse.Action):
-    def __call__(self, parser: Any, args: Any, words: Any, flag: Any = None) -> None:
-        python = {"True": "true", "False": "false", "None": "null"}
-        for word in words:
-            key, equals, value = word.partition("=")
-            with suppress(ValueError):  # or it is plain text
-                value = json.loads(python.get(value, value))
-            try:
-                given = {key: value} if equals and key.isidentifier() else json.loads(word)
-                args.env_kwargs = args.env_kwargs | given
-            except (ValueError, TypeError):
-                parser.error(f"{word} is neither KEY=VALUE nor a JSON object")
+# ---- From any game to padded arrays ----
 
 
-def task_name(name: str) -> str:
-    """Without mpe2's version, so that a run outlives it."""
-    return name.rpartition("_v")[0] if f"mpe/{name}" in mpe_environments else name
-
-
-def parse_task(parser: Any, argv: list[str] | None) -> Namespace:
-    """Refuses what MADDPG cannot play. Adds `agents` and `batched`."""
-    args = parse_run(parser, argv, task=lambda args: args.env_id)
-    args.same_opponent = args.opponent == parser.get_default("opponent")
-    if args.env_id not in MPE and ":" not in args.env_id:
-        parser.error(f"--env-id is not module:name, nor in {', '.join(MPE)}")
-    sys.path.append("")  # for a module in the current folder
-    shown = args.render or args.capture_video
-    try:
-        env = make_env(args, **{"render_mode": "rgb_array"} if shown else {})
-        if isinstance(env, AECEnv | conversions.turn_based_aec_to_parallel_wrapper):
-            raise UsageError(f"it is turn-based: {NO_TURNS}")
-        names, infos = env.possible_agents, first_view(env, args.seed)[1]
-        args.agents = [describe(args, env, x, infos.get(x) or {}) for x in names]
-        if shown and env.render() is None and args.capture_video:
-            raise UsageError("it draws no frames")
-        env.close()
-        args.batched = not args.evaluate and physics_matches(args)
-    except Exception as error:  # a game may raise anything
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        where = f"{Path(place.filename).name}, line {place.lineno}"
-        raise UsageError(f"cannot use {args.env_id}: {error} ({where})") from error
-    return args
-
-
-class Agent(NamedTuple):
-    """Its spaces, as plain data that a policy can hold."""
-
-    name: str
-    obs_size: int
-    action_size: int
-    kind: str  # "discrete", "box", or "force": x, y, then a message
-    low: Any  # a box's bounds; or each choice's start and size
-    high: Any
-    dtype: str
-    layout: Any  # of its observations
-    mask_in_info: bool
-
-    def to_env(self, row: np.ndarray) -> Any:
-        row = row[: self.action_size]
-        if self.kind == "force":  # as [unused, left, right, down, up]
-            x, y = row[:2]
-            return np.array([0, -x, x, -y, y, *(row[2:] + 1) / 2], "f").clip(0, 1)
-        if isinstance(self.low, int):
-            return self.low + int(row.argmax())
-        low, high = np.array(self.low), np.array(self.high)
-        if self.kind == "discrete":
-            picks = [x.argmax() for x in np.split(row, high.cumsum()[:-1])]
-            return np.array(low + np.reshape(picks, low.shape), self.dtype)
-        share = (row.reshape(low.shape) + 1) / 2
-        return np.array((low + share * (high - low)).clip(low, high), self.dtype)
-
-
-def widths(agents: list[Agent]) -> tuple[int, int]:
-    return max(a.obs_size for a in agents), max(a.action_size for a in agents)
-
-
-def others(count: int) -> Tensor:
-    """For each seat, all the other seats."""
-    return torch.arange(count - 1) + torch.ones(count, count - 1).triu().long()
-
-
-def kinds_of(agents: list[Agent], share: bool = True) -> Tensor:
-    """Alike are those whose spaces match, and names but for a number."""
-    if not share:
-        return torch.arange(len(agents))
-    keys = [repr((str(a.name).rstrip("0123456789"), *a[1:-1])) for a in agents]
-    return torch.tensor(np.unique(keys, return_inverse=True)[1])
-
-
-def choices_of(agents: list[Agent]) -> Tensor:
-    """(agents, choices, action_width): the options of each choice."""
-    owner = np.full((len(agents), widths(agents)[1]), -1)
-    for seat, a in enumerate(agents):
-        if a.kind == "discrete":
-            owner[seat, : a.action_size] = np.repeat(range(np.size(a.high)), np.ravel(a.high))
-    return torch.tensor(owner[:, None] == np.arange(owner.max(initial=0) + 1)[:, None])
-
-
-def options_of(space: Any) -> Any:
-    return space.n if isinstance(space, spaces.Discrete) else getattr(space, "nvec", None)
-
-
-def layout_of(space: Any) -> Any:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-        return {key: layout_of(part) for key, part in parts}
-    if (sizes := options_of(space)) is not None:
-        return [np.ravel(sizes).tolist(), np.ravel(space.start).tolist()]
+def layout_of(space: gym.Space) -> Layout:
+    """An observation space in plain values."""
+    if isinstance(space, gym.spaces.Dict):
+        return {key: layout_of(part) for key, part in space.items()}
+    if isinstance(space, gym.spaces.Tuple):
+        return {i: layout_of(part) for i, part in enumerate(space)}
+    if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+        return [option_counts(space).ravel().tolist(), space.start.ravel().tolist()]
     if space.shape is None:
         raise UsageError(f"observations must be of fixed size, not {space}")
     return None
 
 
-def flatten(layout: Any, obs: Any) -> Any:
+def option_counts(space: gym.spaces.Discrete | gym.spaces.MultiDiscrete) -> np.ndarray:
+    """The number of options in each choice."""
+    return np.asarray(space.n if isinstance(space, gym.spaces.Discrete) else space.nvec)
+
+
+def flatten(obs: Observation, layout: Layout) -> np.ndarray:
+    """An observation as one row of numbers."""
+    if layout is None:
+        return np.ravel(obs)
     if isinstance(layout, dict):
-        return np.concatenate([flatten(layout[key], obs[key]) for key in layout])
-    if layout:
-        return spaces.flatten(spaces.MultiDiscrete(layout[0], start=layout[1]), np.ravel(obs))
-    return np.ravel(obs)
+        return np.concatenate([flatten(obs[key], part) for key, part in layout.items()])
+    sizes, starts = layout
+    space = gym.spaces.MultiDiscrete(sizes, start=starts)
+    return gym.spaces.flatten(space, np.ravel(obs))  # type: ignore[return-value]
 
 
-def describe(args: Namespace, env: Any, name: Any, info: dict) -> Agent:
-    sees, does = env.observation_space(name), env.action_space(name)
-    layout, size = layout_of(sees), spaces.flatdim(sees)
-    gigabytes = 8e-9 * size * len(env.possible_agents) * args.buffer_size
-    if gigabytes > 8 and not (args.resume or args.evaluate):
-        raise UsageError(f"replay would take {gigabytes:.0f} GB: lower --buffer-size")
-    bodies = env.unwrapped.world.agents if args.env_id in MPE else []
-    if (counts := options_of(does)) is not None:
-        action = int(counts.sum()), "discrete", does.start.tolist(), counts.tolist()
-    elif not (type(does) is spaces.Box and does.is_bounded() and does.low.dtype.kind == "f"):
-        raise UsageError(f"{does} is not Discrete, MultiDiscrete or a bounded float Box")
-    elif any(x.movable and x.name == name for x in bodies):
-        action = does.low.size - 3, "force", [], []
-    else:
-        action = does.low.size, "box", does.low.tolist(), does.high.tolist()
-    name = name.item() if isinstance(name, np.generic) else name
-    return Agent(name, size, *action, str(does.dtype), layout, MASK in info)
-
-
-def pad(agents: list[Agent], observations: dict, infos: dict) -> tuple:
-    """Each agent's row of `obs` and `legal`: zeros if it sees nothing."""
-    obs, legal = (np.zeros((len(agents), x), "f") for x in widths(agents))
-    for seat, a in enumerate(agents):
-        if (seen := observations.get(a.name)) is None:
+def pad(agents: list[Agent], observations: ByAgent, infos: ByAgent) -> tuple[np.ndarray, ...]:
+    """One game's `obs` and `legal`, with a row for each agent: zeros if it has no observation."""
+    obs_width, action_width = widths(agents)
+    obs = np.zeros((len(agents), obs_width), np.float32)
+    legal = np.zeros((len(agents), action_width), bool)
+    for seat, agent in enumerate(agents):
+        shown = observations.get(agent.name)
+        if shown is None:
             continue
-        mask = (infos.get(a.name) or {}).get(MASK)
+        mask = (infos.get(agent.name) or {}).get(MASK)
         try:
-            if isinstance(seen, dict):  # as in PettingZoo's guide
-                mask = seen.get(MASK, mask)
-                seen = seen if isinstance(a.layout, dict) else seen["observation"]
-            obs[seat, : a.obs_size] = flatten(a.layout, seen).reshape(a.obs_size)
-            legal[seat, : a.action_size] = 1
-            if mask is not None and a.kind == "discrete":
-                legal[seat, : a.action_size] = np.hstack(mask).reshape(a.action_size)
+            if isinstance(shown, dict):
+                mask = shown.get(MASK, mask)
+                if not isinstance(agent.layout, dict):  # PettingZoo's guide wraps it like this
+                    shown = shown["observation"]
+            obs[seat, : agent.obs_size] = flatten(shown, agent.layout).reshape(agent.obs_size)
+            if mask is not None and agent.kind == "discrete":
+                legal[seat, : agent.action_size] = np.hstack(mask).reshape(agent.action_size)
+            else:
+                legal[seat, : agent.action_size] = True
         except (LookupError, TypeError, ValueError) as error:
-            cause = f"{a.name}'s observation or mask does not fit its space"
+            cause = f"{agent.name}'s observation or mask does not fit its space"
             raise UsageError(f"{cause}: {error}") from error
-    return finite(obs), legal != 0
+    return finite(obs), legal
 
 
 def finite(values: np.ndarray) -> np.ndarray:
+    """The same values, unless one would spoil the weights."""
     if not np.isfinite(values).all():
         raise UsageError("the environment gave a number that is not finite")
     return values
 
 
-def first_view(env: ParallelEnv, seed: int) -> tuple[dict, dict]:
+def game_action(agent: Agent, row: np.ndarray) -> np.ndarray | int:
+    """A row of the networks' actions, as the game takes it."""
+    row = row[: agent.action_size]
+    if agent.kind == "force":  # mpe2 takes [unused, left, right, down, up, *message], in [0, 1]
+        x, y = row[:2]
+        message = (row[2:] + 1) / 2
+        return np.array([0, -x, x, -y, y, *message], np.float32).clip(0, 1)
+    if isinstance(agent.low, int):  # a Discrete
+        return agent.low + int(row.argmax())
+    low = np.array(agent.low)
+    high = np.array(agent.high)
+    if agent.kind == "discrete":  # a MultiDiscrete
+        one_hots = np.split(row, high.cumsum()[:-1])
+        picks = np.reshape([one_hot.argmax() for one_hot in one_hots], low.shape)
+        return np.array(low + picks, agent.dtype)
+    share = (row.reshape(low.shape) + 1) / 2
+    return np.array((low + share * (high - low)).clip(low, high), agent.dtype)
+
+
+def first_view(env: ParallelEnv, seed: int) -> tuple[ByAgent, ByAgent]:
+    """Start an episode. Returns the observations of those who are in it, and the infos."""
     view = env.reset(seed=seed)
     if not isinstance(view, tuple):
         raise UsageError("its reset must return (observations, infos)")
-    return {name: view[0].get(name) for name in env.agents}, view[1] or {}
+    observations, infos = view
+    return {name: observations.get(name) for name in env.agents}, infos or {}
 
 
-class Copies(ExitStack):
-    """Games side by side. Until `reset`, one that is over has no row."""
+class Copy:
+    """An episode in one copy of the game. `obs` and `legal` are what it shows now."""
 
-    def __init__(self, args: Namespace, count: int = 0, **extra: Any) -> None:
-        super().__init__()
-        self.agents, self.count = args.agents, count or args.num_envs
+    def __init__(self, env: ParallelEnv, agents: list[Agent], seed: int) -> None:
+        self.env = env
+        self.agents = agents
+        self.obs, self.legal = pad(agents, *first_view(env, seed))
+        self.acting = set(env.agents)  # those from whom the game awaits an action
+        self.episode = Episode(np.zeros(len(agents)))
+
+    def step(self, action: np.ndarray) -> Step:
+        """Take an action of (agents, action_width). The Step has no axis for copies."""
+        actions = {}
+        for agent, row, legal in zip(self.agents, action, self.legal, strict=True):
+            if legal.any():
+                actions[agent.name] = game_action(agent, row)
+        if actions.keys() != self.acting:
+            raise UsageError(f"an agent came late or cannot act: {NO_TURNS}")
+        observations, rewards, terminations, truncations, infos = self.env.step(actions)
+
+        terminated = {name for name, flag in terminations.items() if flag}
+        truncated = {name for name, flag in truncations.items() if flag}
+        # One that has merely run out of time still has a future, whose value the critic guesses.
+        alive = (self.acting - terminated) & truncated.union(self.env.agents)
+        shown = {name: observations.get(name) for name in alive}
+        self.obs, next_legal = pad(self.agents, shown, infos or {})
+        self.acting = set(self.env.agents) - terminated - truncated
+        self.legal = next_legal & [[agent.name in self.acting] for agent in self.agents]
+
+        paid = {name: float(rewards.get(name, 0)) for name in actions}
+        reward = finite(np.array([paid.get(agent.name, 0.0) for agent in self.agents]))
+        self.episode.returns += reward
+        self.episode.one_reward &= len(set(paid.values())) == 1
+        return Step(reward, self.obs, next_legal)
+
+
+class Copies:
+    """Copies of the game, side by side. `obs` and `legal` have a row for each that is running."""
+
+    def __init__(self, args: Namespace, agents: list[Agent], count: int, **extra: object) -> None:
         seed_games(args.seed)
-        self.envs = [make_env(args, **extra) for _ in range(self.count)]
-        for env in self.envs:
-            self.callback(env.close)
+        self.envs = [make_env(args, **extra) for _ in range(count)]
+        self.agents = agents
         self.simulator = "mpe2" if args.env_id in MPE else "pettingzoo"
-        self.obs, self.longest = np.empty(0), 10_000  # steps at most
-        self.one_reward = True  # until two agents are paid differently
-        self.after_step: Callable = lambda env: None
+        self.longest = LONGEST_EPISODE
+        self.running: list[Copy] = []
+        self.after_step: Callable[[ParallelEnv], None] = lambda env: None
 
     def reset(self, seed: int, count: int) -> None:
+        """Start a round: an episode in each of the first `count` copies. Copy i gets seed + i."""
         seed_games(seed)
-        self.playing, self.steps = self.envs[:count], 0
-        views = [first_view(env, seed + i) for i, env in enumerate(self.playing)]
-        rows = [pad(self.agents, *view) for view in views]
-        self.obs, self.legal = map(np.array, zip(*rows, strict=True))
-        self.acting = np.array([[a.name in x for a in self.agents] for x, _ in views])
+        self.steps = 0
+        self.round = [Copy(self.envs[i], self.agents, seed + i) for i in range(count)]
+        self.look()
 
-    def step(self, action: np.ndarray) -> tuple:
-        """Rewards, next `obs`, and `legal`, which a termination empties."""
+    def step(self, action: np.ndarray) -> Step:
+        """Step the copies that are running, with an action of (copies, agents, action_width)."""
         if np.isnan(action).any():
             raise SystemExit("error: the actions are NaN: lower --learning-rate")
-        if (self.acting != self.legal.any(axis=2)).any():
-            raise UsageError(f"an agent came late or cannot act: {NO_TURNS}")
-        steps = map(self.step_one, self.playing, action, self.acting)
-        reward, obs, legal, acting = map(np.array, zip(*steps, strict=True))
+        steps = []
+        for each, rows in zip(self.running, action, strict=True):
+            steps.append(each.step(rows))
+            self.after_step(each.env)
         self.steps += 1
-        goes_on: Any = acting.any(axis=1) & (self.steps < self.longest)
-        self.playing = list(compress(self.playing, goes_on))
-        self.obs, self.acting = obs[goes_on], acting[goes_on]
-        self.legal = legal[goes_on] & self.acting[..., None]
-        return finite(reward), obs, legal
+        self.look()
+        return Step(*map(np.array, zip(*steps, strict=True)))  # stacks each field
 
-    def step_one(self, env: Any, rows: np.ndarray, acting: np.ndarray) -> tuple:
-        pairs = compress(zip(self.agents, rows, strict=True), acting)
-        actions = {a.name: a.to_env(row) for a, row in pairs}
-        obs, reward, *ends, infos = env.step(actions)
-        self.after_step(env)
-        ended, cut = ({x for x in each if each[x]} for each in ends)
-        alive = (actions.keys() - ended) & {*env.agents, *cut}
-        view = pad(self.agents, {x: obs.get(x) for x in alive}, infos or {})
-        paid = {x: float(reward.get(x, 0)) for x in actions}
-        self.one_reward &= len({*paid.values()}) == 1
-        rewards = [paid.get(a.name, 0.0) for a in self.agents]
-        waiting = {*env.agents} - ended - cut
-        return rewards, *view, [a.name in waiting for a in self.agents]
+    def look(self) -> None:
+        """Note which copies are still running, and what they show."""
+        self.running = [each for each in self.round if each.acting and self.steps < self.longest]
+        self.obs = np.array([each.obs for each in self.running])
+        self.legal = np.array([each.legal for each in self.running])
+
+    def episodes(self) -> list[Episode]:
+        """Those of the round that has just ended."""
+        return [each.episode for each in self.round]
+
+    def close(self) -> None:
+        """Close every copy."""
+        for env in self.envs:
+            env.close()
 
 
 def seed_games(seed: int) -> None:
-    random.seed(seed)  # a game may ignore its own seed
+    """A game may ignore its own seed, and draw from these."""
+    random.seed(seed)
     np.random.seed(seed)
 
 
-class Particles(Copies):
-    """Tag or spread in many worlds at once. A point is a complex number."""
+# ---- Tag and spread in many worlds at once ----
+
+
+class Particles:
+    """mpe2's physics in NumPy, with the methods of Copies. A point is a complex number, x + iy."""
+
+    simulator = "batched"
+    TIME_STEP = 0.1
+    SPEED_KEPT = 0.75  # at each step
+    SOFTNESS = 1000  # a contact's force sets in over 1 / SOFTNESS of distance
+    CATCH = 10  # what one pays
 
     def __init__(self, args: Namespace) -> None:
-        super().__init__(args, 1)
-        self.count, self.simulator = args.num_envs, "batched"
-        self.real, self.is_tag = self.envs[0].unwrapped, args.env_id == "simple_tag"
-        agents, self.marks = self.real.world.agents, self.real.world.landmarks
+        self.real = make_env(args).unwrapped  # which has the sizes, the speeds and the time limit
+        self.close = self.real.close
+        self.running = False
+        self.is_tag = args.env_id == "simple_tag"
+        bodies = self.real.world.agents
+        self.marks = self.real.world.landmarks
+        self.obstacles = [mark.size for mark in self.marks if self.is_tag]
+        # The push that each place on the action axis stands for.
         self.moves = [1, 1j] if self.real.continuous_actions else [0, -1, 1, -1j, 1j]
-        bodies = [(a.size, a.accel or 5, a.max_speed or np.inf) for a in agents]
-        self.size, self.accel, self.max_speed = np.transpose(bodies)
-        self.obstacles = [x.size for x in self.marks if self.is_tag]
-        self.prey = np.array([self.is_tag and not a.adversary for a in agents])
-        self.others = others(len(agents)).numpy()
-        order = np.argsort(~self.prey[self.others], kind="stable")
-        self.tail = np.take_along_axis(self.others, order, 1)[:, : sum(self.prey) or None]
+        self.size = np.array([body.size for body in bodies])  # (agents,), as are the next three
+        self.accel = np.array([body.accel or 5 for body in bodies])
+        self.max_speed = np.array([body.max_speed or np.inf for body in bodies])
+        self.is_prey = np.array([self.is_tag and not body.adversary for body in bodies])
+        self.others = other_seats(len(bodies)).numpy()  # (agents, agents - 1)
+        # An observation ends with the velocities of the prey, or in spread with silent messages.
+        prey_first = np.argsort(~self.is_prey[self.others], kind="stable")
+        self.tail = np.take_along_axis(self.others, prey_first, 1)[:, : self.is_prey.sum() or None]
 
     def reset(self, seed: int, count: int) -> None:
-        draw, edge = np.random.default_rng(seed).uniform, 0.9 if self.is_tag else 1
-        self.pos = draw(-1, 1, (count, len(self.size), 2)) @ [1, 1j]
+        """Scatter the agents and the landmarks of `count` worlds."""
+        draw = np.random.default_rng(seed).uniform
+        edge = 0.9 if self.is_tag else 1
+        self.pos = draw(-1, 1, (count, len(self.size), 2)) @ [1, 1j]  # (worlds, agents)
         self.landmarks = draw(-edge, edge, (count, len(self.marks), 2)) @ [1, 1j]
-        self.vel, self.steps = 0 * self.pos, 0
+        self.vel = np.zeros_like(self.pos)
+        self.returns = np.zeros(self.pos.shape)
+        self.steps = 0
+        self.running = True
         self.obs = self.observe()
         self.legal = np.ones((*self.pos.shape, len(self.moves)), bool)
 
-    def step(self, action: np.ndarray) -> tuple:
-        bodies = np.hstack([self.pos, self.landmarks[:, : len(self.obstacles)]])
-        away = self.pos[:, :, None] - bodies[:, None]
-        gap = abs(away) + 1e-20
-        overlap = self.size[:, None] + [*self.size, *self.obstacles] - gap
-        spring = 0.1 * np.logaddexp(0, 1000 * overlap) / gap * away
-        force = self.accel * (action @ self.moves) + spring.sum(axis=2)
-        self.pos += 0.1 * self.vel
-        self.vel = 0.75 * self.vel + 0.1 * force
+    def step(self, action: np.ndarray) -> Step:
+        """Move every world on, with an action of (worlds, agents, action_width)."""
+        solids = np.hstack([self.pos, self.landmarks[:, : len(self.obstacles)]])
+        away = self.pos[:, :, None] - solids[:, None]  # (worlds, agents, solids)
+        distance = abs(away) + 1e-20  # an agent is at 0 from itself
+        overlap = self.size[:, None] + [*self.size, *self.obstacles] - distance
+        spring = 0.1 * np.logaddexp(0, self.SOFTNESS * overlap) / distance * away  # a softplus
+        force = self.accel * (action @ self.moves) + spring.sum(axis=2)  # (worlds, agents)
+        self.pos += self.TIME_STEP * self.vel
+        self.vel = self.SPEED_KEPT * self.vel + self.TIME_STEP * force
         self.vel /= np.maximum(abs(self.vel) / self.max_speed, 1)
         self.steps += 1
-        obs = self.observe()
-        self.obs = obs if self.steps < self.real.max_cycles else obs[:0]
-        return self.reward(), obs, self.legal
+        self.running = self.steps < self.real.max_cycles
+        self.obs = self.observe()
+        reward = self.tag_reward() if self.is_tag else self.spread_reward()
+        self.returns += reward
+        return Step(reward, self.obs, self.legal)
 
     def observe(self) -> np.ndarray:
+        """(worlds, agents, obs_width), in mpe2's order."""
         own = self.pos[:, :, None]
-        around = self.landmarks[:, None] - own, self.pos[:, self.others] - own
-        tail = self.vel[:, self.tail] * self.prey[self.tail]  # in spread, silence
-        points = np.dstack([self.vel, own, *around, tail])
-        return points.astype(np.complex64, order="C").view(np.float32)
+        to_landmarks = self.landmarks[:, None] - own
+        to_others = self.pos[:, self.others] - own
+        tail = self.vel[:, self.tail] * self.is_prey[self.tail]
+        points = np.dstack([self.vel, own, to_landmarks, to_others, tail])
+        return points.astype(np.complex64, order="C").view(np.float32)  # each becomes x, y
 
-    def reward(self) -> np.ndarray:
-        own, ratio = self.pos[:, :, None], self.real.local_ratio
-        touching = abs(own - self.pos[:, None]) < self.size[:, None] + self.size
-        if not self.is_tag:
-            gaps = abs(own - self.landmarks[:, None]).min(axis=1).sum(axis=1)
-            return (ratio - 1) * gaps[:, None] - ratio * (touching.sum(axis=2) - 1)
-        caught = 10 * touching[:, :, ~self.prey].sum(axis=2) * self.prey
-        out = abs(np.stack([self.pos.real, self.pos.imag])).clip(max=3)
-        fence = np.where(out < 1, 10 * out - 9, np.exp(2 * out - 2)).clip(0, 10)
-        return np.where(self.prey, -caught - sum(fence), caught.sum(axis=1)[:, None])
+    def tag_reward(self) -> np.ndarray:
+        """All predators are paid for each catch. A prey is charged for it, and for straying."""
+        hunters_near = touches(self.pos, self.size)[:, :, ~self.is_prey].sum(axis=2)
+        caught = self.CATCH * hunters_near * self.is_prey  # (worlds, agents)
+        out = abs(np.stack([self.pos.real, self.pos.imag])).clip(max=3)  # (2, worlds, agents)
+        fence = np.where(out < 1, 10 * out - 9, np.exp(2 * out - 2))  # mpe2's, from 0.9 outwards
+        prey_reward = -caught - sum(fence.clip(0, 10))
+        return np.where(self.is_prey, prey_reward, caught.sum(axis=1, keepdims=True))
+
+    def spread_reward(self) -> np.ndarray:
+        """All pay for each landmark's distance to its nearest agent, and each for its own bumps."""
+        distances = abs(self.pos[:, :, None] - self.landmarks[:, None])  # (worlds, agents, marks)
+        uncovered = distances.min(axis=1).sum(axis=1, keepdims=True)
+        collisions = touches(self.pos, self.size).sum(axis=2) - 1  # each touches itself
+        return (self.real.local_ratio - 1) * uncovered - self.real.local_ratio * collisions
+
+    def episodes(self) -> list[Episode]:
+        """Those of the round that has just ended."""
+        return [Episode(returns) for returns in self.returns]
 
 
-def physics_matches(args: Namespace) -> bool:
-    if args.env_id not in ("simple_tag", "simple_spread"):
-        return False
-    with Copies(args, 1) as real:
-        # A wrapper, or an early end, may act too rarely to be seen.
+Envs = Copies | Particles
+
+
+def make_envs(args: Namespace, task: Task) -> Envs:
+    """What to train on."""
+    return Particles(args) if task.is_batched else Copies(args, task.agents, args.num_envs)
+
+
+def physics_matches(args: Namespace, agents: list[Agent]) -> bool:
+    """Whether `Particles` plays as `make_env`'s game does, with any edits and keywords."""
+    with closing(Copies(args, agents, 1)) as real:
+        # A wrapper, or an early end, may act too rarely to be seen in a trial.
         inner = vars(real.envs[0]).get("aec_env")
         if not inner or inner is not inner.unwrapped or inner.scenario.terminate_on_success:
             return False
-        with Particles(args) as ours:
-            return all(plays_alike(ours, real, seed) for seed in range(8))
+        with closing(Particles(args)) as ours:
+            return all(moves_alike(ours, real, seed) for seed in range(8))
 
 
-def plays_alike(ours: Particles, real: Copies, seed: int) -> bool:
-    """An episode in which they crowd, seek landmarks, flee or rest."""
+def moves_alike(ours: Particles, real: Copies, seed: int) -> bool:
+    """Compare an episode in which, by its seed, the agents crowd, seek landmarks, flee or rest."""
     ours.reset(seed, 1)
     real.reset(seed, 1)
-    while len(real.obs) and ours.obs.shape == real.obs.shape:
-        marks = np.resize(ours.landmarks, ours.pos.shape)
-        goal = [ours.pos.mean(), marks, 9 * ours.pos, ours.pos][seed % 4]
-        pull = 4 * (goal - ours.pos) - ours.vel
-        push = (pull[..., None] * np.conj(ours.moves)).real.astype("f").clip(-1, 1)
-        action = push if len(ours.moves) == 2 else np.eye(5)[push.argmax(axis=2)]
-        for pair in zip(ours.step(action), real.step(action), strict=True):
-            if not np.allclose(*pair, atol=1e-5):
+    while real.running and ours.running and ours.obs.shape == real.obs.shape:
+        marks = np.resize(ours.landmarks, ours.pos.shape)  # one for each agent
+        goal = [ours.pos.mean(), marks, 9 * ours.pos, ours.pos][seed % 4]  # the four manners
+        pull = 4 * (goal - ours.pos) - ours.vel  # a damped spring
+        along_moves = (pull[..., None] * np.conj(ours.moves)).real  # (1, agents, action_width)
+        action = along_moves.astype(np.float32).clip(-1, 1)
+        if not ours.real.continuous_actions:
+            action = np.eye(len(ours.moves))[action.argmax(axis=2)]
+        for mine, theirs in zip(ours.step(action), real.step(action), strict=True):
+            if not np.allclose(mine, theirs, atol=1e-5):
                 return False
-        # Rounding grows at each contact, so go on from mpe2's state.
-        states = [a.state for a in real.envs[0].unwrapped.world.agents]
-        ours.pos[0] = [complex(*x.p_pos) for x in states]
-        ours.vel[0] = [complex(*x.p_vel) for x in states]
-    return ours.obs.shape == real.obs.shape
+        # Rounding error grows at each contact, so go on from mpe2's state.
+        bodies = real.envs[0].unwrapped.world.agents
+        ours.pos[0] = [complex(*body.state.p_pos) for body in bodies]
+        ours.vel[0] = [complex(*body.state.p_vel) for body in bodies]
+    return not (real.running or ours.running)
 
 
-def load_players(run_dir: str | Path, agents: list | None = None) -> Players:
+# ---- Trying the game, before a run ----
+
+
+def inspect_task(args: Namespace) -> Task:
+    """Refuse a game that MADDPG cannot play, and find out what training needs to know."""
+    if args.env_id not in MPE and ":" not in args.env_id:
+        raise UsageError(f"--env-id is not module:name, nor one of {', '.join(MPE)}")
+    sys.path.append("")  # for a module in the current folder
+    try:
+        agents = describe_agents(args)
+        is_batched = args.env_id in BATCHED and not args.evaluate and physics_matches(args, agents)
+    except Exception as error:  # a game may raise anything
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{Path(place.filename).name}, line {place.lineno}"
+        raise UsageError(f"cannot use {args.env_id}: {error} ({where})") from error
+    obs_width, _ = widths(agents)
+    gigabytes = 8e-9 * obs_width * len(agents) * args.buffer_size  # obs and next_obs, in float32
+    if gigabytes > REPLAY_GIGABYTES and not (args.resume or args.evaluate):
+        raise UsageError(f"replay would take {gigabytes:.0f} GB: lower --buffer-size")
+    return Task(agents, is_batched)
+
+
+def describe_agents(args: Namespace) -> list[Agent]:
+    """Start the game once, to see who plays it, and that it can draw if it will have to."""
+    will_draw = args.render or args.capture_video
+    with closing(make_env(args, **{"render_mode": "rgb_array"} if will_draw else {})) as env:
+        if isinstance(env, AECEnv | conversions.turn_based_aec_to_parallel_wrapper):
+            raise UsageError(f"it is turn-based: {NO_TURNS}")
+        names = env.possible_agents
+        _, infos = first_view(env, args.seed)
+        if will_draw and env.render() is None and args.capture_video:
+            raise UsageError("it draws no frames")
+        return [describe(args, env, name, infos.get(name) or {}) for name in names]
+
+
+def describe(args: Namespace, env: ParallelEnv, name: Name, info: Saved) -> Agent:
+    """One agent's spaces."""
+    space = env.action_space(name)
+    bodies = env.unwrapped.world.agents if args.env_id in MPE else []
+    if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+        counts = option_counts(space)
+        action = int(counts.sum()), "discrete", space.start.tolist(), counts.tolist()
+    elif not (type(space) is gym.spaces.Box and space.is_bounded() and space.low.dtype.kind == "f"):
+        raise UsageError(f"{space} is not Discrete, MultiDiscrete or a bounded float Box")
+    elif any(body.movable and body.name == name for body in bodies):
+        action = space.low.size - 3, "force", [], []  # x and y stand for mpe2's first five numbers
+    else:
+        action = space.low.size, "box", space.low.tolist(), space.high.tolist()
+    layout = layout_of(env.observation_space(name))
+    obs_size = gym.spaces.flatdim(env.observation_space(name))
+    name = name.item() if isinstance(name, np.generic) else name  # a file holds only plain values
+    return Agent(name, obs_size, *action, str(space.dtype), layout, MASK in info)
+
+
+# ---- Who plays whom ----
+
+
+def pick_sides(
+    args: Namespace, agents: list[Agent], trained: Players | None = None
+) -> tuple[list[int], Team]:
+    """The team's seats, and who fills the others. `trained` is the run that is being evaluated."""
+    everyone = set(range(len(agents)))
+    seats = everyone if args.opponent == "learning" else named_seats(args, agents)
+    frozen = frozen_opponents(args, agents, trained)
+    if not args.team:
+        if trained and trained.opponents.members:  # it learnt one side, so it plays that
+            seats = set(trained.seats)
+        elif frozen:  # take the side that they did not learn, if there is one
+            seats = everyone.difference(frozen.members) or seats
+    rest = everyone - seats
+
+    wants_opponents = frozen or (trained and not args.same_opponent)
+    if not seats or (wants_opponents and not rest):
+        raise UsageError("all are on one side: split them with --team")
+    untrained = seats.difference(trained.seats) if trained else set()
+    untrained |= rest.difference(frozen.members) if frozen else set()
+    if untrained:
+        name = agents[min(untrained)].name
+        raise UsageError(f"{name} was not trained: check --opponent and --team")
+    return sorted(seats), frozen or Team(agents, sorted(rest))
+
+
+def named_seats(args: Namespace, agents: list[Agent]) -> set[int]:
+    """The seats that --team names, or else the task's usual team."""
+    names = [str(agent.name) for agent in agents]
+    for prefix in args.team or []:
+        if not any(name.startswith(prefix) for name in names):
+            raise UsageError(f"--team {prefix} starts none of {names}")
+    prefixes = tuple(args.team or TEAMS.get(args.env_id, names))
+    return {seat for seat, name in enumerate(names) if name.startswith(prefixes)}
+
+
+def frozen_opponents(args: Namespace, agents: list[Agent], trained: Players | None) -> Team | None:
+    """The team of the run that --opponent names. A run that has trained against it has a copy."""
+    if args.opponent in ("random", "learning"):
+        return None
+    if args.resume:  # their weights are loaded with the rest of the checkpoint
+        return Team(agents, **load_file(args.folder / "checkpoint.pt")["state"]["opponents"])
+    if trained and args.same_opponent:
+        return trained.opponents
+    return load_players(args.opponent, agents).team
+
+
+# ---- Flags, saved policies and videos ----
+
+
+class Keywords(argparse.Action):
+    """Reads --env-kwargs: KEY=VALUE words, whose values are JSON or text, or JSON objects."""
+
+    def __call__(self, parser: object, args: Namespace, words: Words, flag: object = None) -> None:
+        """Add the words to the keywords that are already there."""
+        python_words = {"True": "true", "False": "false", "None": "null"}
+        for word in words or []:
+            key, equals, value = word.partition("=")
+            with suppress(ValueError):  # or else it is text
+                value = json.loads(python_words.get(value, value))
+            try:
+                given = {key: value} if equals and key.isidentifier() else json.loads(word)
+                args.env_kwargs = args.env_kwargs | given
+            except (ValueError, TypeError):
+                raise UsageError(f"{word} is neither KEY=VALUE nor a JSON object") from None
+
+
+def task_name(env_id: str) -> str:
+    """A particle task's name without its version, so that a run outlives that."""
+    return env_id.rpartition("_v")[0] if f"mpe/{env_id}" in mpe_environments else env_id
+
+
+def blueprint(players: Players) -> Saved:
+    """What `load_players` needs in order to build them again."""
+    agents = [agent._asdict() for agent in players.team.agents]
+    return {"agents": agents, "plans": [players.team.plan, players.opponents.plan]}
+
+
+def load_players(run_dir: str | Path, agents: list[Agent] | None = None) -> Players:
+    """A run's kept team, and the opponents that it had. With `agents`, they must fit those."""
     path = Path(run_dir, "policy.pt")
     saved = load_file(path)
-    own = [Agent(**agent) for agent in saved["agents"]]
-    if agents and [a[:-1] for a in agents] != [a[:-1] for a in own]:
+    own = [Agent(**fields) for fields in saved["agents"]]
+    if agents and [(a.name, spaces_of(a)) for a in agents] != [(a.name, spaces_of(a)) for a in own]:
         raise UsageError(f"{run_dir} has other agents than this game")
-    players = Players(*(Team(own, **plan) for plan in saved["plans"])).eval()
+    team_plan, opponents_plan = saved["plans"]
+    players = Players(Team(own, **team_plan), Team(own, **opponents_plan))
     restore({"policy": players}, path)
     return players
 
 
-def pick_sides(args: Namespace, trained: Any = None) -> tuple[list, Team]:
-    """The learners' seats, and the team that fills the others."""
-    names = [str(a.name) for a in args.agents]
-    for prefix in args.team or []:
-        if not any(x.startswith(prefix) for x in names):
-            raise UsageError(f"--team {prefix} starts none of {names}")
-    prefixes = tuple(args.team or TEAMS.get(args.env_id, names))
-    everyone = list(range(len(names)))
-    seats = [i for i in everyone if names[i].startswith(prefixes)]
-    if args.opponent == "learning":
-        seats, frozen = everyone, None
-    elif args.opponent == "random":
-        frozen = None
-    elif args.resume:  # a run keeps a copy of its opponent
-        state = load_file(args.folder / "checkpoint.pt")["state"]
-        frozen = Team(args.agents, **state["opponents"])
-    elif trained and args.same_opponent:
-        frozen = trained.opponents
-    else:
-        frozen = load_players(args.opponent, args.agents).team
-    if not args.team and trained and trained.opponents.playing:
-        seats = trained.team.playing  # the side that it learnt
-    elif not args.team and frozen:
-        seats = [i for i in everyone if i not in frozen.playing] or seats
-    rest = [i for i in everyone if i not in seats]
-    if not seats or (not rest and (frozen or (trained and not args.same_opponent))):
-        raise UsageError("all are on one side: split them with --team")
-    for team, wanted in (trained and trained.team, seats), (frozen, rest):
-        if team and (missing := [names[i] for i in wanted if i not in team.playing]):
-            raise UsageError(f"{missing[0]} was not trained: check --opponent and --team")
-    return seats, frozen or Team(args.agents, rest)
+def load_policy(run_dir: str | Path) -> Callable[..., ByAgent]:
+    """A function from a game's observations, and perhaps its infos, to the learners' actions."""
+    team = load_players(run_dir).team
 
-
-def load_policy(run_dir: str | Path) -> Callable[..., dict]:
-    """A run's best policy. It acts for the learners that it is shown."""
-    players = load_players(run_dir)
-    agents, players.opponents.playing = players.team.agents, []
-
-    def policy(observations: dict, infos: dict | None = None) -> dict:
-        if infos is None and any(a.mask_in_info for a in agents):
+    @torch.no_grad()
+    def policy(observations: ByAgent, infos: ByAgent | None = None) -> ByAgent:
+        """An action for each learner that has an observation."""
+        if infos is None and any(agent.mask_in_info for agent in team.agents):
             raise UsageError("the masks are in the infos: call policy(obs, infos)")
-        obs, legal = pad(agents, observations, infos or {})
-        rows = players(obs[None], legal[None])[0].numpy()
-        acting = (i for i in players.team.playing if legal[i].any())
-        return {agents[i].name: agents[i].to_env(rows[i]) for i in acting}
+        obs, legal = pad(team.agents, observations, infos or {})
+        (rows,) = team(torch.tensor(obs[None]), torch.tensor(legal[None])).numpy()
+        actions = {}
+        for seat, row in zip(team.members, rows, strict=True):
+            agent = team.agents[seat]
+            if legal[seat].any():
+                actions[agent.name] = game_action(agent, row)
+        return actions
 
     return policy
 
 
-def watch(args: Namespace, players: Players, mode: str) -> None:
-    """Up to four episodes, in a window or a GIF."""
-    frames: list[Any] = []
-    with Copies(args, 1, render_mode=mode) as envs:
-        if args.env_id in MPE:  # it waits a frame after each agent's move
-            envs.envs[0].unwrapped.metadata = {"render_fps": 10 * (len(args.agents) + 1)}
-        envs.longest = 1000
+def watch(args: Namespace, task: Task, players: Players, render_mode: str) -> None:
+    """Play up to four episodes, in a window ("human") or into policy.gif."""
+    frames = []
+    with closing(Copies(args, task.agents, 1, render_mode=render_mode)) as envs:
+        if args.env_id in MPE:  # it waits for a frame after each agent's move, and after ours
+            envs.envs[0].unwrapped.metadata = {"render_fps": 10 * (len(task.agents) + 1)}
+        envs.longest = LONGEST_VIDEO
         envs.after_step = lambda env: frames.append(np.array(env.render()))
-        play(envs, players, args.seed, episodes=4, steps=200)
-    if mode == "rgb_array":
+        play(players, envs, args.seed, at_once=1, count=4, steps=200)
+    if render_mode == "rgb_array":
         first, *rest = map(Image.fromarray, frames)
         path = args.folder / "policy.gif"
         first.save(path, save_all=True, append_images=rest, duration=100, loop=0)
@@ -1373,28 +1757,37 @@ def plain_exits() -> Iterator[None]:
 
 @plain_exits()
 def main(argv: list[str] | None = None) -> None:
+    """Train and score, or only score, and print the results."""
     args = parse_args(argv)
     if args.total_timesteps < args.learning_starts + args.train_frequency:
         raise UsageError("--total-timesteps ends before learning starts")
-    torch.set_num_threads(1)  # more only slow down such small matrices
+    task = inspect_task(args)
+    torch.set_num_threads(1)  # more only slow down matrices this small
     torch.manual_seed(args.seed)
-    trained = load_players(args.folder, args.agents) if args.evaluate else None
-    seats, opponents = pick_sides(args, trained)
-    with ExitStack() if trained else locked(args.folder):
-        totals = {} if trained else train(args, seats, opponents)
-        players = Players(load_players(args.folder).team, opponents.cpu())
-        players.team.playing = seats
-        results = evaluate(args, players) | totals
-        if totals and not (args.folder / "results.json").exists():
-            save_file(args.folder / "results.json", results)
-    each = {f"  {name}": x for name, x in results.pop("agent_returns").items()}
-    for name, value in ({"eval_return": 0} | each | results).items():
+    if args.evaluate:
+        trained = load_players(args.folder, task.agents)
+        seats, opponents = pick_sides(args, task.agents, trained)
+        players = Players(trained.team, opponents)
+        players.seats = seats
+        results = evaluate(args, task, players)
+    else:
+        seats, opponents = pick_sides(args, task.agents)
+        with locked(args.folder):
+            with closing(make_envs(args, task)) as envs:
+                totals = train(args, task, envs, seats, opponents)
+            players = load_players(args.folder)
+            results = evaluate(args, task, players) | totals
+            if not (args.folder / "results.json").exists():  # or else a resume took no step
+                save_file(args.folder / "results.json", results)
+    lines = {"eval_return": results["eval_return"]}
+    lines |= {f"  {name}": value for name, value in results.pop("agent_returns").items()}
+    for name, value in (lines | results).items():
         say(f"{name:<20}{value:>12{',.6g' if isinstance(value, float) else ''}}")
     say(f"Run folder: {args.folder}")
     if args.capture_video:
-        watch(args, players, "rgb_array")
+        watch(args, task, players, "rgb_array")
     if args.render:
-        watch(args, players, "human")
+        watch(args, task, players, "human")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from maddpg_mpe import Players, Team, evaluate, parse_args
+from maddpg_mpe import Players, Team, evaluate, inspect_task, parse_args
 
 LOOK_AHEAD = 0.2  # seconds
 PULL, PUSH, ROOM = 8, 25, 0.36  # towards the goal; away from any agent that is inside ROOM
@@ -32,8 +32,9 @@ class Controller(Team):
 
 def main() -> None:
     args = parse_args(["--env-id", "simple_spread", *sys.argv[1:]])
-    team = Controller(args.agents, list(range(len(args.agents))))
-    results = evaluate(args, Players(team, Team(args.agents, [])))
+    task = inspect_task(args)
+    team = Controller(task.agents, list(range(len(task.agents))))
+    results = evaluate(args, task, Players(team, Team(task.agents, [])))
     print({key: round(results[key], 2) for key in ("eval_return", "random_return")})
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+from contextlib import closing
 from unittest.mock import patch
 
 import numpy as np
@@ -39,24 +40,39 @@ def replay(folder):
     return m.Batch(*parts(folder)["replay"][3:])
 
 
+def task_of(*flags):
+    return m.inspect_task(m.parse_args([*flags]))
+
+
+def sides(*flags):
+    return m.pick_sides(m.parse_args([*flags]), task_of(*flags).agents)
+
+
 def build(*flags, script=m):
     """New networks, and a batch of two steps of random play."""
-    args = script.parse_args([*flags, "--num-envs", "16"])
-    seats, opponents = script.pick_sides(args)
+    args = script.parse_args([*flags])
+    agents = script.describe_agents(args)
+    seats, opponents = script.pick_sides(args, agents)
     torch.manual_seed(0)
-    team = script.Team(args.agents, seats, 16, args.share_weights)
+    team = script.Team(agents, seats, 16, args.share_weights)
     players = script.Players(team, opponents, script.Critics(team, 16, args.critic == "central"))
-    novices, memory = m.Players(m.Team(args.agents, seats), opponents), m.ReplayBuffer(32, 1)
-    with m.Copies(args) as envs:
+    at_random, memory = m.Players(m.Team(agents, seats), opponents), m.ReplayBuffer(32, seats)
+    with closing(m.Copies(args, agents, 16)) as envs:
         envs.reset(0, 16)
         for _ in range(2):
-            view = envs.obs, envs.legal
-            team.see.note(*view)
-            action = novices(*view)
-            reward, *after = envs.step(action.numpy())
-            reward = reward[:, seats].astype("f")
-            memory.add(*view, action, reward, np.full_like(reward, 0.9), *after)
-    return players.eval(), m.Batch(*memory.columns)
+            view = players.view(envs)
+            team.see.include(*view)
+            action = at_random(*view)
+            step = envs.step(action.numpy())
+            reward = torch.tensor(step.reward[:, seats]).float()
+            after = torch.tensor(step.next_obs), torch.tensor(step.next_legal)
+            memory.add(m.Batch(*view, action, reward, torch.full_like(reward, 0.9), *after))
+    return players, m.Batch(*memory.columns)
+
+
+def loss_inputs(players, batch):
+    seen = players.team.see(batch.obs, batch.legal)
+    return seen, batch.action, batch.legal[:, players.team.seats], players
 
 
 class Flawed(Signs):

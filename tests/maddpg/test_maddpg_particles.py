@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from maddpg_helpers import build, mpe, replay, smoke
+from maddpg_helpers import build, mpe, replay, smoke, task_of
 from pettingzoo.utils import BaseParallelWrapper
 
 import maddpg_mpe as m
@@ -21,7 +21,7 @@ import maddpg_mpe as m
 )
 def test_the_batched_physics_matches_mpe2_and_sets_the_pace(flags):
     args = m.parse_args(flags)
-    assert args.batched and (args.num_envs, args.gamma) == (256, 0.88)
+    assert m.inspect_task(args).is_batched and (args.num_envs, args.gamma) == (256, 0.88)
 
 
 EDITS = {
@@ -37,7 +37,7 @@ EDITS = {
 def test_an_edit_of_make_env_is_what_trains(tmp_path, monkeypatch, capsys, edit):
     make_env = m.make_env
     monkeypatch.setattr(m, "make_env", lambda args: EDITS[edit](env := make_env(args)) or env)
-    assert not m.parse_args([]).batched
+    assert not task_of().is_batched
     if edit == "reward":
         assert smoke(tmp_path, *mpe("simple_tag"))["simulator"] == "mpe2"
         assert (replay(tmp_path).reward == -1).all() and "(mpe2)" in capsys.readouterr().out
@@ -93,6 +93,6 @@ def test_a_random_prey_pushes_uniformly_and_a_force_may_carry_a_message():
     online, _ = build(*mpe("simple_tag"))
     force = online(torch.zeros(4000, 4, 16), torch.ones(4000, 4, 2, dtype=bool))[:, 3]
     np.testing.assert_allclose(np.histogram(force, 4, (-1, 1))[0], 2000, rtol=0.1)
-    agent = m.parse_args(mpe("simple_reference")).agents[0]
-    action = agent.to_env(np.float32([-0.5, 0.25, 1, -1, 0, *[-1] * 7]))
+    agent = task_of(*mpe("simple_reference")).agents[0]
+    action = m.game_action(agent, np.float32([-0.5, 0.25, 1, -1, 0, *[-1] * 7]))
     assert action.tolist() == [0, 0.5, 0, 0, 0.25, 1, 0, 0.5, *[0] * 7]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from maddpg_helpers import Flawed, call, flawed, game, mpe, parts, replay, smoke
+from maddpg_helpers import Flawed, call, flawed, game, mpe, parts, replay, sides, smoke, task_of
 from PIL import Image
 from trainers import edited, logged_steps, read_json, weights
 
@@ -29,7 +29,7 @@ def test_an_agent_that_leaves_is_gone_but_a_time_limit_bootstraps(tmp_path, cut)
 
 @pytest.mark.parametrize("sight", SIGHTS)
 def test_observations_are_flattened_as_gymnasium_does(sight):
-    agents, space = m.parse_args(game(sight=sight)).agents, SIGHTS[sight][0]
+    agents, space = task_of(*game(sight=sight)).agents, SIGHTS[sight][0]
     space.seed(0)
     for obs in (space.sample() for _ in range(10)):
         assert (m.pad(agents, {"player_1": obs}, {})[0][1] == spaces.flatten(space, obs)).all()
@@ -54,7 +54,15 @@ def test_load_policy_needs_no_game_and_heeds_masks_and_leavers(tmp_path, monkeyp
 )
 def test_the_best_policy_is_kept_unless_learners_may_be_rivals(tmp_path, monkeypatch, flags, kept):
     scores = iter([5, 3, 0, 0])
-    monkeypatch.setattr(m, "play", lambda *_, **__: (next(scores), {}))
+    play = m.play
+
+    def scripted(*words, **options):
+        score, episodes = next(scores), play(*words, **options)
+        for episode in episodes:
+            episode.returns[:] = score
+        return episodes
+
+    monkeypatch.setattr(m, "play", scripted)
     assert smoke(tmp_path, *flags, "--check-every", 80)["best_check_return"] == kept
     best, online = (parts(tmp_path)[x]["team.actors.0.weight"] for x in ("policy", "online"))
     assert best.equal(online) == (kept == 3)
@@ -79,11 +87,11 @@ def test_frozen_opponents_are_copied_and_import_nothing(tmp_path, capsys):
     m.main(["--evaluate", str(both), *task, "--opponent", str(one)])
     assert "Scoring player_0\n" in capsys.readouterr().out
     smoke(tmp_path / "other", *task, "--opponent", one)
-    assert m.load_players(tmp_path / "other").team.playing == [0]
+    assert m.load_players(tmp_path / "other").seats == [0]
     with pytest.raises(m.UsageError, match="player_0 was not trained"):
-        m.pick_sides(m.parse_args([*task, "--opponent", str(one), "--team", "player_1"]))
+        sides(*task, "--opponent", str(one), "--team", "player_1")
     with pytest.raises(m.UsageError, match="has other agents"):
-        m.pick_sides(m.parse_args([*mpe("simple"), "--opponent", str(one)]))
+        sides(*mpe("simple"), "--opponent", str(one))
     for flags, words in ([], "add --env-id"), ([*task, "--opponent", "random"], "with --team"):
         with pytest.raises(SystemExit):
             m.main(["--evaluate", str(both), *flags])
@@ -165,8 +173,9 @@ def test_refusals(tmp_path, capsys, flags, words):
 
 
 def test_a_game_never_gets_a_nan_action():
-    with m.Copies(m.parse_args(game())) as envs, pytest.raises(SystemExit, match="NaN"):
-        envs.reset(0, 1)
+    envs = m.Copies(m.parse_args(game()), task_of(*game()).agents, 1)
+    envs.reset(0, 1)
+    with pytest.raises(SystemExit, match="NaN"):
         envs.step(np.full((1, 2, 3), np.nan))
 
 

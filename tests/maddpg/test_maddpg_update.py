@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from maddpg_helpers import build, game, mpe
+from maddpg_helpers import build, game, loss_inputs, mpe, task_of
 from torch.testing import assert_close
 
 import maddpg_mpe as m
@@ -20,7 +20,7 @@ def test_a_loss_reaches_only_its_own_agents_actor(flags):
     online, batch = build(*flags)
     for i in range(2):
         online.zero_grad()
-        m.actor_loss(batch, online.team, online.critics)[:, i].mean().backward()
+        m.actor_loss(*loss_inputs(online, batch))[:, i].mean().backward()
         assert touched(online.team) == [j == i for j in range(2)]
 
 
@@ -38,16 +38,19 @@ def test_the_actor_loss_is_the_exact_mean_over_legal_options_or_the_value_of_a_s
     picker = sum(chances[:, k] * value(0, torch.eye(3)[k]) for k in range(3))
     slider = value(1, logits[:, 1].tanh() * batch.legal[:, 1])
     penalty = 1e-3 * (logits * batch.legal).square().mean(dim=2)
-    loss = m.actor_loss(batch._replace(obs=seen), online.team, online.critics)
+    loss = m.actor_loss(*loss_inputs(online, batch))
     assert_close(loss, penalty - torch.stack([picker, slider], dim=1))
 
 
-def test_an_alternative_changes_one_choice_of_a_multidiscrete_action():
+def test_an_option_replaces_only_its_own_choice_of_a_multidiscrete_action():
     online, batch = build(*game(hands=["multi", "multi"]))
-    for slot, action in enumerate(online.team.alternatives(batch.action).split(32)):
-        mine, rest = (slice(3), slice(3, 7)) if slot < 3 else (slice(3, 7), slice(3))
-        assert action[..., slot].all() and (action[..., mine].sum(dim=2) == 1).all()
-        assert action[..., rest].equal(batch.action[..., rest])
+    seen = online.team.see(batch.obs, batch.legal)
+    values = m.option_values(seen, batch.action, batch.action, online)
+    for option in range(7):
+        own = batch.action.clone()
+        own[..., slice(3) if option < 3 else slice(3, 7)] = 0
+        own[..., option] = 1
+        assert_close(values[..., option], online.critics(seen, batch.action, own))
 
 
 @pytest.mark.parametrize(("critic", "share"), [("central", 0), ("central", 1), ("local", 1)])
@@ -82,13 +85,14 @@ def test_an_update_follows_each_loss_and_skips_an_agent_that_has_left():
     y = batch.reward + 0.9 * target.critics(target.team.see(*after), target.team(*after))
     seen = old.team.see(batch.obs, batch.legal)
     error = old.critics(seen, batch.action) - y.detach()
-    loss = m.actor_loss(batch._replace(obs=seen), old.team, old.critics)
+    loss = m.actor_loss(*loss_inputs(old, batch))
     assert not loss[:9, 0].any()
     slopes = torch.autograd.grad(loss.mean(), [*old.team.parameters()])
     td_loss = (error * batch.legal[..., 0]).square().mean()
     slopes += torch.autograd.grad(td_loss, [*old.critics.parameters()])
 
-    m.update(batch, online, target, torch.optim.SGD(online.parameters(), lr=1), tau=0.25)
+    m.update(batch, online, target, torch.optim.SGD(online.parameters(), lr=1))
+    m.follow(target, online, tau=0.25)
     networks = [x.parameters() for x in (online, old, target, old_target)]
     for slope, new, before, follower, earlier in zip(slopes, *networks, strict=True):
         assert_close(new, before - slope)
@@ -109,14 +113,14 @@ def test_no_action_is_masked_or_padding(place):
 def test_replay_keeps_the_newest_rows_and_gives_rewards_alike_in_any_units():
     batch, samples = build(*game("Reach"))[1], []
     for scale, offset in (1, 0), (1e-4, 0), (1e-3, 1e4):
-        memory, restored = m.ReplayBuffer(40, 2), m.ReplayBuffer(40, 2)
+        memory, restored = m.ReplayBuffer(40, [0, 1]), m.ReplayBuffer(40, [0, 1])
         paid = batch._replace(reward=offset + scale * batch.reward.double())
         paid = paid._replace(discount=batch.discount.double())
-        memory.add(*paid._replace(reward=0 * paid.reward + offset))
-        memory.fit([0, 1])
+        memory.add(paid._replace(reward=0 * paid.reward + offset))
+        memory.fit_scale()
         assert not memory.unit.any() and not memory.sample(9, "cpu").reward.any()
-        memory.add(*paid)
-        memory.fit([0, 1])
+        memory.add(paid)
+        memory.fit_scale()
         restored.load_state_dict(memory.state_dict())
         assert restored.columns[0].equal(torch.cat([batch.obs[-8:], batch.obs]))
         torch.manual_seed(0)
@@ -127,13 +131,13 @@ def test_replay_keeps_the_newest_rows_and_gives_rewards_alike_in_any_units():
 
 @pytest.mark.parametrize("share", [False, True])
 def test_observations_are_seen_alike_in_any_units(share):
-    agents, seen = m.parse_args(game(hands=["pick", "pick"])).agents, []
+    agents, seen = task_of(*game(hands=["pick", "pick"])).agents, []
     obs, legal = torch.randn(400, 2, 3), torch.ones(400, 2, 3, dtype=bool)
     obs[..., 2], legal[::2, 0] = torch.tensor([0.1, 0.7]), False  # which agent it is; who has left
     for scale, shift in (1, 0), (1000, 5000), (1e-6, 0):
         see, mine = m.Standardise(agents, share), (scale * obs + shift) * legal
         for chunk in zip(mine.split(100), legal.split(100), strict=True):
-            see.note(*chunk)
+            see.include(*chunk)
         seen.append(see(mine, legal))
         assert_close(seen[-1][..., :2], seen[0][..., :2], atol=0.01, rtol=0)
     assert not seen[0][::2, 0].any() and seen[0][1::2, :, :2].std() == pytest.approx(1, abs=0.15)

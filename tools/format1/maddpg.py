@@ -89,8 +89,9 @@ def players_of_game(settings: dict, script: Any) -> Any:
     flags = [f"--{key.replace('_', '-')}={settings[key]}" for key in ("env_id", "opponent")]
     flags += ["--team", *settings["team"]] if settings["team"] else []
     args = script.parse_args([*flags, "--env-kwargs", json.dumps(settings["env_kwargs"])])
-    seats, opponents = script.pick_sides(args)
-    team = script.Team(args.agents, seats, settings["hidden_size"], settings["share_weights"])
+    agents = script.inspect_task(args).agents
+    seats, opponents = script.pick_sides(args, agents)
+    team = script.Team(agents, seats, settings["hidden_size"], settings["share_weights"])
     return script.Players(team, opponents)
 
 
@@ -99,11 +100,11 @@ def upgrade(old: dict, script: Any, folder: Path, allowed: bool) -> dict:
     if policy := old.get("policy.pt"):
         agents = [new_agent(agent, script) for agent in policy["actors"]["agents"]]
         team = new_team(policy["actors"], agents, script)
-        opponents = script.Team(agents, [i for i in range(len(agents)) if i not in team.playing])
+        opponents = script.Team(agents, [i for i in range(len(agents)) if i not in team.members])
         if policy.get("opponents"):
             opponents = new_team(policy["opponents"], agents, script)
         best = script.Players(team, opponents)
-        about = {"settings": new_settings(policy["settings"]), **best.about()}
+        about = {"settings": new_settings(policy["settings"]), **script.blueprint(best)}
         new["policy.pt"] = about | script.snapshot({"policy": best})
     elif not allowed:
         raise ValueError("without its policy.pt, its game must be imported: add --env-id")
