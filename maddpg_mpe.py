@@ -24,10 +24,13 @@ from __future__ import annotations
 import argparse
 import copy
 import csv
+import gc
 import io
+import itertools
 import json
 import linecache
 import math
+import numbers
 import os
 import pkgutil
 import random
@@ -40,10 +43,10 @@ import threading
 import time
 import traceback
 from argparse import Namespace
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
 from importlib import metadata
@@ -57,7 +60,7 @@ from filelock import FileLock, Timeout
 from matplotlib.figure import Figure
 from mpe2.all_modules import mpe_environments
 from pettingzoo import AECEnv, ParallelEnv
-from pettingzoo.utils import conversions
+from pettingzoo.utils import BaseParallelWrapper, conversions
 from PIL import Image
 from torch import Tensor, nn
 from tqdm import tqdm
@@ -68,9 +71,17 @@ LARGEST_INPUT = 5.0  # a standardised observation is clipped at this many deviat
 FIT_EVERY = 200  # updates between looks at the size of the rewards
 REFIT_GROWTH = 30  # the rewards' unit is measured again if it has grown this many times
 HOPE_SHARE = 0.12  # a new critic expects an extra unit at each of at most 1 / HOPE_SHARE steps
-BLIND_SHARE = 0.2  # times --exploration-noise, the chance that a discrete agent picks at random
+OFFSET_TRIALS = 5  # random episodes that must be equally long for an offset to be taken off
 CHECK_SHARE = 0.2  # times --check-every, the steps that a check plays at least
 TEST_SEED = 2**31  # training draws its seeds below this, and the final score from it upwards
+
+# For discrete actions alone:
+TEMPERATURE = 0.5  # of the softmax that actors copy, in deviations of the values of the options
+BLIND_SHARE = 0.2  # times --exploration-noise, the chance that an agent explores at random
+CRITIC_PASSES = 2  # valuing every option takes only as many rows as cost this many batches
+FIRST_GAMMA = 0.9  # training starts with a discount of at most this,
+GAMMA_RAMP = [0.3, 0.6]  # which rises to --gamma between these shares of the budget
+BARRED = -1e30  # the logit of an illegal option. With -inf, an agent that has none would get NaN
 
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
@@ -81,10 +92,12 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     positive = number(float, 1e-12)
 
     flag = parser.add_argument_group("the game").add_argument
-    flag("--env-id", type=task_name, default="simple_tag", help="an mpe2 task, or module:name")
+    flag("--env-id", default="simple_tag", help="an mpe2 task, module:function or module:GymID")
     flag("--env-kwargs", action=Keywords, nargs="+", default={}, help="KEY=VALUE, for the game")
     flag("--team", nargs="+", metavar="PREFIX", help="how the names of the learners start")
     flag("--opponent", default="random", help="who plays the rest: random, learning, or a run")
+    flag("--max-episode-steps", type=count, default=10_000, help="cut longer episodes short")
+    flag("--max-inputs", type=count, help="thin a larger observation out to this many numbers")
     flag("--render", action="store_true", help="show the final policy in a window")
     flag("--capture-video", action="store_true", help="write episodes of it to policy.gif")
 
@@ -94,6 +107,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("--hidden-size", type=count, default=64, help="width of both hidden layers")
 
     flag = parser.add_argument_group("learning").add_argument
+    flag("--team-reward", action="store_true", help="each learns from the learners' mean reward")
     flag("--learning-rate", type=positive, default=0.008, help="the critics' rate at the start")
     flag(
         "--actor-learning-rate", type=positive, default=0.003, help="the actors' rate at the start"
@@ -120,12 +134,16 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         text = f"{meaning}: {usual:,}, or {batched:,} in tag and spread"
         flag("--" + key.replace("_", "-"), type=count, help=text)
 
-    args = parse_run(parser, argv, task=lambda args: args.env_id)
-    args.same_opponent = args.opponent == parser.get_default("opponent")  # as the stored run's
-    is_batched = not args.evaluate and inspect_task(args).is_batched
+    args = parse_run(parser, argv, task=lambda args: task_name(args.env_id))
+    # For --resume and --evaluate, the parser's defaults are now the settings of that run.
+    args.same_opponent = args.opponent == parser.get_default("opponent")
+    if args.env_id != parser.get_default("env_id"):
+        args.env_id = task_name(args.env_id)
+    if args.resume and args.env_id != parser.get_default("env_id"):
+        raise UsageError("a resume cannot change --env-id")
     for key, (_, usual, batched) in budget.items():
         if getattr(args, key) is None:
-            setattr(args, key, batched if is_batched else usual)
+            setattr(args, key, batched if args.env_id in BATCHED else usual)
     if args.gamma is None:
         args.gamma = 0.88 if args.env_id in MPE else 0.98
     return args
@@ -151,6 +169,9 @@ class Agent(NamedTuple):
     dtype: str  # of its action in the game
     layout: Layout  # of its observation
     mask_in_info: bool  # the game lists its legal actions in `infos`
+    stride: int = (
+        1  # under --max-inputs, it sees only one in this many of its observation's numbers
+    )
 
 
 def widths(agents: list[Agent]) -> tuple[int, int]:
@@ -172,7 +193,7 @@ def kinds_of(agents: list[Agent], share: bool) -> Tensor:
 
 def spaces_of(agent: Agent) -> tuple[object, ...]:
     """The fields from obs_size to layout."""
-    return agent[1:-1]
+    return agent[1:-2]
 
 
 def other_seats(count: int) -> Tensor:
@@ -254,11 +275,16 @@ class Team(nn.Module):
     """The actors of the agents in some seats, its members. With no `hidden`, it acts at random."""
 
     def __init__(
-        self, agents: list[Agent], seats: list[int], hidden: int = 0, share: bool = False
+        self,
+        agents: list[Agent],
+        seats: list[int],
+        hidden: int = 0,
+        share: bool = False,
+        samples: bool = False,
     ) -> None:
         super().__init__()
         # policy.pt keeps the plan, to build the team again, so put any new argument in it.
-        self.plan: Saved = {"seats": seats, "hidden": hidden, "share": share}
+        self.plan: Saved = {"seats": seats, "hidden": hidden, "share": share, "samples": samples}
         self.agents = agents  # of the whole game
         self.members = seats
         self.kinds = kinds_of([agents[seat] for seat in seats], share)
@@ -283,7 +309,7 @@ class Team(nn.Module):
             return self.squash(uniform.atanh().clamp(-10, 10), own_legal)  # which undoes atanh
         logits = self.logits(self.see(obs, legal))
         if noise is None:
-            return self.squash(logits, own_legal)
+            return self.squash(logits, own_legal, sample=self.plan["samples"])  # see `check`
         is_blind = self.discrete & (torch.rand_like(logits[..., :1]) < BLIND_SHARE * noise)
         action = self.squash(logits * ~is_blind, own_legal, sample=True)
         jitter = noise * torch.randn_like(action) * (own_legal & ~self.discrete)
@@ -401,17 +427,11 @@ def td_target(batch: Batch, target: Players) -> Tensor:
 
 
 def actor_loss(seen: Tensor, action: Tensor, own_legal: Tensor, online: Players) -> Tensor:
-    """-Q_i(x, a_1, ..., mu_i(o_i), ..., a_N), with the others' actions from replay."""
-    team = online.team
-    logits = team.logits(seen)  # (batch, learners, action_width)
-    own_action = team.squash(logits, own_legal, sample=True)
-    q = 0 if team.discrete.all() else online.critics(seen, action, own_action)
-    if team.has_discrete:  # a choice has no slope, so take the exact mean over its options
-        values = option_values(seen, action, own_action, online)
-        mean = (chances(team, logits, own_legal) * values).sum(dim=2)
-        q = torch.where(team.discrete.T, mean, q)
+    """-Q_i(x, a_1, ..., mu_i(o_i), ..., a_N), with the others' a from replay: (batch, learners)."""
+    logits = online.team.logits(seen)  # (batch, learners, action_width)
+    q = online.critics(seen, action, own_action=logits.tanh() * own_legal)
     penalty = LOGIT_PENALTY * (logits * own_legal).square().mean(dim=2)
-    return penalty - q * own_legal.any(dim=2)  # (batch, learners)
+    return penalty - q * own_legal.any(dim=2)
 
 
 def update(
@@ -429,10 +449,13 @@ def update(
     td_loss = ((q - td_target(batch, target)) * is_playing).square().mean()
     td_loss.backward()
 
-    options = own_legal.shape[2] if team.has_discrete else 0
-    rows = math.ceil(len(q) * 4 / max(options, 4))  # many options are slow
-    loss = actor_loss(seen[:rows], batch.action[:rows], own_legal[:rows], online)
-    loss.mean().backward(inputs=list(team.parameters()))  # it must not change the critics
+    # The actors follow the critics, whose weights their losses must leave alone.
+    actors = list(team.parameters())
+    if not team.discrete.all():
+        is_continuous = own_legal & ~team.discrete
+        actor_loss(seen, batch.action, is_continuous, online).mean().backward(inputs=actors)
+    if team.has_discrete:
+        choice_loss(seen, batch.action, own_legal, online).mean().backward(inputs=actors)
 
     optimizer.step()
     online.eval()
@@ -464,14 +487,15 @@ class ReplayBuffer:
         # Each is (learners,). A unit is 0 until that learner's rewards have varied.
         self.centre, self.unit, self.refit_above = torch.zeros(3, len(seats)).double()
 
-    def add(self, batch: Batch) -> None:
-        """Write over the oldest rows."""
+    def add(self, batch: Batch) -> Tensor:
+        """Write over the oldest rows, and return their numbers."""
         if not self.columns:
             self.columns = [x.new_empty(self.size, *x.shape[1:], device="cpu") for x in batch]
         rows = (self.added + torch.arange(len(batch.obs))) % self.size
         for column, values in zip(self.columns, batch, strict=True):
             column[rows] = values.cpu()
         self.added += len(rows)
+        return rows
 
     def fit_scale(self) -> None:
         """Measure each learner's centre and unit, once, and again only if its rewards outgrow them.
@@ -494,13 +518,14 @@ class ReplayBuffer:
                 self.unit[learner] = unit
                 self.refit_above[learner] = REFIT_GROWTH * unit
 
-    def sample(self, count: int, device: str) -> Batch:
+    def sample(self, count: int, device: str, discount_factor: float = 1.0) -> Batch:
         """Draw rows uniformly, and scale their rewards."""
         rows = torch.randint(min(self.added, self.size), (count,))
         batch = Batch(*(column.index_select(0, rows) for column in self.columns))
-        centred = batch.reward - self.centre * (1 - batch.discount)  # lowers each Q by the centre
+        discount = discount_factor * batch.discount
+        centred = batch.reward - self.centre * (1 - discount)  # lowers each Q by the centre
         reward = torch.where(self.unit > 0, centred / self.unit, 0)
-        batch = batch._replace(reward=reward.float(), discount=batch.discount.float())
+        batch = batch._replace(reward=reward.float(), discount=discount.float())
         return Batch(*(values.to(device) for values in batch))
 
     def state_dict(self) -> list[Tensor]:
@@ -518,7 +543,7 @@ class ReplayBuffer:
 class Step(NamedTuple):
     """What follows one step of the copies that were running. Each field has a row for each."""
 
-    reward: np.ndarray  # (copies, agents)
+    reward: np.ndarray  # (copies, agents), after any wrappers
     next_obs: np.ndarray  # (copies, agents, obs_width)
     next_legal: np.ndarray  # (copies, agents, action_width): all false after a termination
 
@@ -527,7 +552,11 @@ class Step(NamedTuple):
 class Episode:
     """What a copy of the game tells of an episode."""
 
-    returns: np.ndarray  # (agents,)
+    returns: np.ndarray  # (agents,): the game's own, whatever a wrapper pays
+    rewards: list[np.ndarray] = field(default_factory=list)  # each Step's
+    last_infos: dict[int, Saved] = field(default_factory=dict)  # by seat
+    terminated: bool = False  # or else it met a time limit
+    was_cut: bool = False  # by --max-episode-steps
     one_reward: bool = True  # at each step, all who acted were paid the same
 
 
@@ -541,6 +570,9 @@ class State:
     progress: float = 0.0  # from 0 to 1. It never falls, even if a resume raises the budget
     checked_at: int = 0  # the step of the latest check
     best_return: float = -math.inf  # in the check that chose the kept policy
+    samples: bool = False  # the kept policy draws its discrete actions from their softmax
+    offset: Sequence[float] = (0,)  # each learner's, from `find_offset`
+    offset_steps: int = 0  # for how many steps of an episode that is paid
 
 
 def train(args: Namespace, task: Task, envs: Envs, seats: list[int], opponents: Team) -> Saved:
@@ -562,19 +594,25 @@ def train(args: Namespace, task: Task, envs: Envs, seats: list[int], opponents: 
     parts = {"online": online, "target": target, "policy": kept, "replay": replay}
     parts[type(optimizer).__name__] = optimizer
     run = Run(args, state, parts, about=blueprint(kept))
+    kept.team.plan["samples"] = state.samples
 
     rng = np.random.default_rng([args.seed, state.steps])  # a resume meets new episodes
     losses: dict[str, Tensor] = {}
     recent: list[Episode] = []  # of training, for the log
-    say(f"Training {len(seats)} agents in {args.env_id} ({envs.simulator})")
+    budget = f"{args.total_timesteps:,} steps"
+    say(f"Training {len(seats)} agents in {args.env_id} ({envs.simulator}) for {budget}")
+    if not args.resume:
+        state.offset, state.offset_steps = find_offset(at_random, envs)
 
-    with closing(make_envs(args, task)) as check_envs, run.training(args.total_timesteps):
+    with run.training(args.total_timesteps):
         while state.checked_at < args.total_timesteps:
             run.tick()  # moves the progress bar, saves now and then, and heeds Ctrl-C
 
             # Act. The copies start a round of episodes together, and each drops out as it ends.
             if not envs.running:
                 envs.reset(int(rng.integers(TEST_SEED)), args.num_envs)
+                late_pay = LatePay(replay, args.num_envs, args.gamma)
+            copies = envs.running  # their numbers
             obs, legal = online.view(envs)
             team.see.include(obs, legal)
             rewards_vary = replay.unit.any()  # until they do, there is nothing to learn from
@@ -589,47 +627,141 @@ def train(args: Namespace, task: Task, envs: Envs, seats: list[int], opponents: 
 
             # Remember.
             discount = args.gamma * step.next_legal[:, seats].any(axis=2)  # (copies, learners)
-            after = step.reward[:, seats], discount, step.next_obs, step.next_legal
-            replay.add(Batch(obs, legal, action, *map(torch.as_tensor, after)))
+            paid = learners_pay(step, seats, args.team_reward)
+            reward = without_offset(paid, discount, envs.steps, state, args.gamma)
+            outcome = map(torch.as_tensor, [reward, discount, step.next_obs, step.next_legal])
+            rows = replay.add(Batch(obs, legal, action, *outcome))
+            late_pay.credit(copies, rows, paid)
 
             # Learn. The rates fall linearly: delete that loop if you bring a scheduler.
             state.progress = max(state.progress, state.steps / args.total_timesteps)
             for group, rate in zip(optimizer.param_groups, first_rates, strict=True):
                 group["lr"] = rate * max(1 - state.progress, LAST_RATE)
+            factor = discount_factor(args.gamma, state.progress, team)  # 1 if it is continuous
             while state.updates < (state.steps - args.learning_starts) // args.train_frequency:
                 if state.updates % FIT_EVERY == 0:
                     replay.fit_scale()
-                batch = replay.sample(args.batch_size, args.device)
+                batch = replay.sample(args.batch_size, args.device, factor)
                 losses = update(batch, online, target, optimizer)
                 losses["q_values"] = replay.centre + replay.unit * losses["q_values"].cpu()
                 follow(target, online, args.tau)
                 state.updates += 1
 
             # Check, always from the same seeds. Keep the best policy or, among rivals, the latest.
-            if state.steps % args.check_every < len(obs) or state.steps >= args.total_timesteps:
-                steps = CHECK_SHARE * args.check_every
-                episodes = play(online, check_envs, args.seed, args.num_envs, steps=steps)
+            if check_is_due(args, state, envs):
+                episodes, figures = check(args, task, online, envs)
                 mean = mean_return(episodes, seats)
-                if mean >= state.best_return or may_be_rivals(args, opponents, recent):
+                if mean >= state.best_return or may_be_rivals(args, opponents, episodes + recent):
                     kept.team.load_state_dict(team.state_dict())
+                    kept.team.plan["samples"] = state.samples = team.plan["samples"]
                     state.best_return = mean
                 state.checked_at = state.steps
-                figures = {"greedy_return": mean}
-                if recent:
-                    figures["episodic_return"] = mean_return(recent, seats)
-                each = agent_returns(episodes, task.agents)
-                run.log(figures | losses | {f"return_{name}": x for name, x in each.items()})
+                run.log(figures | averages(recent, seats, "episodic_") | losses)
 
     results = {"best_check_return": state.best_return, "simulator": envs.simulator}
     return results | {"steps": state.steps, "updates": state.updates} | run.clock()
+
+
+def learners_pay(step: Step, seats: list[int], team_reward: bool) -> np.ndarray:
+    """(copies, learners): each one's own reward, or else the mean of them all."""
+    paid = step.reward[:, seats]  # a copy, since `seats` is a list
+    if team_reward:
+        paid[:] = paid.mean(axis=1, keepdims=True)
+    return paid
+
+
+def check_is_due(args: Namespace, state: State, envs: Envs) -> bool:
+    """A check borrows the training copies, so it waits until their round of episodes is over."""
+    is_time = state.steps // args.check_every > state.checked_at // args.check_every
+    return (is_time and not envs.running) or state.steps >= args.total_timesteps
+
+
+def check(
+    args: Namespace, task: Task, online: Players, envs: Envs
+) -> tuple[list[Episode], dict[str, float]]:
+    """Play without exploring, always from the same seeds. Returns episodes, and figures to log.
+
+    A greedy agent that walks into a wall sees the same state again, and is stuck for good. So a
+    discrete team also plays by sampling, and its plan is left at the way that scores higher.
+    """
+    plan = online.team.plan
+    at_once = args.num_envs if task.seed_decides else 1
+    steps = CHECK_SHARE * args.check_every
+    plan["samples"] = False
+    episodes = play(online, envs, args.seed, at_once, steps=steps)
+    figures = averages(episodes, online.seats, "greedy_")
+    if online.team.has_discrete:
+        plan["samples"] = True
+        sampled = play(online, envs, args.seed, at_once, steps=steps)
+        figures |= averages(sampled, online.seats, "sampled_")
+        if figures["sampled_return"] > figures["greedy_return"]:
+            episodes = sampled
+        else:
+            plan["samples"] = False
+    each = agent_returns(episodes, task.agents)
+    return episodes, figures | {f"return_{name}": value for name, value in each.items()}
 
 
 def may_be_rivals(args: Namespace, opponents: Team, episodes: list[Episode]) -> bool:
     """Whether one learner's gain may be another's loss, so that their mean shows no skill."""
     if args.opponent == "learning":
         return True
-    are_one_side = args.env_id in MPE or opponents.members
+    are_one_side = args.env_id in MPE or opponents.members or args.team_reward
     return not (are_one_side or all(episode.one_reward for episode in episodes))
+
+
+# ---- Two kinds of pay that some games have. The particle tasks have neither ----
+
+
+def find_offset(at_random: Players, envs: Envs) -> tuple[Sequence[float], int]:
+    """What each learner is paid at every step, and for how many steps, if that number is fixed.
+
+    Such a game reports its time limit as a termination. Values then fall steeply as time runs
+    out, which would drown the part of the reward that depends on the actions.
+    """
+    rewards = []
+    for seed in range(OFFSET_TRIALS):
+        (episode,) = play(at_random, envs, seed, at_once=1, count=1)
+        rewards.append(episode.rewards)
+        if not episode.terminated or len(episode.rewards) != len(rewards[0]):
+            return [0], 0
+    paid = np.concatenate(rewards)[:, at_random.seats]  # (steps of all the trials, learners)
+    nearest_to_zero = np.clip(0, paid.min(axis=0), paid.max(axis=0))
+    return nearest_to_zero.tolist(), len(rewards[0])
+
+
+def without_offset(
+    reward: np.ndarray, discount: np.ndarray, step: int, state: State, gamma: float
+) -> np.ndarray:
+    """The rewards (copies, learners) of an episode's step, counted from 1, less the offset.
+
+    This is shaping by a potential (Ng et al. 1999), so the best policy stays the same: should an
+    episode end early after all, its last step is charged the offset that it would have gone on to.
+    """
+    steps_left = state.offset_steps - step  # after this one
+    worth_before = np.multiply(state.offset, np.sum(gamma ** np.arange(steps_left + 1)))
+    worth_after = np.multiply(state.offset, np.sum(gamma ** np.arange(steps_left)))
+    return reward - worth_before + discount * worth_after
+
+
+class LatePay:
+    """For one round, adds what a learner is paid after leaving to the reward of its last action."""
+
+    def __init__(self, replay: ReplayBuffer, num_envs: int, gamma: float) -> None:
+        self.replay = replay
+        self.gamma = gamma
+        # Both are (copies, learners): the row in replay of that action, and the discount since.
+        self.last_row = torch.zeros(num_envs, len(replay.seats), dtype=torch.long)
+        self.discount = torch.zeros_like(self.last_row, dtype=torch.float64)
+
+    def credit(self, copies: list[int], rows: Tensor, paid: np.ndarray) -> None:
+        """Take the rewards (copies, learners) of a step, which replay has put in these rows."""
+        stored = Batch(*self.replay.columns)
+        acted = stored.legal[rows][:, self.replay.seats].any(dim=2)  # (copies, learners)
+        self.last_row[copies] = torch.where(acted, rows.unsqueeze(1), self.last_row[copies])
+        self.discount[copies] = torch.where(acted, 1, self.gamma * self.discount[copies])
+        late = self.discount[copies] * torch.tensor(paid) * ~acted
+        stored.reward.scatter_add_(0, self.last_row[copies], late)
 
 
 # ---- Discrete actions. The paper's continuous algorithm needs nothing from this section ----
@@ -658,30 +790,57 @@ def choose(team: Team, logits: Tensor, own_legal: Tensor, sample: bool) -> Tenso
     if sample:  # with Gumbel noise, the largest logit is a draw from the softmax
         logits = logits - torch.empty_like(logits).exponential_().log()
     allowed = team.choices & own_legal.unsqueeze(2)  # (batch, members, choices, action_width)
-    best = logits.unsqueeze(2).where(allowed, -math.inf).argmax(dim=3)
+    best = logits.unsqueeze(2).where(allowed, BARRED).argmax(dim=3)
     return (nn.functional.one_hot(best, logits.shape[2]) * allowed).sum(dim=2)
 
 
-def chances(team: Team, logits: Tensor, own_legal: Tensor) -> Tensor:
-    """A softmax over the legal options of each choice, (batch, members, action_width)."""
-    allowed = team.choices & own_legal.unsqueeze(2)  # (batch, members, choices, action_width)
-    return (logits.unsqueeze(2).where(allowed, -1e30).softmax(dim=3) * allowed).sum(dim=2)
+def choice_loss(seen: Tensor, action: Tensor, own_legal: Tensor, online: Players) -> Tensor:
+    """A cross-entropy that draws each actor's softmax to its critic's best options.
+
+    Unlike the mean of Q under the softmax, it has a slope even where the actor is sure and wrong,
+    and it keeps some chance for options that are nearly as good. It is (rows, learners).
+    """
+    rows = math.ceil(CRITIC_PASSES * len(action) / action.shape[2])  # each option takes a pass
+    # From here on, shapes broadcast to (rows, learners, choices, action_width).
+    allowed = online.team.choices & own_legal[:rows].unsqueeze(2)
+    values = option_values(seen[:rows], action[:rows], online).unsqueeze(2)
+    logits = online.team.logits(seen[:rows]).unsqueeze(2)
+
+    count = allowed.sum(dim=3, keepdim=True).clamp(min=1)
+    advantage = values - (values * allowed).sum(dim=3, keepdim=True) / count
+    variance = (advantage.square() * allowed).sum(dim=3, keepdim=True) / count
+    spread = variance.sqrt() + 1e-12  # not 0, since it divides
+    wanted = (advantage / (TEMPERATURE * spread)).where(allowed, BARRED).softmax(dim=3)
+    log_chances = logits.where(allowed, BARRED).log_softmax(dim=3)
+    # An actor sees less than its critic. Of the cases that look alike to it, those with much at
+    # stake must count for more, so each is weighted by the spread of its values.
+    return -(spread * wanted * log_chances * allowed).sum(dim=(2, 3))
 
 
 @torch.no_grad()
-def option_values(seen: Tensor, action: Tensor, own_action: Tensor, online: Players) -> Tensor:
+def option_values(seen: Tensor, action: Tensor, online: Players) -> Tensor:
     """(batch, learners, action_width): each learner's value if it alone switched to each option."""
     choices = online.team.choices  # (learners, choices, action_width)
-    changed = []
-    for option, one_hot in enumerate(torch.eye(action.shape[2], device=action.device)):
-        its_choice = choices[:, :, option, None]  # (learners, choices, 1)
-        replaced = (choices & its_choice).any(dim=1)  # (learners, action_width)
-        changed.append(torch.where(replaced, one_hot, own_action))
-    options = len(changed)  # all go through the critics as one long batch
-    values = online.critics(
-        seen.repeat(options, 1, 1), action.repeat(options, 1, 1), torch.cat(changed)
-    )
-    return values.view(options, len(action), -1).permute(1, 2, 0)
+    own_action = action.index_select(1, online.team.seats)
+    batch_size, _, options = action.shape
+    switched = []
+    for option, one_hot in enumerate(torch.eye(options, device=action.device)):
+        is_its_choice = choices[:, :, option, None]  # (learners, choices, 1)
+        is_replaced = (choices & is_its_choice).any(dim=1)  # (learners, action_width)
+        switched.append(torch.where(is_replaced, one_hot, own_action))
+    repeats = options, 1, 1  # all go through the critics as one long batch
+    values = online.critics(seen.repeat(repeats), action.repeat(repeats), torch.cat(switched))
+    return values.view(options, batch_size, -1).permute(1, 2, 0)
+
+
+def discount_factor(gamma: float, progress: float, team: Team) -> float:
+    """What the stored discounts are multiplied by: for a while, a discrete team looks less far.
+
+    With gamma near 1, a wasted step costs so little that a critic cannot tell the options apart.
+    """
+    if not team.has_discrete or gamma <= FIRST_GAMMA:
+        return 1.0
+    return float(np.interp(progress, GAMMA_RAMP, [FIRST_GAMMA / gamma, 1]))
 
 
 # ---- The game, and scores ----
@@ -697,7 +856,8 @@ TEAMS = {  # how the learners' names start, unless --team is given. Elsewhere, e
 }
 NEAR_GOAL = 0.4  # the distance that counts as a success, which the paper does not give
 SCORING_COPIES = 16
-RANDOM_EPISODES = 200  # at most, in the score of random play
+RANDOM_EPISODES = 200  # suffice for the score of random play, if any episodes will do
+OWN_FIGURES = ["return", "cut", "episodes"]  # in an info, these become info_return and so on
 
 
 class Task(NamedTuple):
@@ -705,18 +865,35 @@ class Task(NamedTuple):
 
     agents: list[Agent]
     is_batched: bool  # `Particles` plays as it does, so training can use that
+    seed_decides: bool  # a seed and the actions decide an episode, whatever was played before
 
 
 def make_env(args: Namespace, **extra: object) -> ParallelEnv:
-    """One copy of the game. Wrap it at the end to change what the agents see or earn."""
-    kwargs = args.env_kwargs | extra
-    if args.env_id in MPE:  # its parallel_env, but without the slow checks
-        raw = MPE[args.env_id].raw_env(**{"continuous_actions": True} | kwargs)
-        env = conversions.aec_to_parallel_wrapper(raw)
-    else:
-        maker = pkgutil.resolve_name(args.env_id)
-        env = getattr(maker, "parallel_env", getattr(maker, "env", maker))(**kwargs)
+    """One copy of the game. Wrap it to change what the agents see or earn.
+
+    Keep OwnReturn innermost, since scores are read from it. With any other wrapper, tag and spread
+    train for the same budget, but on mpe2's own physics, which takes many times as long.
+    """
+    env = OwnReturn(open_game(args.env_id, args.env_kwargs | extra))
     return env
+
+
+class OwnReturn(BaseParallelWrapper):
+    """Adds up the game's own rewards, so that no wrapper around it changes a reported score."""
+
+    def reset(self, *args: object, **kwargs: object) -> tuple[ByAgent, ByAgent]:
+        """Start an episode. The sums go on `unwrapped`, which no other wrapper hides."""
+        self.unwrapped.own_returns = dict.fromkeys(self.possible_agents, 0.0)
+        return self.env.reset(*args, **kwargs)
+
+    def step(self, actions: ByAgent) -> tuple[ByAgent, ...]:
+        """Step, and add to the sums, also of any agent that has left."""
+        observations, rewards, *rest = self.env.step(actions)
+        rewards = {name: np.asarray(pay).item() for name, pay in rewards.items()}  # may be arrays
+        own_returns = self.unwrapped.own_returns
+        for name in own_returns:
+            own_returns[name] += rewards.get(name, 0)
+        return observations, rewards, *rest
 
 
 def play(
@@ -730,7 +907,7 @@ def play(
     """Whole episodes, until there are `count` or they pass `steps`. Episode i gets seed + i."""
     episodes: list[Episode] = []
     steps_taken = 0
-    bar = progress_bar(total=count, leave=False, disable=steps < math.inf)
+    bar = progress_bar(total=count, leave=False, delay=1, disable=steps < math.inf)
     with bar, torch.random.fork_rng(devices=[]):  # training's random draws are left as they were
         torch.default_generator.manual_seed(seed)
         while len(episodes) < count and steps_taken < steps:
@@ -753,24 +930,56 @@ def agent_returns(episodes: list[Episode], agents: list[Agent]) -> dict[Name, fl
     return {agent.name: mean_return(episodes, [seat]) for seat, agent in enumerate(agents)}
 
 
+def averages(episodes: list[Episode], seats: list[int], prefix: str) -> dict[str, float]:
+    """The team's mean return, and the mean of each number in its last infos, with this prefix."""
+    columns = defaultdict(list)  # each figure's value in each episode that gives it
+    for episode in episodes:
+        columns["return"].append(episode.returns[seats].mean())
+        for key, value in info_numbers(episode, seats).items():
+            columns[f"info_{key}" if key in OWN_FIGURES else key].append(value)
+    means = {}
+    for key, values in columns.items():
+        is_flag = set(values) <= {0, 1}  # such as a success, which a game may tell only if true
+        means[f"{prefix}{key}"] = float(sum(values) / len(episodes if is_flag else values))
+    return means
+
+
+def info_numbers(episode: Episode, seats: list[int]) -> dict[str, float]:
+    """Each number in these agents' last infos, averaged over those of them that give it."""
+    given = defaultdict(list)
+    for seat in seats:
+        for key, value in episode.last_infos.get(seat, {}).items():
+            if isinstance(value, numbers.Real | np.bool_) and math.isfinite(value):
+                given[key].append(float(value))
+    return {key: sum(values) / len(values) for key, values in given.items()}
+
+
 def evaluate(args: Namespace, task: Task, players: Players) -> Saved:
     """Score the team, and a random one, on unseen episodes, and never on the batched physics."""
     count = args.eval_episodes
     seats = players.seats
     say("Scoring", *(task.agents[seat].name for seat in seats))
     seed = TEST_SEED + args.seed * 100_003 % 2**30  # runs lie far apart, and within 32 bits
+    # A game that replays recorded days, say, is played in turn, or each copy would repeat day 1.
+    copies = min(count, SCORING_COPIES) if task.seed_decides else 1
     at_random = Players(Team(task.agents, seats), players.opponents)
-    sums = Counter[str]()
-    copies = min(count, SCORING_COPIES)
     with closing(Copies(args, task.agents, copies)) as envs:
-        baseline = play(at_random, envs, seed, copies, min(count, RANDOM_EPISODES))
+        random_count = min(count, RANDOM_EPISODES) if task.seed_decides else count
+        baseline = play(at_random, envs, seed, copies, random_count)
+    sums = Counter[str]()
+    with closing(Copies(args, task.agents, copies)) as envs:
         if args.env_id in MPE:
             envs.after_step = lambda env: sums.update(measure(args.env_id, env))
         episodes = play(players, envs, seed, copies, count)
-    results: Saved = {"eval_return": mean_return(episodes, seats)}
+
+    results: Saved = averages(episodes, seats, "eval_")
     results["agent_returns"] = agent_returns(episodes, task.agents)
+    results["team_return"] = len(seats) * results["eval_return"]
     results |= {key: total / count for key, total in sums.items()}
-    return results | {"random_return": mean_return(baseline, seats), "eval_episodes": count}
+    results |= averages(baseline, seats, "random_")
+    results["eval_cut"] = sum(episode.was_cut for episode in episodes) / count
+    results["policy"] = "sampled" if players.team.plan["samples"] else "greedy"
+    return results | {"eval_episodes": count}
 
 
 def measure(task: str, env: ParallelEnv) -> dict[str, float]:
@@ -815,14 +1024,17 @@ SMOKE = {
     "num_envs": 4,
     "train_frequency": 4,
     "hidden_size": 16,
-    "eval_episodes": 4,
+    "batch_size": 32,
+    "buffer_size": 10_000,
+    "max_episode_steps": 25,
+    "max_inputs": 256,
+    "eval_episodes": 2,
 }
-MAY_CHANGE = ["total_timesteps", "eval_episodes"]
+MAY_CHANGE = ["total_timesteps", "eval_episodes", "env_id"]  # `parse_args` checks the last
 THIS_CALL = ["folder", "run_dir", "resume", "evaluate", "device", "render", "capture_video"]
 THIS_CALL += ["same_opponent"]
 FORMAT_VERSION = 2  # of this script's run folders
 
-LONGEST_EPISODE = 10_000  # steps
 LONGEST_VIDEO = 1000  # steps in one episode of it
 REPLAY_GIGABYTES = 8  # at most
 MASK = "action_mask"
@@ -831,9 +1043,69 @@ NO_TURNS = "all must act at every step, until they leave"
 Words = Sequence[str] | None  # as argparse hands them over
 Observation = Any  # whatever a game shows: an array, a number, or a dict or tuple of them
 ByAgent = dict[Name, Any]  # PettingZoo's observations, actions, rewards or infos
+InOrder = tuple[Any, ...]  # the same, as a Gymnasium task has them
 
 
 # ---- From any game to padded arrays ----
+
+
+def open_game(env_id: str, kwargs: Saved) -> ParallelEnv:
+    """The game that --env-id names, as a parallel environment."""
+    if env_id in MPE:  # as its parallel_env, but without the slow checks
+        game = MPE[env_id].raw_env(**{"continuous_actions": True} | kwargs)
+    elif "-" in env_id:  # which no name in Python has
+        game = gym.make(env_id, disable_env_checker=True, **kwargs)
+    else:
+        maker = pkgutil.resolve_name(env_id)  # a function, a class, or a module that has one
+        game = getattr(maker, "parallel_env", getattr(maker, "env", maker))(**kwargs)
+    if isinstance(game, gym.Env):
+        return FromGymnasium(game)
+    if isinstance(game, AECEnv) and game.metadata.get("is_parallelizable"):
+        return conversions.aec_to_parallel_wrapper(game)
+    if isinstance(game, AECEnv | conversions.turn_based_aec_to_parallel_wrapper):
+        raise UsageError(f"it is turn-based: {NO_TURNS}")
+    return game
+
+
+class FromGymnasium(ParallelEnv):
+    """A Gymnasium task whose spaces are Tuples with a part for each agent, as Foraging's are."""
+
+    def __init__(self, task: gym.Env) -> None:
+        sees = task.observation_space
+        does = task.action_space
+        if not (isinstance(sees, gym.spaces.Tuple) and isinstance(does, gym.spaces.Tuple)):
+            raise UsageError("its spaces are not Tuples with a part for each agent")
+        self.task = task
+        self.possible_agents = [f"agent_{i}" for i in range(len(does))]
+        self.observation_space = self.by_name(sees).get
+        self.action_space = self.by_name(does).get
+        self.metadata = task.metadata
+        self.render_mode = task.render_mode
+        self.render = task.render
+        self.close = task.close
+
+    def by_name(self, values: Iterable[object]) -> ByAgent:
+        """A value for each agent, as PettingZoo has them."""
+        return dict(zip(self.possible_agents, values, strict=True))
+
+    def reset(self, seed: int | None = None, options: Saved | None = None) -> tuple[ByAgent, ...]:
+        """Start an episode."""
+        self.agents = self.possible_agents
+        observations, info = self.task.reset(seed=seed, options=options)
+        return self.by_name(observations), dict.fromkeys(self.agents, info)
+
+    def step(self, actions: ByAgent) -> tuple[ByAgent, ...]:
+        """Step. All play until the task ends, and a single reward is paid to each."""
+        names = self.possible_agents
+        joint_action = tuple(actions[name] for name in names)
+        observations, reward, terminated, truncated, info = self.task.step(joint_action)
+        rewards = np.broadcast_to(reward, len(names))
+        if np.logical_or(terminated, truncated).all():  # they may be lists
+            self.agents = []
+        is_over = not self.agents
+        is_final = bool(np.all(terminated))
+        shared = [dict.fromkeys(names, x) for x in (is_final, is_over and not is_final, info)]
+        return self.by_name(observations), self.by_name(rewards), *shared
 
 
 def layout_of(space: gym.Space) -> Layout:
@@ -880,7 +1152,8 @@ def pad(agents: list[Agent], observations: ByAgent, infos: ByAgent) -> tuple[np.
                 mask = shown.get(MASK, mask)
                 if not isinstance(agent.layout, dict):  # PettingZoo's guide wraps it like this
                     shown = shown["observation"]
-            obs[seat, : agent.obs_size] = flatten(shown, agent.layout).reshape(agent.obs_size)
+            row = flatten(shown, agent.layout)[:: agent.stride]
+            obs[seat, : agent.obs_size] = row.reshape(agent.obs_size)  # which fails unless it fits
             if mask is not None and agent.kind == "discrete":
                 legal[seat, : agent.action_size] = np.hstack(mask).reshape(agent.action_size)
             else:
@@ -935,6 +1208,7 @@ class Copy:
         self.obs, self.legal = pad(agents, *first_view(env, seed))
         self.acting = set(env.agents)  # those from whom the game awaits an action
         self.episode = Episode(np.zeros(len(agents)))
+        self.last_infos: ByAgent = {}
 
     def step(self, action: np.ndarray) -> Step:
         """Take an action of (agents, action_width). The Step has no axis for copies."""
@@ -955,11 +1229,20 @@ class Copy:
         self.acting = set(self.env.agents) - terminated - truncated
         self.legal = next_legal & [[agent.name in self.acting] for agent in self.agents]
 
-        paid = {name: float(rewards.get(name, 0)) for name in actions}
-        reward = finite(np.array([paid.get(agent.name, 0.0) for agent in self.agents]))
-        self.episode.returns += reward
-        self.episode.one_reward &= len(set(paid.values())) == 1
+        reward = finite(np.array([rewards.get(agent.name, 0) for agent in self.agents], float))
+        self.episode.rewards.append(reward)
+        self.episode.terminated = not alive
+        self.episode.one_reward &= len({rewards.get(name, 0) for name in actions}) == 1
+        self.last_infos |= {name: infos.get(name) for name in actions if infos}
         return Step(reward, self.obs, next_legal)
+
+    def finish(self) -> Episode:
+        """The episode, with what is known only at its end."""
+        for seat, agent in enumerate(self.agents):
+            self.episode.returns[seat] = self.env.unwrapped.own_returns[agent.name]
+            self.episode.last_infos[seat] = self.last_infos.get(agent.name) or {}
+        self.episode.was_cut = bool(self.acting)
+        return self.episode
 
 
 class Copies:
@@ -970,8 +1253,8 @@ class Copies:
         self.envs = [make_env(args, **extra) for _ in range(count)]
         self.agents = agents
         self.simulator = "mpe2" if args.env_id in MPE else "pettingzoo"
-        self.longest = LONGEST_EPISODE
-        self.running: list[Copy] = []
+        self.longest = args.max_episode_steps
+        self.running: list[int] = []
         self.after_step: Callable[[ParallelEnv], None] = lambda env: None
 
     def reset(self, seed: int, count: int) -> None:
@@ -986,22 +1269,23 @@ class Copies:
         if np.isnan(action).any():
             raise SystemExit("error: the actions are NaN: lower --learning-rate")
         steps = []
-        for each, rows in zip(self.running, action, strict=True):
-            steps.append(each.step(rows))
-            self.after_step(each.env)
+        for i, rows in zip(self.running, action, strict=True):
+            steps.append(self.round[i].step(rows))
+            self.after_step(self.envs[i])
         self.steps += 1
         self.look()
         return Step(*map(np.array, zip(*steps, strict=True)))  # stacks each field
 
     def look(self) -> None:
         """Note which copies are still running, and what they show."""
-        self.running = [each for each in self.round if each.acting and self.steps < self.longest]
-        self.obs = np.array([each.obs for each in self.running])
-        self.legal = np.array([each.legal for each in self.running])
+        has_time = self.steps < self.longest
+        self.running = [i for i, each in enumerate(self.round) if each.acting and has_time]
+        self.obs = np.array([self.round[i].obs for i in self.running])
+        self.legal = np.array([self.round[i].legal for i in self.running])
 
     def episodes(self) -> list[Episode]:
         """Those of the round that has just ended."""
-        return [each.episode for each in self.round]
+        return [each.finish() for each in self.round]
 
     def close(self) -> None:
         """Close every copy."""
@@ -1030,7 +1314,8 @@ class Particles:
     def __init__(self, args: Namespace) -> None:
         self.real = make_env(args).unwrapped  # which has the sizes, the speeds and the time limit
         self.close = self.real.close
-        self.running = False
+        self.longest = min(self.real.max_cycles, args.max_episode_steps)
+        self.running: list[int] = []
         self.is_tag = args.env_id == "simple_tag"
         bodies = self.real.world.agents
         self.marks = self.real.world.landmarks
@@ -1055,7 +1340,7 @@ class Particles:
         self.vel = np.zeros_like(self.pos)
         self.returns = np.zeros(self.pos.shape)
         self.steps = 0
-        self.running = True
+        self.running = list(range(count))
         self.obs = self.observe()
         self.legal = np.ones((*self.pos.shape, len(self.moves)), bool)
 
@@ -1071,7 +1356,8 @@ class Particles:
         self.vel = self.SPEED_KEPT * self.vel + self.TIME_STEP * force
         self.vel /= np.maximum(abs(self.vel) / self.max_speed, 1)
         self.steps += 1
-        self.running = self.steps < self.real.max_cycles
+        if self.steps == self.longest:
+            self.running = []
         self.obs = self.observe()
         reward = self.tag_reward() if self.is_tag else self.spread_reward()
         self.returns += reward
@@ -1119,7 +1405,8 @@ def physics_matches(args: Namespace, agents: list[Agent]) -> bool:
     """Whether `Particles` plays as `make_env`'s game does, with any edits and keywords."""
     with closing(Copies(args, agents, 1)) as real:
         # A wrapper, or an early end, may act too rarely to be seen in a trial.
-        inner = vars(real.envs[0]).get("aec_env")
+        (env,) = real.envs
+        inner = type(env) is OwnReturn and vars(env.env).get("aec_env")
         if not inner or inner is not inner.unwrapped or inner.scenario.terminate_on_success:
             return False
         with closing(Particles(args)) as ours:
@@ -1154,11 +1441,14 @@ def moves_alike(ours: Particles, real: Copies, seed: int) -> bool:
 def inspect_task(args: Namespace) -> Task:
     """Refuse a game that MADDPG cannot play, and find out what training needs to know."""
     if args.env_id not in MPE and ":" not in args.env_id:
-        raise UsageError(f"--env-id is not module:name, nor one of {', '.join(MPE)}")
+        raise UsageError(
+            f"--env-id is not module:function or module:GymID, nor one of {', '.join(MPE)}"
+        )
     sys.path.append("")  # for a module in the current folder
     try:
         agents = describe_agents(args)
         is_batched = args.env_id in BATCHED and not args.evaluate and physics_matches(args, agents)
+        side_by_side = args.num_envs > 1 and not args.smoke and seed_decides(args, agents)
     except Exception as error:  # a game may raise anything
         place = traceback.extract_tb(error.__traceback__)[-1]
         where = f"{Path(place.filename).name}, line {place.lineno}"
@@ -1166,21 +1456,20 @@ def inspect_task(args: Namespace) -> Task:
     obs_width, _ = widths(agents)
     gigabytes = 8e-9 * obs_width * len(agents) * args.buffer_size  # obs and next_obs, in float32
     if gigabytes > REPLAY_GIGABYTES and not (args.resume or args.evaluate):
-        raise UsageError(f"replay would take {gigabytes:.0f} GB: lower --buffer-size")
-    return Task(agents, is_batched)
+        raise UsageError(
+            f"replay would take {gigabytes:.0f} GB: lower --buffer-size or --max-inputs"
+        )
+    return Task(agents, is_batched, side_by_side)
 
 
 def describe_agents(args: Namespace) -> list[Agent]:
     """Start the game once, to see who plays it, and that it can draw if it will have to."""
     will_draw = args.render or args.capture_video
     with closing(make_env(args, **{"render_mode": "rgb_array"} if will_draw else {})) as env:
-        if isinstance(env, AECEnv | conversions.turn_based_aec_to_parallel_wrapper):
-            raise UsageError(f"it is turn-based: {NO_TURNS}")
-        names = env.possible_agents
         _, infos = first_view(env, args.seed)
-        if will_draw and env.render() is None and args.capture_video:
+        if will_draw and np.ndim(env.render()) < 2 and args.capture_video:
             raise UsageError("it draws no frames")
-        return [describe(args, env, name, infos.get(name) or {}) for name in names]
+        return [describe(args, env, name, infos.get(name) or {}) for name in env.possible_agents]
 
 
 def describe(args: Namespace, env: ParallelEnv, name: Name, info: Saved) -> Agent:
@@ -1197,9 +1486,33 @@ def describe(args: Namespace, env: ParallelEnv, name: Name, info: Saved) -> Agen
     else:
         action = space.low.size, "box", space.low.tolist(), space.high.tolist()
     layout = layout_of(env.observation_space(name))
-    obs_size = gym.spaces.flatdim(env.observation_space(name))
+    full_size = gym.spaces.flatdim(env.observation_space(name))
+    stride = math.ceil(full_size / args.max_inputs) if args.max_inputs else 1
+    obs_size = math.ceil(full_size / stride)
     name = name.item() if isinstance(name, np.generic) else name  # a file holds only plain values
-    return Agent(name, obs_size, *action, str(space.dtype), layout, MASK in info)
+    return Agent(name, obs_size, *action, str(space.dtype), layout, MASK in info, stride)
+
+
+def seed_decides(args: Namespace, agents: list[Agent]) -> bool:
+    """Whether a copy that has been used, a little and then a lot, still plays as a new one does."""
+
+    def walk(env: ParallelEnv) -> Iterator[tuple[bytes, bytes]]:
+        """The observations and rewards at each step of one random episode."""
+        rng = np.random.default_rng(0)
+        game = Copy(env, agents, seed=0)
+        while game.acting and len(game.episode.rewards) < args.max_episode_steps:
+            step = game.step(rng.random(game.legal.shape) * game.legal)
+            yield step.next_obs.tobytes(), step.reward.tobytes()
+
+    with closing(make_env(args)) as used, closing(make_env(args)) as new:
+        list(walk(used))
+        for resets in 0, args.eval_episodes:  # a curriculum may move on only after many
+            for seed in range(resets):
+                used.reset(seed=seed)
+            by_turns = itertools.zip_longest(walk(used), walk(new))  # to reveal a shared engine
+            if any(first != second for first, second in by_turns):
+                return False
+    return True
 
 
 # ---- Who plays whom ----
@@ -1272,8 +1585,11 @@ class Keywords(argparse.Action):
 
 
 def task_name(env_id: str) -> str:
-    """A particle task's name without its version, so that a run outlives that."""
-    return env_id.rpartition("_v")[0] if f"mpe/{env_id}" in mpe_environments else env_id
+    """The short name of a particle task, such as simple_tag for mpe2:simple_tag_v4."""
+    name = re.sub(r"^mpe2[.:](\w+).*", r"\1", env_id)
+    if f"mpe/{name}" in mpe_environments:  # without its version, a run outlives that
+        name, _, _ = name.rpartition("_v")
+    return name if name in MPE else env_id
 
 
 def blueprint(players: Players) -> Saved:
@@ -1295,23 +1611,25 @@ def load_players(run_dir: str | Path, agents: list[Agent] | None = None) -> Play
     return players
 
 
-def load_policy(run_dir: str | Path) -> Callable[..., ByAgent]:
+def load_policy(run_dir: str | Path) -> Callable[..., ByAgent | InOrder]:
     """A function from a game's observations, and perhaps its infos, to the learners' actions."""
     team = load_players(run_dir).team
+    names = [agent.name for agent in team.agents]
 
     @torch.no_grad()
-    def policy(observations: ByAgent, infos: ByAgent | None = None) -> ByAgent:
-        """An action for each learner that has an observation."""
+    def policy(observations: ByAgent | InOrder, infos: ByAgent | None = None) -> ByAgent | InOrder:
+        """An action for each learner that is shown. A Gymnasium task's tuple gets a tuple back."""
         if infos is None and any(agent.mask_in_info for agent in team.agents):
             raise UsageError("the masks are in the infos: call policy(obs, infos)")
-        obs, legal = pad(team.agents, observations, infos or {})
+        is_in_order = isinstance(observations, tuple | list)
+        shown = dict(zip(names, observations, strict=True) if is_in_order else observations)
+        obs, legal = pad(team.agents, shown, infos or {})
         (rows,) = team(torch.tensor(obs[None]), torch.tensor(legal[None])).numpy()
         actions = {}
         for seat, row in zip(team.members, rows, strict=True):
-            agent = team.agents[seat]
             if legal[seat].any():
-                actions[agent.name] = game_action(agent, row)
-        return actions
+                actions[names[seat]] = game_action(team.agents[seat], row)
+        return tuple(actions.values()) if is_in_order else actions
 
     return policy
 
@@ -1791,4 +2109,6 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # sweeping torch's many objects for garbage costs seconds
     main([] if IN_NOTEBOOK else None)
+    gc.freeze()  # and so does a last sweep at exit

@@ -27,7 +27,7 @@ def call(*flags, script=m):
 
 
 def smoke(folder, *flags, script=m):
-    brief = ["--smoke", "--total-timesteps", 100, "--batch-size", 32, "--run-dir", folder]
+    brief = ["--smoke", "--total-timesteps", 100, "--run-dir", folder]
     call(*brief, *flags, script=script)
     return json.loads((folder / "results.json").read_text())
 
@@ -41,7 +41,7 @@ def replay(folder):
 
 
 def task_of(*flags):
-    return m.inspect_task(m.parse_args([*flags]))
+    return m.inspect_task(m.parse_args([*flags, "--smoke"]))
 
 
 def sides(*flags):

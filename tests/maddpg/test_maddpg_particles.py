@@ -1,5 +1,7 @@
 """mpe2's tasks, their measures, and the batched physics."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -21,7 +23,8 @@ import maddpg_mpe as m
 )
 def test_the_batched_physics_matches_mpe2_and_sets_the_pace(flags):
     args = m.parse_args(flags)
-    assert m.inspect_task(args).is_batched and (args.num_envs, args.gamma) == (256, 0.88)
+    assert m.physics_matches(args, m.describe_agents(args))
+    assert (args.num_envs, args.gamma) == (256, 0.88)
 
 
 EDITS = {
@@ -37,10 +40,13 @@ EDITS = {
 def test_an_edit_of_make_env_is_what_trains(tmp_path, monkeypatch, capsys, edit):
     make_env = m.make_env
     monkeypatch.setattr(m, "make_env", lambda args: EDITS[edit](env := make_env(args)) or env)
-    assert not task_of().is_batched
+    args = m.parse_args([])
+    assert not m.physics_matches(args, m.describe_agents(args))
+    assert args.total_timesteps == 1_536_000, "an edit must not change the budget"
     if edit == "reward":
         assert smoke(tmp_path, *mpe("simple_tag"))["simulator"] == "mpe2"
-        assert (replay(tmp_path).reward == -1).all() and "(mpe2)" in capsys.readouterr().out
+        assert (replay(tmp_path).reward == -1).all()
+        assert "(mpe2) for 100 steps" in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -55,18 +61,37 @@ def test_every_task_of_mpe2(tmp_path, task):
     assert results["eval_return"] == pytest.approx(np.mean(team))
 
 
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("mpe2:simple_tag_v4", "simple_tag"),
+        ("mpe2.simple_spread_v4:env", "simple_spread"),
+        ("mpe2.simple_push_v3:parallel_env", "simple_push"),
+        ("simple_tag:parallel_env", "simple_tag:parallel_env"),  # a module of the user's
+    ],
+)
+def test_any_spelling_of_a_particle_task_is_that_task(typed, name):
+    if name in m.MPE:  # mpe2 1.1 has earlier versions
+        typed = re.sub(r"simple_\w+", m.MPE[name].__name__.removeprefix("mpe2."), typed)
+    given, plain = m.parse_args(["--env-id", typed]), m.parse_args(["--env-id", name])
+    assert m.settings_of(given) == m.settings_of(plain) and given.env_id == name
+
+
 def test_the_score_is_load_policys_on_plain_mpe2_under_a_name_without_a_version(tmp_path):
     module = m.MPE["simple_spread"]
-    results = smoke(tmp_path, *mpe(module.__name__.removeprefix("mpe2.")))
+    results = smoke(tmp_path, *mpe(f"{module.__name__}:env"))
+    assert m.parse_args(["--resume", str(tmp_path), "--env-id", f"{module.__name__}:env"])
+    with pytest.raises(m.UsageError, match="cannot change --env-id"):
+        m.parse_args(["--resume", str(tmp_path), "--env-id", "simple_tag"])
     assert m.load_file(tmp_path / "policy.pt")["settings"]["env_id"] == "simple_spread"
     env = module.parallel_env(continuous_actions=True, max_cycles=4)
     policy, total = m.load_policy(tmp_path), 0
-    for episode in range(4):
+    for episode in range(2):
         obs, _ = env.reset(seed=2**31 + 100_003 + episode)
         while env.agents:
             obs, rewards, *_ = env.step(policy(obs))
             total += np.mean([*rewards.values()])
-    assert results["eval_return"] == pytest.approx(total / 4, abs=1e-3)
+    assert results["eval_return"] == pytest.approx(total / 2, abs=1e-3)
 
 
 EXPECTED = {  # from mpe2's own benchmark_data, in which some distances are squared

@@ -50,7 +50,11 @@ def test_load_policy_needs_no_game_and_heeds_masks_and_leavers(tmp_path, monkeyp
 
 @pytest.mark.parametrize(
     ("flags", "kept"),
-    [(game("Reach"), 5), (game(), 3), ([*game("Reach"), "--opponent", "learning"], 3)],
+    [
+        (game("Reach"), 5),
+        (game(hands=["slide", "slide"]), 3),
+        ([*game("Reach"), "--opponent", "learning"], 3),
+    ],
 )
 def test_the_best_policy_is_kept_unless_learners_may_be_rivals(tmp_path, monkeypatch, flags, kept):
     scores = iter([5, 3, 0, 0])
@@ -63,6 +67,7 @@ def test_the_best_policy_is_kept_unless_learners_may_be_rivals(tmp_path, monkeyp
         return episodes
 
     monkeypatch.setattr(m, "play", scripted)
+    monkeypatch.setattr(m, "find_offset", lambda *_: ([0], 0))
     assert smoke(tmp_path, *flags, "--check-every", 80)["best_check_return"] == kept
     best, online = (parts(tmp_path)[x]["team.actors.0.weight"] for x in ("policy", "online"))
     assert best.equal(online) == (kept == 3)
@@ -151,6 +156,7 @@ def test_env_kwargs():
         (["--env-id", "simple_tag_v1"], "simple_spread"),
         (["--env-id", "no_such_module:env"], "No module named"),
         (["--env-id", "pettingzoo.classic:tictactoe_v3"], "turn-based"),
+        (["--env-id", "gymnasium:CartPole-v1"], "a part for each agent"),
         (["--env-kwargs", "N=4"], "unexpected keyword argument 'N'"),
         (["--env-kwargs", "[1]"], "KEY=VALUE"),
         ([*game(), "--team", "wolf"], "player_0"),
@@ -158,7 +164,7 @@ def test_env_kwargs():
         ([*game(), "--total-timesteps", 64], "before learning starts"),
         (flawed("nameless"), "possible_agents"),
         (flawed("no infos"), "(observations, infos)"),
-        (flawed("photo"), "64 GB"),
+        ([*flawed("photo"), "--max-inputs", 40_000, "--buffer-size", 1e5], "64 GB"),
         (flawed("text"), "of fixed size"),
         (flawed("unbounded"), "bounded"),
         *((flawed(x), "does not fit its space") for x in ("short", "short mask")),

@@ -2,7 +2,6 @@
 
 import copy
 
-import numpy as np
 import pytest
 import torch
 from maddpg_helpers import build, game, loss_inputs, mpe, task_of
@@ -15,37 +14,63 @@ def touched(module):
     return torch.cat([p.grad.flatten(1) for p in module.parameters()], 1).any(dim=1).tolist()
 
 
-@pytest.mark.parametrize("flags", [mpe("simple_adversary"), game(hands=["multi", "slide"])])
-def test_a_loss_reaches_only_its_own_agents_actor(flags):
+@pytest.mark.parametrize(
+    ("flags", "loss"),
+    [(mpe("simple_adversary"), m.actor_loss), (game(hands=["multi", "pick"]), m.choice_loss)],
+)
+def test_a_loss_reaches_only_its_own_agents_actor(flags, loss):
     online, batch = build(*flags)
     for i in range(2):
         online.zero_grad()
-        m.actor_loss(*loss_inputs(online, batch))[:, i].mean().backward()
+        loss(*loss_inputs(online, batch))[:, i].mean().backward()
         assert touched(online.team) == [j == i for j in range(2)]
 
 
-def test_the_actor_loss_is_the_exact_mean_over_legal_options_or_the_value_of_a_slider():
+def test_in_a_mixed_team_a_picker_copies_its_legal_options_and_a_slider_climbs_its_value():
     online, batch = build(*game(mask="info"))
     seen = online.team.see(batch.obs, batch.legal)
-    logits = online.team.logits(seen)
+    logits, legal = online.team.logits(seen), batch.legal
 
     def value(seat, own):
         action = batch.action.clone()
         action[:, seat] = own
         return online.critics(seen, action)[:, seat]
 
-    chances = logits[:, 0].masked_fill(~batch.legal[:, 0], -np.inf).softmax(dim=1)
-    picker = sum(chances[:, k] * value(0, torch.eye(3)[k]) for k in range(3))
-    slider = value(1, logits[:, 1].tanh() * batch.legal[:, 1])
-    penalty = 1e-3 * (logits * batch.legal).square().mean(dim=2)
-    loss = m.actor_loss(*loss_inputs(online, batch))
-    assert_close(loss, penalty - torch.stack([picker, slider], dim=1))
+    values = torch.stack([value(0, x) for x in torch.eye(3)], 1)[legal[:, 0]].view(32, 2).detach()
+    spread = values.std(dim=1, correction=0, keepdim=True)
+    wanted = (values / spread / m.TEMPERATURE).softmax(dim=1)
+    picker = -spread * wanted * logits[:, 0][legal[:, 0]].view(32, 2).log_softmax(dim=1)
+    slider = 1e-3 * (logits * legal)[:, 1].square().mean(dim=1)
+    slider = slider - value(1, logits[:, 1].tanh() * legal[:, 1])
+    loss = (picker[:22].sum(dim=1).mean() + slider.mean()) / 2  # 22 rows of 3 options: 2 batches
+    slopes = torch.autograd.grad(loss, [*online.team.parameters()])
+    m.update(batch, online, online, torch.optim.SGD(online.parameters(), lr=0))
+    for slope, weight in zip(slopes, online.team.parameters(), strict=True):
+        assert_close(weight.grad, slope)
+
+
+def test_an_actor_takes_a_rare_large_gain_that_only_its_critic_sees_coming(monkeypatch):
+    online, batch = build(*game(hands=["pick", "pick"]))
+    values = torch.zeros(22, 2, 3)
+    values[:, :, 0] = torch.tensor([10.0] * 5 + [-1.0] * 17)[:, None]
+    monkeypatch.setattr(m, "option_values", lambda *_: values)
+    logits = torch.zeros(3, requires_grad=True)
+    monkeypatch.setattr(online.team, "logits", lambda seen: logits.expand(22, 2, 3))
+    m.choice_loss(*loss_inputs(online, batch)).mean().backward()
+    assert logits.grad.argmin() == 0
+
+
+def test_only_a_discrete_team_starts_with_a_shorter_horizon():
+    discrete, continuous = (build(*game(hands=[x, x]))[0].team for x in ("pick", "slide"))
+    gammas = [0.98 * m.discount_factor(0.98, x, discrete) for x in (0, 0.45, 0.6, 1)]
+    assert gammas == pytest.approx([0.9, 0.94, 0.98, 0.98])
+    assert m.discount_factor(0.98, 0, continuous) == m.discount_factor(0.5, 0, discrete) == 1
 
 
 def test_an_option_replaces_only_its_own_choice_of_a_multidiscrete_action():
     online, batch = build(*game(hands=["multi", "multi"]))
     seen = online.team.see(batch.obs, batch.legal)
-    values = m.option_values(seen, batch.action, batch.action, online)
+    values = m.option_values(seen, batch.action, online)
     for option in range(7):
         own = batch.action.clone()
         own[..., slice(3) if option < 3 else slice(3, 7)] = 0
