@@ -63,6 +63,7 @@ from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils import BaseParallelWrapper, conversions
 from PIL import Image
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from tqdm import tqdm
 
 LAST_RATE = 0.05  # the learning rates fall to this share of their first values
@@ -79,8 +80,8 @@ TEST_SEED = 2**31  # training draws its seeds below this, and the final score fr
 TEMPERATURE = 0.5  # of the softmax that actors copy, in deviations of the values of the options
 BLIND_SHARE = 0.2  # times --exploration-noise, the chance that an agent explores at random
 CRITIC_PASSES = 2  # valuing every option takes only as many rows as cost this many batches
-FIRST_GAMMA = 0.9  # training starts with a discount of at most this,
-GAMMA_RAMP = [0.3, 0.6]  # which rises to --gamma between these shares of the budget
+WARM_UP = [0.4, 0.8]  # a discrete team's warm-up fades out between these shares of the budget
+WARM_UP_GAMMA = 0.9  # the largest discount during it
 BARRED = -1e30  # the logit of an illegal option. With -inf, an agent that has none would get NaN
 
 
@@ -435,7 +436,7 @@ def actor_loss(seen: Tensor, action: Tensor, own_legal: Tensor, online: Players)
 
 
 def update(
-    batch: Batch, online: Players, target: Players, optimizer: torch.optim.Optimizer
+    batch: Batch, online: Players, target: Players, optimizer: Optimizer, warm_up: float
 ) -> dict[str, Tensor]:
     """One gradient step for the critics and the actors. A check logs the latest figures."""
     team = online.team
@@ -455,7 +456,7 @@ def update(
         is_continuous = own_legal & ~team.discrete
         actor_loss(seen, batch.action, is_continuous, online).mean().backward(inputs=actors)
     if team.has_discrete:
-        choice_loss(seen, batch.action, own_legal, online).mean().backward(inputs=actors)
+        choice_loss(seen, batch.action, own_legal, online, warm_up).mean().backward(inputs=actors)
 
     optimizer.step()
     online.eval()
@@ -518,11 +519,11 @@ class ReplayBuffer:
                 self.unit[learner] = unit
                 self.refit_above[learner] = REFIT_GROWTH * unit
 
-    def sample(self, count: int, device: str, discount_factor: float = 1.0) -> Batch:
-        """Draw rows uniformly, and scale their rewards."""
+    def sample(self, count: int, device: str, gamma: float) -> Batch:
+        """Draw rows uniformly, discount them by gamma, and scale their rewards."""
         rows = torch.randint(min(self.added, self.size), (count,))
         batch = Batch(*(column.index_select(0, rows) for column in self.columns))
-        discount = discount_factor * batch.discount
+        discount = gamma * batch.discount.sign()
         centred = batch.reward - self.centre * (1 - discount)  # lowers each Q by the centre
         reward = torch.where(self.unit > 0, centred / self.unit, 0)
         batch = batch._replace(reward=reward.float(), discount=discount.float())
@@ -581,6 +582,7 @@ def train(args: Namespace, task: Task, envs: Envs, seats: list[int], opponents: 
     critics = Critics(team, args.hidden_size, central=args.critic == "central")
     online = Players(team, opponents, critics).to(args.device)
     target = copy.deepcopy(online)
+    target.team.plan["samples"] = True  # its discrete actions, since greedy ones may be stuck
     kept = Players(copy.deepcopy(team), opponents)  # as they were at the chosen check
     at_random = Players(Team(task.agents, seats), opponents).to(args.device)
     groups = [{"params": critics.parameters()}, {"params": team.parameters()}]
@@ -637,12 +639,13 @@ def train(args: Namespace, task: Task, envs: Envs, seats: list[int], opponents: 
             state.progress = max(state.progress, state.steps / args.total_timesteps)
             for group, rate in zip(optimizer.param_groups, first_rates, strict=True):
                 group["lr"] = rate * max(1 - state.progress, LAST_RATE)
-            factor = discount_factor(args.gamma, state.progress, team)  # 1 if it is continuous
+            warm_up = warm_up_left(team, state.progress)  # always 0 with continuous actions
+            gamma = args.gamma - warm_up * max(args.gamma - WARM_UP_GAMMA, 0)
             while state.updates < (state.steps - args.learning_starts) // args.train_frequency:
                 if state.updates % FIT_EVERY == 0:
                     replay.fit_scale()
-                batch = replay.sample(args.batch_size, args.device, factor)
-                losses = update(batch, online, target, optimizer)
+                batch = replay.sample(args.batch_size, args.device, gamma)
+                losses = update(batch, online, target, optimizer, warm_up)
                 losses["q_values"] = replay.centre + replay.unit * losses["q_values"].cpu()
                 follow(target, online, args.tau)
                 state.updates += 1
@@ -785,6 +788,15 @@ def choices_of(agents: list[Agent]) -> Tensor:
     return torch.tensor(owner == every_choice[:, None])
 
 
+def warm_up_left(team: Team, progress: float) -> float:
+    """From 1 down to 0 as training goes on, and always 0 for a continuous team.
+
+    With gamma near 1, a wasted step costs so little that a new critic cannot tell the options
+    apart. So a discrete team starts with a lower gamma, and heeds even the smallest differences.
+    """
+    return float(np.interp(progress, WARM_UP, [1, 0])) if team.has_discrete else 0.0
+
+
 def choose(team: Team, logits: Tensor, own_legal: Tensor, sample: bool) -> Tensor:
     """One-hots for each choice's best legal option, or for a draw from its softmax."""
     if sample:  # with Gumbel noise, the largest logit is a draw from the softmax
@@ -794,7 +806,9 @@ def choose(team: Team, logits: Tensor, own_legal: Tensor, sample: bool) -> Tenso
     return (nn.functional.one_hot(best, logits.shape[2]) * allowed).sum(dim=2)
 
 
-def choice_loss(seen: Tensor, action: Tensor, own_legal: Tensor, online: Players) -> Tensor:
+def choice_loss(
+    seen: Tensor, action: Tensor, own_legal: Tensor, online: Players, warm_up: float
+) -> Tensor:
     """A cross-entropy that draws each actor's softmax to its critic's best options.
 
     Unlike the mean of Q under the softmax, it has a slope even where the actor is sure and wrong,
@@ -812,9 +826,11 @@ def choice_loss(seen: Tensor, action: Tensor, own_legal: Tensor, online: Players
     spread = variance.sqrt() + 1e-12  # not 0, since it divides
     wanted = (advantage / (TEMPERATURE * spread)).where(allowed, BARRED).softmax(dim=3)
     log_chances = logits.where(allowed, BARRED).log_softmax(dim=3)
-    # An actor sees less than its critic. Of the cases that look alike to it, those with much at
-    # stake must count for more, so each is weighted by the spread of its values.
-    return -(spread * wanted * log_chances * allowed).sum(dim=(2, 3))
+    # An actor sees less than its critic. Of the rows that look alike to it, those with much at
+    # stake must count for more. During the warm-up, though, all rows count the same.
+    weight = spread ** (1 - warm_up)
+    weight /= weight.mean(dim=0)
+    return -(weight * wanted * log_chances * allowed).sum(dim=(2, 3))
 
 
 @torch.no_grad()
@@ -831,16 +847,6 @@ def option_values(seen: Tensor, action: Tensor, online: Players) -> Tensor:
     repeats = options, 1, 1  # all go through the critics as one long batch
     values = online.critics(seen.repeat(repeats), action.repeat(repeats), torch.cat(switched))
     return values.view(options, batch_size, -1).permute(1, 2, 0)
-
-
-def discount_factor(gamma: float, progress: float, team: Team) -> float:
-    """What the stored discounts are multiplied by: for a while, a discrete team looks less far.
-
-    With gamma near 1, a wasted step costs so little that a critic cannot tell the options apart.
-    """
-    if not team.has_discrete or gamma <= FIRST_GAMMA:
-        return 1.0
-    return float(np.interp(progress, GAMMA_RAMP, [FIRST_GAMMA / gamma, 1]))
 
 
 # ---- The game, and scores ----

@@ -1,10 +1,11 @@
 """The networks, the replay and the update rule."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
-from maddpg_helpers import build, game, loss_inputs, mpe, task_of
+from maddpg_helpers import build, game, loss_inputs, mpe, smoke, task_of
 from torch.testing import assert_close
 
 import maddpg_mpe as m
@@ -16,7 +17,10 @@ def touched(module):
 
 @pytest.mark.parametrize(
     ("flags", "loss"),
-    [(mpe("simple_adversary"), m.actor_loss), (game(hands=["multi", "pick"]), m.choice_loss)],
+    [
+        (mpe("simple_adversary"), m.actor_loss),
+        (game(hands=["multi", "pick"]), partial(m.choice_loss, warm_up=1)),
+    ],
 )
 def test_a_loss_reaches_only_its_own_agents_actor(flags, loss):
     online, batch = build(*flags)
@@ -39,12 +43,13 @@ def test_in_a_mixed_team_a_picker_copies_its_legal_options_and_a_slider_climbs_i
     values = torch.stack([value(0, x) for x in torch.eye(3)], 1)[legal[:, 0]].view(32, 2).detach()
     spread = values.std(dim=1, correction=0, keepdim=True)
     wanted = (values / spread / m.TEMPERATURE).softmax(dim=1)
-    picker = -spread * wanted * logits[:, 0][legal[:, 0]].view(32, 2).log_softmax(dim=1)
+    weight = spread / spread[:22].mean()
+    picker = -weight * wanted * logits[:, 0][legal[:, 0]].view(32, 2).log_softmax(dim=1)
     slider = 1e-3 * (logits * legal)[:, 1].square().mean(dim=1)
     slider = slider - value(1, logits[:, 1].tanh() * legal[:, 1])
     loss = (picker[:22].sum(dim=1).mean() + slider.mean()) / 2  # 22 rows of 3 options: 2 batches
     slopes = torch.autograd.grad(loss, [*online.team.parameters()])
-    m.update(batch, online, online, torch.optim.SGD(online.parameters(), lr=0))
+    m.update(batch, online, online, torch.optim.SGD(online.parameters(), lr=0), warm_up=0)
     for slope, weight in zip(slopes, online.team.parameters(), strict=True):
         assert_close(weight.grad, slope)
 
@@ -56,15 +61,23 @@ def test_an_actor_takes_a_rare_large_gain_that_only_its_critic_sees_coming(monke
     monkeypatch.setattr(m, "option_values", lambda *_: values)
     logits = torch.zeros(3, requires_grad=True)
     monkeypatch.setattr(online.team, "logits", lambda seen: logits.expand(22, 2, 3))
-    m.choice_loss(*loss_inputs(online, batch)).mean().backward()
+    m.choice_loss(*loss_inputs(online, batch), warm_up=0).mean().backward()
     assert logits.grad.argmin() == 0
 
 
-def test_only_a_discrete_team_starts_with_a_shorter_horizon():
-    discrete, continuous = (build(*game(hands=[x, x]))[0].team for x in ("pick", "slide"))
-    gammas = [0.98 * m.discount_factor(0.98, x, discrete) for x in (0, 0.45, 0.6, 1)]
-    assert gammas == pytest.approx([0.9, 0.94, 0.98, 0.98])
-    assert m.discount_factor(0.98, 0, continuous) == m.discount_factor(0.5, 0, discrete) == 1
+def test_only_a_discrete_team_warms_up_with_a_shorter_horizon(tmp_path, monkeypatch):
+    update, gammas = m.update, []
+
+    def spy(batch, *rest):
+        gammas.append(batch.discount.max().item())
+        return update(batch, *rest)
+
+    monkeypatch.setattr(m, "update", spy)
+    for hand, first in ("pick", 0.9), ("slide", 0.98):
+        gammas.clear()
+        flags = ["--total-timesteps", 24, "--learning-starts", 0]
+        smoke(tmp_path / hand, *game(hands=[hand, hand]), *flags)
+        assert [gammas[0], gammas[-1]] == pytest.approx([first, 0.98])
 
 
 def test_an_option_replaces_only_its_own_choice_of_a_multidiscrete_action():
@@ -116,7 +129,7 @@ def test_an_update_follows_each_loss_and_skips_an_agent_that_has_left():
     td_loss = (error * batch.legal[..., 0]).square().mean()
     slopes += torch.autograd.grad(td_loss, [*old.critics.parameters()])
 
-    m.update(batch, online, target, torch.optim.SGD(online.parameters(), lr=1))
+    m.update(batch, online, target, torch.optim.SGD(online.parameters(), lr=1), warm_up=0)
     m.follow(target, online, tau=0.25)
     networks = [x.parameters() for x in (online, old, target, old_target)]
     for slope, new, before, follower, earlier in zip(slopes, *networks, strict=True):
@@ -140,16 +153,16 @@ def test_replay_keeps_the_newest_rows_and_gives_rewards_alike_in_any_units():
     for scale, offset in (1, 0), (1e-4, 0), (1e-3, 1e4):
         memory, restored = m.ReplayBuffer(40, [0, 1]), m.ReplayBuffer(40, [0, 1])
         paid = batch._replace(reward=offset + scale * batch.reward.double())
-        paid = paid._replace(discount=batch.discount.double())
+        paid = paid._replace(discount=torch.full_like(paid.reward, 0.9))
         memory.add(paid._replace(reward=0 * paid.reward + offset))
         memory.fit_scale()
-        assert not memory.unit.any() and not memory.sample(9, "cpu").reward.any()
+        assert not memory.unit.any() and not memory.sample(9, "cpu", 0.9).reward.any()
         memory.add(paid)
         memory.fit_scale()
         restored.load_state_dict(memory.state_dict())
         assert restored.columns[0].equal(torch.cat([batch.obs[-8:], batch.obs]))
         torch.manual_seed(0)
-        samples.append(restored.sample(200, "cpu").reward)
+        samples.append(restored.sample(200, "cpu", 0.9).reward)
         assert_close(samples[-1], samples[0], atol=1e-3, rtol=0)
     assert samples[0].std() == pytest.approx(1 / 3, abs=0.07)
 
