@@ -71,7 +71,8 @@ LOGIT_PENALTY = 1e-3  # on the actors' squared outputs, as in the paper's code, 
 LARGEST_INPUT = 5.0  # a standardised observation is clipped at this many deviations
 FIT_EVERY = 200  # updates between looks at the size of the rewards
 REFIT_GROWTH = 30  # the rewards' unit is measured again if it has grown this many times
-HOPE_SHARE = 0.12  # a new critic expects an extra unit at each of at most 1 / HOPE_SHARE steps
+LEAST_DECAY = 1e-3  # stands for 1 - gamma where that would be 0, in scaling the rewards
+HOPE_DECAY = 0.12  # a new critic expects an extra unit at each of at most 1 / HOPE_DECAY steps
 OFFSET_TRIALS = 5  # random episodes that must be equally long for an offset to be taken off
 CHECK_SHARE = 0.2  # times --check-every, the steps that a check plays at least
 TEST_SEED = 2**31  # training draws its seeds below this, and the final score from it upwards
@@ -96,38 +97,36 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("--env-id", default="simple_tag", help="an mpe2 task, module:function or module:GymID")
     flag("--env-kwargs", action=Keywords, nargs="+", default={}, help="KEY=VALUE, for the game")
     flag("--team", nargs="+", metavar="PREFIX", help="how the names of the learners start")
-    flag("--opponent", default="random", help="who plays the rest: random, learning, or a run")
-    flag("--max-episode-steps", type=count, default=10_000, help="cut longer episodes short")
+    flag("--opponent", default="random", help="who plays the rest: random, learning, or runs/X")
+    flag("--max-episode-steps", type=count, default=10_000, help="cut an episode at this step")
     flag("--max-inputs", type=count, help="thin a larger observation out to this many numbers")
     flag("--render", action="store_true", help="show the final policy in a window")
     flag("--capture-video", action="store_true", help="write episodes of it to policy.gif")
 
     flag = parser.add_argument_group("the networks").add_argument
-    flag("--critic", choices=["central", "local"], default="central", help="local is plain DDPG")
+    watches = "whom a critic watches: all the agents, or only its own, which is DDPG"
+    flag("--critic", choices=["central", "local"], default="central", help=watches)
     flag("--share-weights", action="store_true", help="agents that are alike share their networks")
     flag("--hidden-size", type=count, default=64, help="width of both hidden layers")
 
     flag = parser.add_argument_group("learning").add_argument
     flag("--team-reward", action="store_true", help="each learns from the learners' mean reward")
-    flag("--learning-rate", type=positive, default=0.008, help="the critics' rate at the start")
-    flag(
-        "--actor-learning-rate", type=positive, default=0.003, help="the actors' rate at the start"
-    )
+    flag("--learning-rate", type=positive, default=0.008, help="the critics' rate at step 0")
+    flag("--actor-learning-rate", type=positive, default=0.003, help="the actors' rate at step 0")
     flag("--buffer-size", type=count, default=100_000, help="steps that replay holds")
     flag("--batch-size", type=count, default=256, help="steps in each update")
     flag("--tau", type=share, default=0.1, help="Polyak rate of the targets, for every update")
-    flag("--exploration-noise", type=share, default=0.5, help="deviation, for actions in [-1, 1]")
+    noise = "deviation of the noise on actions in [-1, 1]; a fifth of it is a discrete epsilon"
+    flag("--exploration-noise", type=share, default=0.5, help=noise)
     flag("--learning-starts", type=number(int, 0), default=5000, help="steps before any update")
     flag("--random-fraction", type=share, default=0.1, help="share of the run that acts at random")
     flag("--gamma", type=share, help="the discount factor: 0.88 in mpe2, and 0.98 elsewhere")
 
-    flag = parser.add_argument_group(
-        "the budget, which is larger where steps are cheap"
-    ).add_argument
+    flag = parser.add_argument_group("the budget").add_argument
     budget = {  # each flag's meaning, its usual default, and its default in the BATCHED tasks
         "total_timesteps": ("steps to train for, in all copies", 100_000, 1_536_000),
         "num_envs": ("copies of the game that are stepped together", 16, 256),
-        "train_frequency": ("steps for each update", 8, 128),
+        "train_frequency": ("steps of the game between updates", 8, 128),
         "check_every": ("steps between checks of the policy", 10_000, 64_000),
         "eval_episodes": ("unseen episodes in the final score", 200, 1000),
     }
@@ -480,9 +479,10 @@ class ReplayBuffer:
     value is centre + unit * Q.
     """
 
-    def __init__(self, size: int, seats: list[int]) -> None:
+    def __init__(self, size: int, seats: list[int], gamma: float) -> None:
         self.size = size
         self.seats = seats
+        self.gamma = gamma
         self.columns: list[Tensor] = []
         self.added = 0  # rows, including those that have been written over
         # Each is (learners,). A unit is 0 until that learner's rewards have varied.
@@ -510,21 +510,25 @@ class ReplayBuffer:
             was_playing = steps.legal[:, seat].any(dim=1)  # (rows,)
             reward = steps.reward[was_playing, learner]
             decay = 1 - steps.discount[was_playing, learner]  # its mean is 1 / the horizon
-            value = reward.mean() / decay.mean().clamp(min=1e-3)
+            value = reward.mean() / decay.mean().clamp(min=LEAST_DECAY)
             unit = 3 * (reward - value * decay).std()
             rounding_error = 1e-10 * reward.mean().abs()  # all that constant rewards give
             if unit > self.refit_above[learner] + rounding_error:
-                hope = unit / decay.mean().clamp(min=HOPE_SHARE)  # it learns faster from above
+                hope = unit / decay.mean().clamp(min=HOPE_DECAY)  # it learns faster from above
                 self.centre[learner] = value + hope
                 self.unit[learner] = unit
                 self.refit_above[learner] = REFIT_GROWTH * unit
+
+    def centre_at(self, gamma: float) -> Tensor:
+        """The centre for a lower gamma, as in a warm-up: values shrink with the horizon."""
+        return self.centre * (max(1 - self.gamma, LEAST_DECAY) / max(1 - gamma, LEAST_DECAY))
 
     def sample(self, count: int, device: str, gamma: float) -> Batch:
         """Draw rows uniformly, discount them by gamma, and scale their rewards."""
         rows = torch.randint(min(self.added, self.size), (count,))
         batch = Batch(*(column.index_select(0, rows) for column in self.columns))
         discount = gamma * batch.discount.sign()
-        centred = batch.reward - self.centre * (1 - discount)  # lowers each Q by the centre
+        centred = batch.reward - self.centre_at(gamma) * (1 - discount)  # lowers each Q by that
         reward = torch.where(self.unit > 0, centred / self.unit, 0)
         batch = batch._replace(reward=reward.float(), discount=discount.float())
         return Batch(*(values.to(device) for values in batch))
@@ -585,10 +589,13 @@ def train(args: Namespace, task: Task, envs: Envs, seats: list[int], opponents: 
     target.team.plan["samples"] = True  # its discrete actions, since greedy ones may be stuck
     kept = Players(copy.deepcopy(team), opponents)  # as they were at the chosen check
     at_random = Players(Team(task.agents, seats), opponents).to(args.device)
-    groups = [{"params": critics.parameters()}, {"params": team.parameters()}]
+    groups = [
+        {"params": critics.parameters(), "lr": args.learning_rate},
+        {"params": team.parameters(), "lr": args.actor_learning_rate},
+    ]
     optimizer = torch.optim.Adam(groups, fused=True)
-    first_rates = [args.learning_rate, args.actor_learning_rate]
-    replay = ReplayBuffer(args.buffer_size, seats)
+    first_rates = [group["lr"] for group in optimizer.param_groups]
+    replay = ReplayBuffer(args.buffer_size, seats, args.gamma)
     state = State(opponents.plan)
 
     # A Run saves `state` and `parts`, and on a resume has loaded them by the time that it returns.
@@ -613,14 +620,13 @@ def train(args: Namespace, task: Task, envs: Envs, seats: list[int], opponents: 
             # Act. The copies start a round of episodes together, and each drops out as it ends.
             if not envs.running:
                 envs.reset(int(rng.integers(TEST_SEED)), args.num_envs)
-                late_pay = LatePay(replay, args.num_envs, args.gamma)
+                late_pay = LatePay(replay, args.num_envs)
             copies = envs.running  # their numbers
             obs, legal = online.view(envs)
             team.see.include(obs, legal)
-            rewards_vary = replay.unit.any()  # until they do, there is nothing to learn from
-            players = (
-                online if rewards_vary and state.progress >= args.random_fraction else at_random
-            )
+            # Until some reward has varied, and so has a unit, there is nothing to learn from.
+            is_ready = replay.unit.any() and state.progress >= args.random_fraction
+            players = online if is_ready else at_random
             action = players(obs, legal, args.exploration_noise)
             step = envs.step(action.numpy(force=True))
             state.steps += len(obs)
@@ -646,7 +652,9 @@ def train(args: Namespace, task: Task, envs: Envs, seats: list[int], opponents: 
                     replay.fit_scale()
                 batch = replay.sample(args.batch_size, args.device, gamma)
                 losses = update(batch, online, target, optimizer, warm_up)
-                losses["q_values"] = replay.centre + replay.unit * losses["q_values"].cpu()
+                losses["q_values"] = (
+                    replay.centre_at(gamma) + replay.unit * losses["q_values"].cpu()
+                )
                 follow(target, online, args.tau)
                 state.updates += 1
 
@@ -750,9 +758,8 @@ def without_offset(
 class LatePay:
     """For one round, adds what a learner is paid after leaving to the reward of its last action."""
 
-    def __init__(self, replay: ReplayBuffer, num_envs: int, gamma: float) -> None:
+    def __init__(self, replay: ReplayBuffer, num_envs: int) -> None:
         self.replay = replay
-        self.gamma = gamma
         # Both are (copies, learners): the row in replay of that action, and the discount since.
         self.last_row = torch.zeros(num_envs, len(replay.seats), dtype=torch.long)
         self.discount = torch.zeros_like(self.last_row, dtype=torch.float64)
@@ -762,7 +769,7 @@ class LatePay:
         stored = Batch(*self.replay.columns)
         acted = stored.legal[rows][:, self.replay.seats].any(dim=2)  # (copies, learners)
         self.last_row[copies] = torch.where(acted, rows.unsqueeze(1), self.last_row[copies])
-        self.discount[copies] = torch.where(acted, 1, self.gamma * self.discount[copies])
+        self.discount[copies] = torch.where(acted, 1, self.replay.gamma * self.discount[copies])
         late = self.discount[copies] * torch.tensor(paid) * ~acted
         stored.reward.scatter_add_(0, self.last_row[copies], late)
 

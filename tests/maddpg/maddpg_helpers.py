@@ -56,7 +56,7 @@ def build(*flags, script=m):
     torch.manual_seed(0)
     team = script.Team(agents, seats, 16, args.share_weights)
     players = script.Players(team, opponents, script.Critics(team, 16, args.critic == "central"))
-    at_random, memory = m.Players(m.Team(agents, seats), opponents), m.ReplayBuffer(32, seats)
+    at_random, memory = m.Players(m.Team(agents, seats), opponents), m.ReplayBuffer(32, seats, 0.9)
     with closing(m.Copies(args, agents, 16)) as envs:
         envs.reset(0, 16)
         for _ in range(2):

@@ -151,7 +151,7 @@ def test_no_action_is_masked_or_padding(place):
 def test_replay_keeps_the_newest_rows_and_gives_rewards_alike_in_any_units():
     batch, samples = build(*game("Reach"))[1], []
     for scale, offset in (1, 0), (1e-4, 0), (1e-3, 1e4):
-        memory, restored = m.ReplayBuffer(40, [0, 1]), m.ReplayBuffer(40, [0, 1])
+        memory, restored = m.ReplayBuffer(40, [0, 1], 0.9), m.ReplayBuffer(40, [0, 1], 0.9)
         paid = batch._replace(reward=offset + scale * batch.reward.double())
         paid = paid._replace(discount=torch.full_like(paid.reward, 0.9))
         memory.add(paid._replace(reward=0 * paid.reward + offset))
@@ -164,6 +164,8 @@ def test_replay_keeps_the_newest_rows_and_gives_rewards_alike_in_any_units():
         torch.manual_seed(0)
         samples.append(restored.sample(200, "cpu", 0.9).reward)
         assert_close(samples[-1], samples[0], atol=1e-3, rtol=0)
+        torch.manual_seed(0)  # nor does a warm-up's lower gamma bring the offset back
+        assert_close(restored.sample(200, "cpu", 0.5).reward, samples[0], atol=1e-3, rtol=0)
     assert samples[0].std() == pytest.approx(1 / 3, abs=0.07)
 
 
