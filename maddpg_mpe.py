@@ -264,11 +264,11 @@ class Standardise(nn.Module):
     def include(self, obs: Tensor, legal: Tensor) -> None:
         """Add these observations to the running mean and variance."""
         is_playing = legal.any(dim=2, keepdim=True).float()  # (batch, agents, 1)
-        self.count += self.alike @ is_playing.sum(dim=0)
+        self.count.add_(self.alike @ is_playing.sum(dim=0))
         shift = (obs - self.mean) * is_playing
-        self.mean += self.alike @ shift.sum(dim=0) / self.count
+        self.mean.add_(self.alike @ shift.sum(dim=0) / self.count)
         growth = ((obs - self.mean).square() - self.var) * is_playing
-        self.var += self.alike @ growth.sum(dim=0) / self.count
+        self.var.add_(self.alike @ growth.sum(dim=0) / self.count)
 
 
 class Team(nn.Module):
@@ -1089,7 +1089,7 @@ class FromGymnasium(ParallelEnv):
         if not (isinstance(sees, gym.spaces.Tuple) and isinstance(does, gym.spaces.Tuple)):
             raise UsageError("its spaces are not Tuples with a part for each agent")
         self.task = task
-        self.possible_agents = [f"agent_{i}" for i in range(len(does))]
+        self.possible_agents: list[Name] = [f"agent_{i}" for i in range(len(does))]
         self.observation_space = self.by_name(sees).get
         self.action_space = self.by_name(does).get
         self.metadata = task.metadata
@@ -1112,13 +1112,13 @@ class FromGymnasium(ParallelEnv):
         names = self.possible_agents
         joint_action = tuple(actions[name] for name in names)
         observations, reward, terminated, truncated, info = self.task.step(joint_action)
-        rewards = np.broadcast_to(reward, len(names))
-        if np.logical_or(terminated, truncated).all():  # they may be lists
+        if np.logical_or(terminated, truncated).all():
             self.agents = []
-        is_over = not self.agents
-        is_final = bool(np.all(terminated))
-        shared = [dict.fromkeys(names, x) for x in (is_final, is_over and not is_final, info)]
-        return self.by_name(observations), self.by_name(rewards), *shared
+        rewards = self.by_name(np.full(len(names), reward))
+        terminations = dict.fromkeys(names, np.all(terminated))  # it may be a list
+        truncations = dict.fromkeys(names, not self.agents)  # a termination counts before this
+        infos = dict.fromkeys(names, info)
+        return self.by_name(observations), rewards, terminations, truncations, infos
 
 
 def layout_of(space: gym.Space) -> Layout:
@@ -1457,7 +1457,6 @@ def inspect_task(args: Namespace) -> Task:
         raise UsageError(
             f"--env-id is not module:function or module:GymID, nor one of {', '.join(MPE)}"
         )
-    sys.path.append("")  # for a module in the current folder
     try:
         agents = describe_agents(args)
         is_batched = args.env_id in BATCHED and not args.evaluate and physics_matches(args, agents)
@@ -1477,6 +1476,7 @@ def inspect_task(args: Namespace) -> Task:
 
 def describe_agents(args: Namespace) -> list[Agent]:
     """Start the game once, to see who plays it, and that it can draw if it will have to."""
+    sys.path.append("")  # for a module in the current folder
     will_draw = args.render or args.capture_video
     with closing(make_env(args, **{"render_mode": "rgb_array"} if will_draw else {})) as env:
         _, infos = first_view(env, args.seed)

@@ -40,7 +40,7 @@ EDITS = {
 def test_an_edit_of_make_env_is_what_trains(tmp_path, monkeypatch, capsys, edit):
     make_env = m.make_env
     monkeypatch.setattr(m, "make_env", lambda args: EDITS[edit](env := make_env(args)) or env)
-    args = m.parse_args([])
+    args = m.parse_args(mpe("simple_tag", max_cycles=12))
     assert not m.physics_matches(args, m.describe_agents(args))
     assert args.total_timesteps == 1_536_000, "an edit must not change the budget"
     if edit == "reward":

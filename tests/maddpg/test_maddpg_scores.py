@@ -123,7 +123,7 @@ class SimpleMetadata(Ones):
     ("flags", "right"),
     [
         ([*here("Days"), "--eval-episodes", 20], 4.5),
-        ([*here("Days"), "--eval-episodes", 210], 4.5),
+        ([*here("Days"), "--eval-episodes", 201], 900 / 201),
         ([*here("Engine"), "--eval-episodes", 20], 5),
         ([*here("Arrays"), "--eval-episodes", 2], 2),
         ([*here("Runner"), "--eval-episodes", 2], 10),

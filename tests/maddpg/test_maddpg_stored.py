@@ -42,6 +42,7 @@ def test_an_upgraded_run_acts_as_before_and_resumes(tmp_path, name):
         assert_close(m.load_players(run)(batch.obs, batch.legal)[:, 3], batch.action[:, 3])
 
 
+@pytest.mark.slow
 def test_a_run_that_stopped_before_it_had_a_policy(tmp_path):
     run = shutil.copytree(STORED / RUNS[0], tmp_path / "a", ignore=lambda *_: ["policy.pt"])
     upgrade_run.main([str(run)])

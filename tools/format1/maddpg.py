@@ -89,7 +89,8 @@ def players_of_game(settings: dict, script: Any) -> Any:
     flags = [f"--{key.replace('_', '-')}={settings[key]}" for key in ("env_id", "opponent")]
     flags += ["--team", *settings["team"]] if settings["team"] else []
     args = script.parse_args([*flags, "--env-kwargs", json.dumps(settings["env_kwargs"])])
-    agents = script.inspect_task(args).agents
+    args.env_id = settings["env_id"]  # as it was typed, even if that is a module of mpe2
+    agents = script.describe_agents(args)
     seats, opponents = script.pick_sides(args, agents)
     team = script.Team(agents, seats, settings["hidden_size"], settings["share_weights"])
     return script.Players(team, opponents)
