@@ -15,6 +15,9 @@ An agent's place on that axis is its seat. The learners are one team, and oppone
 learn, fill any other seats. Many copies of the game are stepped together. Now and then a check
 plays a few episodes without exploring, and the checks choose which policy is kept and scored.
 
+Unlike the paper, it standardises observations, scales rewards, lets the targets follow fast,
+starts with random actions, and has a loss of its own for discrete actions.
+
 To change it, start at `mlp` for the networks, `td_target` or `actor_loss` for the losses, or
 `make_env` for the game. `train` ties them together.
 """
@@ -71,18 +74,19 @@ LOGIT_PENALTY = 1e-3  # on the actors' squared outputs, as in the paper's code, 
 LARGEST_INPUT = 5.0  # a standardised observation is clipped at this many deviations
 FIT_EVERY = 200  # updates between looks at the size of the rewards
 REFIT_GROWTH = 30  # the rewards' unit is measured again if it has grown this many times
-LEAST_DECAY = 1e-3  # stands for 1 - gamma where that would be 0, in scaling the rewards
-HOPE_DECAY = 0.12  # a new critic expects an extra unit at each of at most 1 / HOPE_DECAY steps
+# A discount can be read as a chance to go on. The horizon is then 1 / the chance to stop.
+LEAST_STOP = 1e-3  # in scaling the rewards, it stands for a chance of 0
+HOPE_STOP = 0.12  # Q starts too high by a unit for each step of the horizon, up to 1 / this
 OFFSET_TRIALS = 5  # random episodes that must be equally long for an offset to be taken off
 CHECK_SHARE = 0.2  # times --check-every, the steps that a check plays at least
 TEST_SEED = 2**31  # training draws its seeds below this, and the final score from it upwards
 
 # For discrete actions alone:
-TEMPERATURE = 0.5  # of the softmax that actors copy, in deviations of the values of the options
+TEMPERATURE = 0.5  # of the softmax that actors copy in a warm-up, in deviations of the values
 BLIND_SHARE = 0.2  # times --exploration-noise, the chance that an agent explores at random
 CRITIC_PASSES = 2  # valuing every option takes only as many rows as cost this many batches
 WARM_UP = [0.4, 0.8]  # a discrete team's warm-up fades out between these shares of the budget
-WARM_UP_GAMMA = 0.9  # the largest discount during it
+WARM_UP_GAMMA = 0.9  # the discount during it. With a --gamma no higher, there is none
 BARRED = -1e30  # the logit of an illegal option. With -inf, an agent that has none would get NaN
 
 
@@ -151,6 +155,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
 # ---- The networks ----
 
+# A `Saved`, in this script, is a dict of plain values and tensors, such as a file can hold.
 Name = str | int  # of an agent
 # How to flatten an observation: None ravels an array, [sizes, starts] makes one-hots, and a dict
 # has the layout of each part.
@@ -163,7 +168,7 @@ class Agent(NamedTuple):
     name: Name
     obs_size: int  # of its flat observation
     action_size: int  # of its action as the networks have it: in [-1, 1], or one-hot
-    kind: str  # of action: "box", "discrete", or mpe2's "force", which is x, y and any message
+    kind: str  # of action, unlike `kinds_of`: "box", "discrete", or mpe2's "force": x, y, a message
     low: Any  # a box's lower bounds, or the first option of each discrete choice
     high: Any  # a box's upper bounds, or the number of options in each discrete choice
     dtype: str  # of its action in the game
@@ -180,7 +185,7 @@ def widths(agents: list[Agent]) -> tuple[int, int]:
 
 
 def kinds_of(agents: list[Agent], share: bool) -> Tensor:
-    """For each agent, the number of the weights that it uses: its own, unless they are shared.
+    """For each agent, which set of weights it uses: its own, unless they are shared.
 
     Agents can share if they have the same spaces, and the same name but for a final number.
     """
@@ -192,8 +197,9 @@ def kinds_of(agents: list[Agent], share: bool) -> Tensor:
 
 
 def spaces_of(agent: Agent) -> tuple[object, ...]:
-    """The fields from obs_size to layout."""
-    return agent[1:-2]
+    """What two agents must have in common for one network to serve both."""
+    action = agent.action_size, agent.kind, agent.low, agent.high, agent.dtype
+    return agent.obs_size, *action, agent.layout
 
 
 def other_seats(count: int) -> Tensor:
@@ -228,7 +234,11 @@ class Linears(nn.Module):
 def mlp(
     kinds: Tensor, inputs: int, hidden: int, outputs: int, activation: type[nn.Module]
 ) -> nn.Module:
-    """The actors, or the critics: from (batch, agents, inputs) to (batch, agents, outputs)."""
+    """The actors, or the critics: from (batch, agents, inputs) to (batch, agents, outputs).
+
+    Any other layer's weights would be shared by all the agents. For a LayerNorm that has none, add
+    nn.LayerNorm(hidden, elementwise_affine=False).
+    """
     return nn.Sequential(
         Linears(kinds, inputs, hidden),
         activation(),
@@ -298,20 +308,23 @@ class Team(nn.Module):
         self.has_discrete = bool(self.discrete.any())
 
     def logits(self, seen: Tensor) -> Tensor:
-        """The actors' outputs, (batch, members, action_width). Each sees only its own row."""
+        """The actors' raw outputs, (batch, members, action_width). Each sees only its own row."""
         return self.actors(seen.index_select(1, self.seats))
 
     def forward(self, obs: Tensor, legal: Tensor, noise: float | None = None) -> Tensor:
-        """The members' actions, (batch, members, action_width). With `noise`, they explore."""
+        """The members' actions, (batch, members, action_width). Given any `noise`, they explore."""
         own_legal = legal.index_select(1, self.seats)
         if not self.plan["hidden"]:
             uniform = 2 * torch.rand(own_legal.shape).to(obs) - 1
-            return self.squash(uniform.atanh().clamp(-10, 10), own_legal)  # which undoes atanh
+            logits = uniform.atanh().clamp(-10, 10)  # so that the tanh in `squash` is uniform
+            return self.squash(logits, own_legal)
         logits = self.logits(self.see(obs, legal))
         if noise is None:
             return self.squash(logits, own_legal, sample=self.plan["samples"])  # see `check`
+        # A discrete member samples from its softmax, or now and then from a flat one.
         is_blind = self.discrete & (torch.rand_like(logits[..., :1]) < BLIND_SHARE * noise)
         action = self.squash(logits * ~is_blind, own_legal, sample=True)
+        # A continuous member adds Gaussian noise.
         jitter = noise * torch.randn_like(action) * (own_legal & ~self.discrete)
         return (action + jitter).clamp(-1, 1)
 
@@ -410,7 +423,9 @@ class Batch(NamedTuple):
     """Steps of the whole game. Each learner's TD target is reward + discount * Q(next)."""
 
     obs: Tensor  # (batch, agents, obs_width)
-    legal: Tensor  # as action: false for padding, a masked option, or an agent that has left
+    # (batch, agents, action_width), also with continuous actions. It is false for padding and for
+    # a masked option, and all false for an agent that has left, so it also says who is playing.
+    legal: Tensor
     action: Tensor  # (batch, agents, action_width)
     reward: Tensor  # (batch, learners)
     discount: Tensor  # (batch, learners): gamma, even at a time limit, or 0 after a termination
@@ -421,14 +436,14 @@ class Batch(NamedTuple):
 @torch.no_grad()
 def td_target(batch: Batch, target: Players) -> Tensor:
     """y_i = r_i + gamma Q'_i(x', a'_1, ..., a'_N), where a'_j = mu'_j(o'_j): (batch, learners)."""
-    next_action = target(batch.next_obs, batch.next_legal)
+    next_action = target(batch.next_obs, batch.next_legal)  # random opponents draw afresh
     next_seen = target.team.see(batch.next_obs, batch.next_legal)
     return batch.reward + batch.discount * target.critics(next_seen, next_action)
 
 
 def actor_loss(seen: Tensor, action: Tensor, own_legal: Tensor, online: Players) -> Tensor:
     """-Q_i(x, a_1, ..., mu_i(o_i), ..., a_N), with the others' a from replay: (batch, learners)."""
-    logits = online.team.logits(seen)  # (batch, learners, action_width)
+    logits = online.team.logits(seen)  # (batch, learners, action_width), before the tanh
     q = online.critics(seen, action, own_action=logits.tanh() * own_legal)
     penalty = LOGIT_PENALTY * (logits * own_legal).square().mean(dim=2)
     return penalty - q * own_legal.any(dim=2)
@@ -437,7 +452,7 @@ def actor_loss(seen: Tensor, action: Tensor, own_legal: Tensor, online: Players)
 def update(
     batch: Batch, online: Players, target: Players, optimizer: Optimizer, warm_up: float
 ) -> dict[str, Tensor]:
-    """One gradient step for the critics and the actors. A check logs the latest figures."""
+    """One gradient step for critics and actors. metrics.csv gets the mean of each figure."""
     team = online.team
     own_legal = batch.legal.index_select(1, team.seats)  # (batch, learners, action_width)
     is_playing = own_legal.any(dim=2)  # (batch, learners)
@@ -509,25 +524,28 @@ class ReplayBuffer:
         for learner, seat in enumerate(self.seats):
             was_playing = steps.legal[:, seat].any(dim=1)  # (rows,)
             reward = steps.reward[was_playing, learner]
-            decay = 1 - steps.discount[was_playing, learner]  # its mean is 1 / the horizon
-            value = reward.mean() / decay.mean().clamp(min=LEAST_DECAY)
-            unit = 3 * (reward - value * decay).std()
+            stop_chance = 1 - steps.discount[was_playing, learner]
+            value = reward.mean() / stop_chance.mean().clamp(min=LEAST_STOP)
+            unit = 3 * (reward - value * stop_chance).std()
             rounding_error = 1e-10 * reward.mean().abs()  # all that constant rewards give
             if unit > self.refit_above[learner] + rounding_error:
-                hope = unit / decay.mean().clamp(min=HOPE_DECAY)  # it learns faster from above
+                # An optimistic start: a critic learns faster from above.
+                hope = unit / stop_chance.mean().clamp(min=HOPE_STOP)
                 self.centre[learner] = value + hope
                 self.unit[learner] = unit
                 self.refit_above[learner] = REFIT_GROWTH * unit
 
     def centre_at(self, gamma: float) -> Tensor:
-        """The centre for a lower gamma, as in a warm-up: values shrink with the horizon."""
-        return self.centre * (max(1 - self.gamma, LEAST_DECAY) / max(1 - gamma, LEAST_DECAY))
+        """The centre for a warm-up's lower gamma, at which values shrink but the hope does not."""
+        value = self.centre - self.unit / HOPE_STOP
+        share_lost = (self.gamma - gamma) / max(1 - gamma, LEAST_STOP)
+        return self.centre - share_lost * value
 
     def sample(self, count: int, device: str, gamma: float) -> Batch:
-        """Draw rows uniformly, discount them by gamma, and scale their rewards."""
+        """Draw rows uniformly, and scale their rewards. In a warm-up, lower gamma to this one."""
         rows = torch.randint(min(self.added, self.size), (count,))
         batch = Batch(*(column.index_select(0, rows) for column in self.columns))
-        discount = gamma * batch.discount.sign()
+        discount = (batch.discount - (self.gamma - gamma)).clamp(min=0)
         centred = batch.reward - self.centre_at(gamma) * (1 - discount)  # lowers each Q by that
         reward = torch.where(self.unit > 0, centred / self.unit, 0)
         batch = batch._replace(reward=reward.float(), discount=discount.float())
@@ -558,7 +576,7 @@ class Episode:
     """What a copy of the game tells of an episode."""
 
     returns: np.ndarray  # (agents,): the game's own, whatever a wrapper pays
-    rewards: list[np.ndarray] = field(default_factory=list)  # each Step's
+    rewards: list[np.ndarray] = field(default_factory=list)  # after any wrappers, step by step
     last_infos: dict[int, Saved] = field(default_factory=dict)  # by seat
     terminated: bool = False  # or else it met a time limit
     was_cut: bool = False  # by --max-episode-steps
@@ -574,19 +592,24 @@ class State:
     updates: int = 0
     progress: float = 0.0  # from 0 to 1. It never falls, even if a resume raises the budget
     checked_at: int = 0  # the step of the latest check
-    best_return: float = -math.inf  # in the check that chose the kept policy
+    best_return: float = -math.inf  # earned in the check that chose the kept policy
+    wrappers_share: float = 0.0  # the part of that which was not the game's own reward
     samples: bool = False  # the kept policy draws its discrete actions from their softmax
     offset: Sequence[float] = (0,)  # each learner's, from `find_offset`
     offset_steps: int = 0  # for how many steps of an episode that is paid
 
 
 def train(args: Namespace, task: Task, envs: Envs, seats: list[int], opponents: Team) -> Saved:
-    """Act, remember, learn and check, until the budget is spent. The learners sit in `seats`."""
+    """Act, remember, learn and check, until the budget is spent. The learners sit in `seats`.
+
+    `envs` holds the copies of the game. `reset` starts an episode in each, `running` lists those
+    that have not yet ended, `step` steps those, and `episodes` tells of them all at the end.
+    """
     team = Team(task.agents, seats, args.hidden_size, args.share_weights)
     critics = Critics(team, args.hidden_size, central=args.critic == "central")
     online = Players(team, opponents, critics).to(args.device)
     target = copy.deepcopy(online)
-    target.team.plan["samples"] = True  # its discrete actions, since greedy ones may be stuck
+    target.team.plan["samples"] = True  # discrete only: targets sample their next actions
     kept = Players(copy.deepcopy(team), opponents)  # as they were at the chosen check
     at_random = Players(Team(task.agents, seats), opponents).to(args.device)
     groups = [
@@ -633,10 +656,10 @@ def train(args: Namespace, task: Task, envs: Envs, seats: list[int], opponents: 
             if not envs.running:
                 recent = envs.episodes()
 
-            # Remember.
+            # Remember. `without_offset` and `late_pay` change nothing in most games.
             discount = args.gamma * step.next_legal[:, seats].any(axis=2)  # (copies, learners)
             paid = learners_pay(step, seats, args.team_reward)
-            reward = without_offset(paid, discount, envs.steps, state, args.gamma)
+            reward = without_offset(paid, discount, envs.episode_steps, state, args.gamma)
             outcome = map(torch.as_tensor, [reward, discount, step.next_obs, step.next_legal])
             rows = replay.add(Batch(obs, legal, action, *outcome))
             late_pay.credit(copies, rows, paid)
@@ -645,10 +668,11 @@ def train(args: Namespace, task: Task, envs: Envs, seats: list[int], opponents: 
             state.progress = max(state.progress, state.steps / args.total_timesteps)
             for group, rate in zip(optimizer.param_groups, first_rates, strict=True):
                 group["lr"] = rate * max(1 - state.progress, LAST_RATE)
-            warm_up = warm_up_left(team, state.progress)  # always 0 with continuous actions
-            gamma = args.gamma - warm_up * max(args.gamma - WARM_UP_GAMMA, 0)
+            warm_up = warm_up_left(team, args.gamma, state.progress)  # 0 if it is continuous
+            gamma = args.gamma - warm_up * (args.gamma - WARM_UP_GAMMA)
             while state.updates < (state.steps - args.learning_starts) // args.train_frequency:
-                if state.updates % FIT_EVERY == 0:
+                awaits_unit = state.updates < FIT_EVERY and not replay.unit.any()
+                if awaits_unit or state.updates % FIT_EVERY == 0:
                     replay.fit_scale()
                 batch = replay.sample(args.batch_size, args.device, gamma)
                 losses = update(batch, online, target, optimizer, warm_up)
@@ -661,15 +685,17 @@ def train(args: Namespace, task: Task, envs: Envs, seats: list[int], opponents: 
             # Check, always from the same seeds. Keep the best policy or, among rivals, the latest.
             if check_is_due(args, state, envs):
                 episodes, figures = check(args, task, online, envs)
-                mean = mean_return(episodes, seats)
-                if mean >= state.best_return or may_be_rivals(args, opponents, episodes + recent):
+                earned = mean_earned(episodes, seats)
+                if earned >= state.best_return or may_be_rivals(args, opponents, episodes + recent):
                     kept.team.load_state_dict(team.state_dict())
                     kept.team.plan["samples"] = state.samples = team.plan["samples"]
-                    state.best_return = mean
+                    state.best_return = earned
+                    state.wrappers_share = earned - mean_return(episodes, seats)
                 state.checked_at = state.steps
                 run.log(figures | averages(recent, seats, "episodic_") | losses)
 
-    results = {"best_check_return": state.best_return, "simulator": envs.simulator}
+    own_best = state.best_return - state.wrappers_share
+    results = {"best_check_return": own_best, "simulator": envs.simulator}
     return results | {"steps": state.steps, "updates": state.updates} | run.clock()
 
 
@@ -705,7 +731,7 @@ def check(
         plan["samples"] = True
         sampled = play(online, envs, args.seed, at_once, steps=steps)
         figures |= averages(sampled, online.seats, "sampled_")
-        if figures["sampled_return"] > figures["greedy_return"]:
+        if mean_earned(sampled, online.seats) > mean_earned(episodes, online.seats):
             episodes = sampled
         else:
             plan["samples"] = False
@@ -719,59 +745,6 @@ def may_be_rivals(args: Namespace, opponents: Team, episodes: list[Episode]) -> 
         return True
     are_one_side = args.env_id in MPE or opponents.members or args.team_reward
     return not (are_one_side or all(episode.one_reward for episode in episodes))
-
-
-# ---- Two kinds of pay that some games have. The particle tasks have neither ----
-
-
-def find_offset(at_random: Players, envs: Envs) -> tuple[Sequence[float], int]:
-    """What each learner is paid at every step, and for how many steps, if that number is fixed.
-
-    Such a game reports its time limit as a termination. Values then fall steeply as time runs
-    out, which would drown the part of the reward that depends on the actions.
-    """
-    rewards = []
-    for seed in range(OFFSET_TRIALS):
-        (episode,) = play(at_random, envs, seed, at_once=1, count=1)
-        rewards.append(episode.rewards)
-        if not episode.terminated or len(episode.rewards) != len(rewards[0]):
-            return [0], 0
-    paid = np.concatenate(rewards)[:, at_random.seats]  # (steps of all the trials, learners)
-    nearest_to_zero = np.clip(0, paid.min(axis=0), paid.max(axis=0))
-    return nearest_to_zero.tolist(), len(rewards[0])
-
-
-def without_offset(
-    reward: np.ndarray, discount: np.ndarray, step: int, state: State, gamma: float
-) -> np.ndarray:
-    """The rewards (copies, learners) of an episode's step, counted from 1, less the offset.
-
-    This is shaping by a potential (Ng et al. 1999), so the best policy stays the same: should an
-    episode end early after all, its last step is charged the offset that it would have gone on to.
-    """
-    steps_left = state.offset_steps - step  # after this one
-    worth_before = np.multiply(state.offset, np.sum(gamma ** np.arange(steps_left + 1)))
-    worth_after = np.multiply(state.offset, np.sum(gamma ** np.arange(steps_left)))
-    return reward - worth_before + discount * worth_after
-
-
-class LatePay:
-    """For one round, adds what a learner is paid after leaving to the reward of its last action."""
-
-    def __init__(self, replay: ReplayBuffer, num_envs: int) -> None:
-        self.replay = replay
-        # Both are (copies, learners): the row in replay of that action, and the discount since.
-        self.last_row = torch.zeros(num_envs, len(replay.seats), dtype=torch.long)
-        self.discount = torch.zeros_like(self.last_row, dtype=torch.float64)
-
-    def credit(self, copies: list[int], rows: Tensor, paid: np.ndarray) -> None:
-        """Take the rewards (copies, learners) of a step, which replay has put in these rows."""
-        stored = Batch(*self.replay.columns)
-        acted = stored.legal[rows][:, self.replay.seats].any(dim=2)  # (copies, learners)
-        self.last_row[copies] = torch.where(acted, rows.unsqueeze(1), self.last_row[copies])
-        self.discount[copies] = torch.where(acted, 1, self.replay.gamma * self.discount[copies])
-        late = self.discount[copies] * torch.tensor(paid) * ~acted
-        stored.reward.scatter_add_(0, self.last_row[copies], late)
 
 
 # ---- Discrete actions. The paper's continuous algorithm needs nothing from this section ----
@@ -795,13 +768,14 @@ def choices_of(agents: list[Agent]) -> Tensor:
     return torch.tensor(owner == every_choice[:, None])
 
 
-def warm_up_left(team: Team, progress: float) -> float:
-    """From 1 down to 0 as training goes on, and always 0 for a continuous team.
+def warm_up_left(team: Team, gamma: float, progress: float) -> float:
+    """From 1 down to 0 as training goes on, for a discrete team whose gamma is high. Otherwise 0.
 
     With gamma near 1, a wasted step costs so little that a new critic cannot tell the options
-    apart. So a discrete team starts with a lower gamma, and heeds even the smallest differences.
+    apart. So such a team starts with a lower gamma, and heeds even the smallest differences.
     """
-    return float(np.interp(progress, WARM_UP, [1, 0])) if team.has_discrete else 0.0
+    needs_one = team.has_discrete and gamma > WARM_UP_GAMMA
+    return float(np.interp(progress, WARM_UP, [1, 0])) if needs_one else 0.0
 
 
 def choose(team: Team, logits: Tensor, own_legal: Tensor, sample: bool) -> Tensor:
@@ -816,28 +790,27 @@ def choose(team: Team, logits: Tensor, own_legal: Tensor, sample: bool) -> Tenso
 def choice_loss(
     seen: Tensor, action: Tensor, own_legal: Tensor, online: Players, warm_up: float
 ) -> Tensor:
-    """A cross-entropy that draws each actor's softmax to its critic's best options.
+    """`actor_loss` for options, which have no slope: -Q's exact mean under the actor's softmax.
 
-    Unlike the mean of Q under the softmax, it has a slope even where the actor is sure and wrong,
-    and it keeps some chance for options that are nearly as good. It is (rows, learners).
+    That learns little from small differences, or where the actor is sure and wrong. So in a
+    warm-up the actor copies a softmax of the values instead. The loss is (rows, learners).
     """
     rows = math.ceil(CRITIC_PASSES * len(action) / action.shape[2])  # each option takes a pass
     # From here on, shapes broadcast to (rows, learners, choices, action_width).
     allowed = online.team.choices & own_legal[:rows].unsqueeze(2)
     values = option_values(seen[:rows], action[:rows], online).unsqueeze(2)
     logits = online.team.logits(seen[:rows]).unsqueeze(2)
-
+    log_chances = logits.where(allowed, BARRED).log_softmax(dim=3)
     count = allowed.sum(dim=3, keepdim=True).clamp(min=1)
     advantage = values - (values * allowed).sum(dim=3, keepdim=True) / count
+    exact_loss = LOGIT_PENALTY * logits.square() / count - log_chances.exp() * advantage
+
     variance = (advantage.square() * allowed).sum(dim=3, keepdim=True) / count
     spread = variance.sqrt() + 1e-12  # not 0, since it divides
     wanted = (advantage / (TEMPERATURE * spread)).where(allowed, BARRED).softmax(dim=3)
-    log_chances = logits.where(allowed, BARRED).log_softmax(dim=3)
-    # An actor sees less than its critic. Of the rows that look alike to it, those with much at
-    # stake must count for more. During the warm-up, though, all rows count the same.
-    weight = spread ** (1 - warm_up)
-    weight /= weight.mean(dim=0)
-    return -(weight * wanted * log_chances * allowed).sum(dim=(2, 3))
+    copy_loss = -spread.mean(dim=0) * wanted * log_chances  # a cross-entropy, in the units of Q
+    loss = warm_up * copy_loss + (1 - warm_up) * exact_loss
+    return loss.where(allowed, 0).sum(dim=(2, 3))
 
 
 @torch.no_grad()
@@ -938,6 +911,11 @@ def mean_return(episodes: list[Episode], seats: list[int]) -> float:
     return float(np.mean([episode.returns[seats] for episode in episodes]))
 
 
+def mean_earned(episodes: list[Episode], seats: list[int]) -> float:
+    """The same, but of the rewards after any wrappers, which is what the learners strive for."""
+    return float(np.mean([np.sum(episode.rewards, axis=0)[seats] for episode in episodes]))
+
+
 def agent_returns(episodes: list[Episode], agents: list[Agent]) -> dict[Name, float]:
     """Each agent's mean return, by its name."""
     return {agent.name: mean_return(episodes, [seat]) for seat, agent in enumerate(agents)}
@@ -945,26 +923,17 @@ def agent_returns(episodes: list[Episode], agents: list[Agent]) -> dict[Name, fl
 
 def averages(episodes: list[Episode], seats: list[int], prefix: str) -> dict[str, float]:
     """The team's mean return, and the mean of each number in its last infos, with this prefix."""
-    columns = defaultdict(list)  # each figure's value in each episode that gives it
-    for episode in episodes:
-        columns["return"].append(episode.returns[seats].mean())
-        for key, value in info_numbers(episode, seats).items():
-            columns[f"info_{key}" if key in OWN_FIGURES else key].append(value)
-    means = {}
+    infos = [episode.last_infos.get(seat, {}) for episode in episodes for seat in seats]
+    columns = defaultdict(list)  # each number's values, wherever it is given
+    for info in infos:
+        for key, value in info.items():
+            if isinstance(value, numbers.Real | np.bool_) and math.isfinite(value):
+                columns[f"info_{key}" if key in OWN_FIGURES else key].append(float(value))
+    means = {f"{prefix}return": mean_return(episodes, seats)} if episodes else {}
     for key, values in columns.items():
         is_flag = set(values) <= {0, 1}  # such as a success, which a game may tell only if true
-        means[f"{prefix}{key}"] = float(sum(values) / len(episodes if is_flag else values))
+        means[f"{prefix}{key}"] = sum(values) / len(infos if is_flag else values)
     return means
-
-
-def info_numbers(episode: Episode, seats: list[int]) -> dict[str, float]:
-    """Each number in these agents' last infos, averaged over those of them that give it."""
-    given = defaultdict(list)
-    for seat in seats:
-        for key, value in episode.last_infos.get(seat, {}).items():
-            if isinstance(value, numbers.Real | np.bool_) and math.isfinite(value):
-                given[key].append(float(value))
-    return {key: sum(values) / len(values) for key, values in given.items()}
 
 
 def evaluate(args: Namespace, task: Task, players: Players) -> Saved:
@@ -1105,20 +1074,32 @@ class FromGymnasium(ParallelEnv):
         """Start an episode."""
         self.agents = self.possible_agents
         observations, info = self.task.reset(seed=seed, options=options)
-        return self.by_name(observations), dict.fromkeys(self.agents, info)
+        return self.by_name(observations), split_info(info, self.possible_agents)
 
     def step(self, actions: ByAgent) -> tuple[ByAgent, ...]:
-        """Step. All play until the task ends, and a single reward is paid to each."""
+        """Step. All play until the task ends, and a single reward is split among them."""
         names = self.possible_agents
         joint_action = tuple(actions[name] for name in names)
         observations, reward, terminated, truncated, info = self.task.step(joint_action)
         if np.logical_or(terminated, truncated).all():
             self.agents = []
-        rewards = self.by_name(np.full(len(names), reward))
+        sharers = len(names) / np.size(reward)  # type: ignore[arg-type]
+        rewards = self.by_name(np.full(len(names), reward) / sharers)
         terminations = dict.fromkeys(names, np.all(terminated))  # it may be a list
         truncations = dict.fromkeys(names, not self.agents)  # a termination counts before this
-        infos = dict.fromkeys(names, info)
+        infos = split_info(info, names)
         return self.by_name(observations), rewards, terminations, truncations, infos
+
+
+def split_info(info: Mapping[Any, Any] | list[Saved], names: list[Name]) -> ByAgent:
+    """From a Gymnasium info to each agent's: what is told to all, and its own part or mask."""
+    if not isinstance(info, Mapping):
+        return dict(zip(names, info, strict=True))
+    infos = {name: {**info, **info.get(name, {})} for name in names}
+    if MASK in info:
+        for name, mask in zip(names, info[MASK], strict=True):
+            infos[name][MASK] = mask
+    return infos
 
 
 def layout_of(space: gym.Space) -> Layout:
@@ -1273,7 +1254,7 @@ class Copies:
     def reset(self, seed: int, count: int) -> None:
         """Start a round: an episode in each of the first `count` copies. Copy i gets seed + i."""
         seed_games(seed)
-        self.steps = 0
+        self.episode_steps = 0
         self.round = [Copy(self.envs[i], self.agents, seed + i) for i in range(count)]
         self.look()
 
@@ -1285,13 +1266,13 @@ class Copies:
         for i, rows in zip(self.running, action, strict=True):
             steps.append(self.round[i].step(rows))
             self.after_step(self.envs[i])
-        self.steps += 1
+        self.episode_steps += 1
         self.look()
         return Step(*map(np.array, zip(*steps, strict=True)))  # stacks each field
 
     def look(self) -> None:
         """Note which copies are still running, and what they show."""
-        has_time = self.steps < self.longest
+        has_time = self.episode_steps < self.longest
         self.running = [i for i, each in enumerate(self.round) if each.acting and has_time]
         self.obs = np.array([self.round[i].obs for i in self.running])
         self.legal = np.array([self.round[i].legal for i in self.running])
@@ -1312,11 +1293,68 @@ def seed_games(seed: int) -> None:
     np.random.seed(seed)
 
 
+# ---- Offsets, and rewards after leaving. The particle tasks have neither ----
+
+
+def find_offset(at_random: Players, envs: Envs) -> tuple[Sequence[float], int]:
+    """What each learner is paid at every step, and for how many steps, if that number is fixed.
+
+    Such a game reports its time limit as a termination. Values then fall steeply as time runs
+    out, which would drown the part of the reward that depends on the actions.
+    """
+    rewards = []
+    for seed in range(OFFSET_TRIALS):
+        (episode,) = play(at_random, envs, seed, at_once=1, count=1)
+        rewards.append(episode.rewards)
+        if not episode.terminated or len(episode.rewards) != len(rewards[0]):
+            return [0], 0
+    paid = np.concatenate(rewards)[:, at_random.seats]  # (steps of all the trials, learners)
+    nearest_to_zero = np.clip(0, paid.min(axis=0), paid.max(axis=0))
+    return nearest_to_zero.tolist(), len(rewards[0])
+
+
+def without_offset(
+    reward: np.ndarray, discount: np.ndarray, step: int, state: State, gamma: float
+) -> np.ndarray:
+    """The rewards (copies, learners) of an episode's step, counted from 1, less the offset.
+
+    This is shaping by a potential (Ng et al. 1999), so the best policy stays the same: should an
+    episode end early after all, its last step is charged the offset that it would have gone on to.
+    """
+    steps_left = state.offset_steps - step  # after this one
+    worth_before = np.multiply(state.offset, np.sum(gamma ** np.arange(steps_left + 1)))
+    worth_after = np.multiply(state.offset, np.sum(gamma ** np.arange(steps_left)))
+    return reward - worth_before + discount * worth_after
+
+
+class LatePay:
+    """For one round, adds what a learner is paid after leaving to the reward of its last action."""
+
+    def __init__(self, replay: ReplayBuffer, num_envs: int) -> None:
+        self.replay = replay
+        # Both are (copies, learners): the row in replay of that action, and the discount since.
+        self.last_row = torch.zeros(num_envs, len(replay.seats), dtype=torch.long)
+        self.discount = torch.zeros_like(self.last_row, dtype=torch.float64)
+
+    def credit(self, copies: list[int], rows: Tensor, paid: np.ndarray) -> None:
+        """Take the rewards (copies, learners) of a step, which replay has put in these rows."""
+        stored = Batch(*self.replay.columns)
+        acted = stored.legal[rows][:, self.replay.seats].any(dim=2)  # (copies, learners)
+        self.last_row[copies] = torch.where(acted, rows.unsqueeze(1), self.last_row[copies])
+        self.discount[copies] = torch.where(acted, 1, self.replay.gamma * self.discount[copies])
+        late = self.discount[copies] * torch.tensor(paid) * ~acted
+        stored.reward.scatter_add_(0, self.last_row[copies], late)
+
+
 # ---- Tag and spread in many worlds at once ----
 
 
 class Particles:
-    """mpe2's physics in NumPy, with the methods of Copies. A point is a complex number, x + iy."""
+    """mpe2's physics in NumPy, with the methods of Copies. A point is a complex number, x + iy.
+
+    To change the game, wrap it in `make_env`. An edit here only makes this class differ from
+    mpe2, so that training falls back to that.
+    """
 
     simulator = "batched"
     TIME_STEP = 0.1
@@ -1352,7 +1390,7 @@ class Particles:
         self.landmarks = draw(-edge, edge, (count, len(self.marks), 2)) @ [1, 1j]
         self.vel = np.zeros_like(self.pos)
         self.returns = np.zeros(self.pos.shape)
-        self.steps = 0
+        self.episode_steps = 0
         self.running = list(range(count))
         self.obs = self.observe()
         self.legal = np.ones((*self.pos.shape, len(self.moves)), bool)
@@ -1368,8 +1406,8 @@ class Particles:
         self.pos += self.TIME_STEP * self.vel
         self.vel = self.SPEED_KEPT * self.vel + self.TIME_STEP * force
         self.vel /= np.maximum(abs(self.vel) / self.max_speed, 1)
-        self.steps += 1
-        if self.steps == self.longest:
+        self.episode_steps += 1
+        if self.episode_steps == self.longest:
             self.running = []
         self.obs = self.observe()
         reward = self.tag_reward() if self.is_tag else self.spread_reward()
@@ -1403,7 +1441,7 @@ class Particles:
 
     def episodes(self) -> list[Episode]:
         """Those of the round that has just ended."""
-        return [Episode(returns) for returns in self.returns]
+        return [Episode(returns, rewards=[returns]) for returns in self.returns]  # as one step
 
 
 Envs = Copies | Particles
@@ -1636,6 +1674,8 @@ def load_policy(run_dir: str | Path) -> Callable[..., ByAgent | InOrder]:
             raise UsageError("the masks are in the infos: call policy(obs, infos)")
         is_in_order = isinstance(observations, tuple | list)
         shown = dict(zip(names, observations, strict=True) if is_in_order else observations)
+        if is_in_order and infos:
+            infos = split_info(infos, names)
         obs, legal = pad(team.agents, shown, infos or {})
         (rows,) = team(torch.tensor(obs[None]), torch.tensor(legal[None])).numpy()
         actions = {}

@@ -64,6 +64,7 @@ def test_the_best_policy_is_kept_unless_learners_may_be_rivals(tmp_path, monkeyp
         score, episodes = next(scores), play(*words, **options)
         for episode in episodes:
             episode.returns[:] = score
+            episode.rewards = [episode.returns]
         return episodes
 
     monkeypatch.setattr(m, "play", scripted)

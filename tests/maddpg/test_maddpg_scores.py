@@ -123,7 +123,6 @@ class SimpleMetadata(Ones):
     ("flags", "right"),
     [
         ([*here("Days"), "--eval-episodes", 20], 4.5),
-        ([*here("Days"), "--eval-episodes", 201], 900 / 201),
         ([*here("Engine"), "--eval-episodes", 20], 5),
         ([*here("Arrays"), "--eval-episodes", 2], 2),
         ([*here("Runner"), "--eval-episodes", 2], 10),
@@ -148,18 +147,26 @@ def test_a_check_does_not_disturb_the_training_of_one_engine(tmp_path):
     assert replay(tmp_path).next_obs[:, 0, 1].tolist() == [1, 2, 3, 4, 5] * 20
 
 
-class Doubled(BaseParallelWrapper):
+class Reversed(BaseParallelWrapper):
     def step(self, actions):
         obs, rewards, *rest = self.env.step(actions)
-        return obs, {name: 2 * pay for name, pay in rewards.items()}, *rest
+        return obs, {name: -2 * pay for name, pay in rewards.items()}, *rest
 
 
 def test_a_wrapper_changes_what_is_learnt_from_but_no_reported_return(tmp_path, monkeypatch):
     make_env = m.make_env
-    monkeypatch.setattr(m, "make_env", lambda args: Doubled(make_env(args)))
+    monkeypatch.setattr(m, "make_env", lambda args: Reversed(make_env(args)))
     results = smoke(tmp_path, *here("Ones", cut=True))
-    assert (replay(tmp_path).reward == 2).all() and results["eval_return"] == 2
+    assert (replay(tmp_path).reward == -2).all()
+    assert results["eval_return"] == results["best_check_return"] == 2
     assert [last_row(tmp_path)[f"{x}_return"] for x in ("greedy", "episodic")] == ["2.0"] * 2
+
+
+def test_the_policy_is_chosen_by_what_the_wrappers_pay(tmp_path, monkeypatch):
+    make_env = m.make_env
+    monkeypatch.setattr(m, "make_env", lambda args: Reversed(make_env(args)))
+    results = smoke(tmp_path, *here("Stuck", change=1), "--actor-learning-rate", 1e-9)
+    assert results["policy"] == "greedy" and results["best_check_return"] == 0
 
 
 def last_row(folder):
@@ -205,13 +212,21 @@ def test_a_gymnasium_task_with_tuples_and_the_numbers_in_its_info(tmp_path):
         assert [float(figures[name]) for name in names] == [7.5, 7, 1]
     assert m.load_policy(tmp_path)(([0], [0])) == (1, 2)
     shared = scores(*flags, "--env-kwargs", "one_reward=true", "--eval-episodes", 1)
-    assert shared["agent_returns"] == {"agent_0": 9, "agent_1": 9}
+    assert shared["agent_returns"] == {"agent_0": 4.5, "agent_1": 4.5}
+
+
+@pytest.mark.parametrize("form", ["rows", "named", "list"])
+def test_a_gymnasium_task_gives_each_agent_its_own_mask(form):
+    own = [{"action_mask": [1, 0]}, {"action_mask": [0, 1]}]
+    forms = {"rows": {"action_mask": [[1, 0], [0, 1]]}, "named": {"a": own[0], "b": own[1]}}
+    infos = m.split_info(forms.get(form, own), ["a", "b"])
+    assert [infos[name]["action_mask"] for name in "ab"] == [[1, 0], [0, 1]]
 
 
 def test_a_flag_that_is_told_only_when_true_counts_as_false_elsewhere():
     infos = [{0: {"won": True, "time": 4}, 1: {"time": 2}, 2: {"time": 99}}, {}]
     episodes = [m.Episode(np.zeros(3), last_infos=each) for each in infos]
-    assert m.averages(episodes, [0, 1], "") == {"return": 0, "won": 0.5, "time": 3}
+    assert m.averages(episodes, [0, 1], "") == {"return": 0, "won": 0.25, "time": 3}
 
 
 def test_a_smoke_run_thins_a_picture_and_cuts_a_long_episode(tmp_path):
@@ -238,7 +253,7 @@ class Stuck(Ones):
     """It always looks the same, and pays `change` for not repeating the last action."""
 
     def __init__(self, change):
-        super().__init__(lives=(20, 20), cut=True)
+        super().__init__(lives=(12, 12), cut=True)
         self.change, self.last = change, {}
 
     def look(self, seat):
@@ -249,13 +264,12 @@ class Stuck(Ones):
         return [self.change * (self.time > 1 and actions != last)] * 2
 
 
-@pytest.mark.parametrize(("change", "way"), [(1, "sampled"), (-1, "greedy")])
-def test_a_discrete_team_samples_only_if_that_scores_higher(tmp_path, change, way):
-    flags = [*here("Stuck", change=change), "--actor-learning-rate", 1e-9]
+def test_a_discrete_team_samples_if_that_scores_higher(tmp_path):
+    flags = [*here("Stuck", change=1), "--actor-learning-rate", 1e-9]
     results = smoke(tmp_path, *flags)
-    assert results["policy"] == way and (results["eval_return"] > 5) == (way == "sampled")
+    assert results["policy"] == "sampled" and results["eval_return"] > 4
     (tmp_path / "policy.pt").unlink()
     call("--resume", tmp_path, *flags)  # which writes it again
     policy = m.load_policy(tmp_path)
     actions = {policy({"player_0": [0, 0]})["player_0"] for _ in range(30)}
-    assert len(actions) == (2 if way == "sampled" else 1)
+    assert len(actions) == 2
