@@ -502,6 +502,7 @@ class ReplayBuffer:
         self.added = 0  # rows, including those that have been written over
         # Each is (learners,). A unit is 0 until that learner's rewards have varied.
         self.centre, self.unit, self.refit_above = torch.zeros(3, len(seats)).double()
+        self.hope_stop = torch.full_like(self.unit, HOPE_STOP)  # a centre's hope is unit / this
 
     def add(self, batch: Batch) -> Tensor:
         """Write over the oldest rows, and return their numbers."""
@@ -525,19 +526,20 @@ class ReplayBuffer:
             was_playing = steps.legal[:, seat].any(dim=1)  # (rows,)
             reward = steps.reward[was_playing, learner]
             stop_chance = 1 - steps.discount[was_playing, learner]
+            self.hope_stop[learner] = stop_chance.mean().clamp(min=HOPE_STOP)
             value = reward.mean() / stop_chance.mean().clamp(min=LEAST_STOP)
             unit = 3 * (reward - value * stop_chance).std()
             rounding_error = 1e-10 * reward.mean().abs()  # all that constant rewards give
             if unit > self.refit_above[learner] + rounding_error:
                 # An optimistic start: a critic learns faster from above.
-                hope = unit / stop_chance.mean().clamp(min=HOPE_STOP)
+                hope = unit / self.hope_stop[learner]
                 self.centre[learner] = value + hope
                 self.unit[learner] = unit
                 self.refit_above[learner] = REFIT_GROWTH * unit
 
     def centre_at(self, gamma: float) -> Tensor:
         """The centre for a warm-up's lower gamma, at which values shrink but the hope does not."""
-        value = self.centre - self.unit / HOPE_STOP
+        value = self.centre - self.unit / self.hope_stop
         share_lost = (self.gamma - gamma) / max(1 - gamma, LEAST_STOP)
         return self.centre - share_lost * value
 

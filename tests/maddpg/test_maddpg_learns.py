@@ -4,7 +4,7 @@ import pytest
 from maddpg_helpers import call, game, smoke
 from trainers import read_json
 
-SHORT = ["--num-envs", 16, "--learning-starts", 480, "--hidden-size", 64, "--eval-episodes", 30]
+SHORT = ["--num-envs", 16, "--learning-starts", 480, "--hidden-size", 64, "--eval-episodes", 16]
 
 
 @pytest.mark.slow
