@@ -42,6 +42,7 @@ def test_an_upgraded_run_acts_as_before_and_resumes(tmp_path, name):
         assert_close(m.load_players(run)(batch.obs, batch.legal)[:, 3], batch.action[:, 3])
 
 
+@pytest.mark.slow
 def test_a_run_that_stopped_before_it_had_a_policy(tmp_path):
     run = shutil.copytree(STORED / RUNS[0], tmp_path / "a", ignore=lambda *_: ["policy.pt"])
     upgrade_run.main([str(run)])
@@ -65,6 +66,6 @@ def test_matd3_takes_the_lower_of_two_values_and_lets_the_actors_wait(tmp_path):
     online, batch = build(*game(), script=script)
     online.critics.twin[-1].bias.data -= 100
     assert (script.td_target(batch, online) < -80).all()
-    for tau in 0, 0.1:
-        script.update(batch, online, online, torch.optim.SGD(online.parameters(), 0), tau)
-        assert (online.team.actors[0].weight.grad is not None) == bool(tau)
+    for wait in True, False:
+        script.update(batch, online, online, torch.optim.SGD(online.parameters(), 0), 0, wait)
+        assert (online.team.actors[0].weight.grad is None) == wait
