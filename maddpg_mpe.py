@@ -76,7 +76,7 @@ FIT_EVERY = 200  # updates between looks at the size of the rewards
 REFIT_GROWTH = 30  # the rewards' unit is measured again if it has grown this many times
 # A discount can be read as a chance to go on. The horizon is then 1 / the chance to stop.
 LEAST_STOP = 1e-3  # in scaling the rewards, it stands for a chance of 0
-HOPE_STOP = 0.12  # Q starts too high by a unit for each step of the horizon, up to 1 / this
+HOPE_STOP = 0.12  # an optimistic Q starts min(horizon, 1 / this) units too high: see `fit_scale`
 OFFSET_TRIALS = 5  # random episodes that must be equally long for an offset to be taken off
 CHECK_SHARE = 0.2  # times --check-every, the steps that a check plays at least
 TEST_SEED = 2**31  # training draws its seeds below this, and the final score from it upwards
@@ -85,7 +85,8 @@ TEST_SEED = 2**31  # training draws its seeds below this, and the final score fr
 TEMPERATURE = 0.5  # of the softmax that actors copy in a warm-up, in deviations of the values
 BLIND_SHARE = 0.2  # times --exploration-noise, the chance that an agent explores at random
 CRITIC_PASSES = 2  # valuing every option takes only as many rows as cost this many batches
-WARM_UP = [0.4, 0.8]  # a discrete team's warm-up fades out between these shares of the budget
+# The warm-up is an early phase with a lower gamma and another loss: see `warm_up_left`.
+WARM_UP = [0.4, 0.8]  # it fades out between these shares of the budget
 WARM_UP_GAMMA = 0.9  # the discount during it. With a --gamma no higher, there is none
 BARRED = -1e30  # the logit of an illegal option. With -inf, an agent that has none would get NaN
 
@@ -174,9 +175,7 @@ class Agent(NamedTuple):
     dtype: str  # of its action in the game
     layout: Layout  # of its observation
     mask_in_info: bool  # the game lists its legal actions in `infos`
-    stride: int = (
-        1  # under --max-inputs, it sees only one in this many of its observation's numbers
-    )
+    stride: int = 1  # under --max-inputs, it sees only one in this many of its numbers
 
 
 def widths(agents: list[Agent]) -> tuple[int, int]:
@@ -208,7 +207,10 @@ def other_seats(count: int) -> Tensor:
 
 
 class Linears(nn.Module):
-    """An nn.Linear for each agent, all in one product. Agents of one kind use the same weights."""
+    """An nn.Linear for each agent, all in one product. Agents of one kind use the same weights.
+
+    `weight` is (kinds, outputs, inputs). To use nn.init, call it on each weight[i].
+    """
 
     def __init__(self, kinds: Tensor, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -452,7 +454,7 @@ def actor_loss(seen: Tensor, action: Tensor, own_legal: Tensor, online: Players)
 def update(
     batch: Batch, online: Players, target: Players, optimizer: Optimizer, warm_up: float
 ) -> dict[str, Tensor]:
-    """One gradient step for critics and actors. metrics.csv gets the mean of each figure."""
+    """One gradient step for critics and actors. A check logs the latest of each figure."""
     team = online.team
     own_legal = batch.legal.index_select(1, team.seats)  # (batch, learners, action_width)
     is_playing = own_legal.any(dim=2)  # (batch, learners)
@@ -548,7 +550,7 @@ class ReplayBuffer:
         rows = torch.randint(min(self.added, self.size), (count,))
         batch = Batch(*(column.index_select(0, rows) for column in self.columns))
         discount = (batch.discount - (self.gamma - gamma)).clamp(min=0)
-        centred = batch.reward - self.centre_at(gamma) * (1 - discount)  # lowers each Q by that
+        centred = batch.reward - self.centre_at(gamma) * (1 - discount)  # lowers Q by the centre
         reward = torch.where(self.unit > 0, centred / self.unit, 0)
         batch = batch._replace(reward=reward.float(), discount=discount.float())
         return Batch(*(values.to(device) for values in batch))
@@ -677,7 +679,7 @@ def train(args: Namespace, task: Task, envs: Envs, seats: list[int], opponents: 
                 if awaits_unit or state.updates % FIT_EVERY == 0:
                     replay.fit_scale()
                 batch = replay.sample(args.batch_size, args.device, gamma)
-                losses = update(batch, online, target, optimizer, warm_up)
+                losses |= update(batch, online, target, optimizer, warm_up)
                 losses["q_values"] = (
                     replay.centre_at(gamma) + replay.unit * losses["q_values"].cpu()
                 )
@@ -859,8 +861,9 @@ class Task(NamedTuple):
 def make_env(args: Namespace, **extra: object) -> ParallelEnv:
     """One copy of the game. Wrap it to change what the agents see or earn.
 
-    Keep OwnReturn innermost, since scores are read from it. With any other wrapper, tag and spread
-    train for the same budget, but on mpe2's own physics, which takes many times as long.
+    Keep OwnReturn innermost, since scores are read from it. Checks choose by what your wrappers
+    pay, but every logged return is the game's own. With any other wrapper, tag and spread train
+    for the same budget, but on mpe2's own physics, which takes many times as long.
     """
     env = OwnReturn(open_game(args.env_id, args.env_kwargs | extra))
     return env
