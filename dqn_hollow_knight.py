@@ -1698,14 +1698,18 @@ class Duel:
             yield from self.stand("rest", self.rng.uniform(0.6, 1.0))
 
 
-def paint(frame: np.ndarray, body: Body, colour: Colour, gaze: float = 0) -> None:
-    """Draw a body as an ellipse. With a gaze, it has an eye on the side of that sign."""
-    rows = round(body.height * ZOOM)
-    columns = round(body.width * ZOOM)
+@cache
+def ellipse(rows: int, columns: int) -> tuple[np.ndarray, ...]:
+    """The row and the column of each pixel in an ellipse of this size."""
     y, x = np.ogrid[0.5:rows, 0.5:columns]  # the middles of the pixels in its box
     down = 2 * y / rows - 1  # from -1 to 1
     across = 2 * x / columns - 1
-    ys, xs = np.nonzero(down**2 + across**2 <= 1)
+    return np.nonzero(down**2 + across**2 <= 1)
+
+
+def paint(frame: np.ndarray, body: Body, colour: Colour, gaze: float = 0) -> None:
+    """Draw a body as an ellipse. With a gaze, it has an eye on the side of that sign."""
+    ys, xs = ellipse(round(body.height * ZOOM), round(body.width * ZOOM))
     top = round((FLOOR - body.y - body.height) * ZOOM)
     left = round((body.x - body.width / 2) * ZOOM)
     frame[top + ys, np.clip(left + xs, 0, frame.shape[1] - 1)] = colour
