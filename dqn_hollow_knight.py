@@ -18,8 +18,9 @@
     python dqn_hollow_knight.py --record mine  # you fight, about 15 times
     python dqn_hollow_knight.py --fights mine --hours 8
 
-Papers: branching heads (Tavakoli et al. 2018), demonstrations (Hester et al. 2018), random shifts
-(Kostrikov et al. 2021), prioritised replay (Schaul et al. 2016) and Muon (Jordan et al. 2024).
+Papers: branching heads (Tavakoli et al. 2018), demonstrations (Hester et al. 2018), foretelling
+rewards (Jaderberg et al. 2017), random shifts (Kostrikov et al. 2021), prioritised replay (Schaul
+et al. 2016) and Muon (Jordan et al. 2024).
 
 The game runs in real time, so the agent plays a whole fight, and learns before the next one.
 Rewards are read off the HUD: the knight's health is a row of masks, and the boss's is a bar.
@@ -100,6 +101,8 @@ LONG_JUMP_STEPS = 3
 MAX_FIGHT_STEPS = 2000
 
 STACK = 4  # frames in an observation
+MEMORY = 3  # the network also gets this many of its latest actions, since keys act late
+FORESIGHT = 6  # it learns to foretell the hits and wounds of this many steps
 HEIGHT = 43  # of a frame, as the agent gets it
 WIDTH = 76
 SHIFT = 2  # the network sees a crop, which in an update is up to this many pixels off the middle
@@ -113,7 +116,7 @@ SAFE_STEPS = 8  # a recorded step is imitated only if this many pass without a w
 PRIORITY_POWER = 0.7  # a step is drawn in proportion to its latest error, to this power
 LEAST_ERROR = 1e-4  # so that every step can be drawn
 
-EXPLORATION_FRACTION = 0.1  # epsilon falls from 1 over this share of the budget
+EXPLORATION_FRACTION = 0.2  # epsilon falls from 1 over this share of the budget
 VALUE_NOISE = 0.02  # added to action values at first, so that near ties are tried both ways
 GREEDY_EVERY = 5  # every fifth fight has neither kind of exploration
 DECAY_FRACTION = 0.4  # the learning rate falls over this last share of the budget,
@@ -209,54 +212,90 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
 
 class QNetwork(nn.Module):
-    """From frames (batch, STACK, 3, *CROP) to action values: (batch, choices) for each branch."""
+    """From frames and recent actions to action values: (batch, choices) for each branch."""
 
     def __init__(self, branches: list[int], channels: int) -> None:
         super().__init__()
-        planes = STACK + 2  # one for each earlier frame, and three for the latest
-        hidden = 8 * channels  # the width of the dense layer
-        self.shrink = nn.Sequential(  # from 39 x 72 pixels to a map of 5 x 12 places
-            nn.Conv2d(planes, channels // 2, 3, stride=3),
+        self.branches = branches
+        narrow = math.ceil(channels / 4)
+        hidden = 4 * channels  # the width of the dense layers
+        action_size = sum(branches)  # as `one_hot` gives it
+
+        # Every frame goes through the same layers, so what a fighter looks like is learnt once.
+        self.each_frame = nn.Sequential(  # from 39 x 72 pixels to a map of 5 x 24 places
+            nn.Conv2d(3, narrow, 3, stride=3),
             nn.MaxPool2d((3, 1), ceil_mode=True),
             nn.ReLU(),
-            # This kernel is wide enough to span both fighters.
-            nn.Conv2d(channels // 2, channels, (3, 9), stride=(1, 2), padding=(1, 4)),
         )
-        self.residual = nn.Sequential(
+        # This kernel is wide enough to span both fighters. It leaves 5 x 12 places.
+        self.all_frames = nn.Conv2d(STACK * narrow, channels, (3, 9), stride=(1, 2), padding=(1, 4))
+        self.recent_to_map = nn.Linear(MEMORY * action_size, channels)
+        self.map_residual = nn.Sequential(
             nn.ReLU(),
             nn.Conv2d(channels, channels, 3, padding="same", dilation=(1, 2)),
         )
+
         # Most features count where they are strongest, wherever that is. A few keep their place.
         pooled = 2 * channels
-        placed = math.ceil(channels / 4)  # few, since each is an input for every place
+        placed = math.ceil(channels / 16)  # few, since each is an input for every place
         self.split_sizes = [pooled, placed]
         self.features = nn.Sequential(nn.ReLU(), nn.Conv2d(channels, pooled + placed, 1))
-        places = self.shrink(torch.zeros(1, planes, *CROP))[0, 0].numel()
-        self.dense = nn.Sequential(
-            nn.Linear(pooled + placed * places, hidden),
-            nn.LayerNorm(hidden),
-            nn.ReLU(),
-        )
+        places = self.to_map(torch.zeros(1, STACK, 3, *CROP))[0, 0].numel()
+        self.dense = dense_layer(pooled + placed * places + MEMORY * action_size, hidden)
+        self.dense_residual = dense_layer(hidden, hidden)
+
         self.value = nn.Linear(hidden, 1)
         self.advantages = nn.ModuleList(nn.Linear(hidden, choices) for choices in branches)
         for head in (self.value, *self.advantages):
             nn.init.zeros_(head.weight)  # or else the first thing learnt is to silence their noise
+        self.foresight = nn.Sequential(
+            nn.Linear(hidden + FORESIGHT * action_size, hidden),
+            nn.ReLU(),
+            nn.Linear(hidden, FORESIGHT * 2),
+        )
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def forward(self, frames: Tensor) -> list[Tensor]:
-        """Dueling heads: the branches share one state value, and each has its own advantages."""
-        earlier = frames[:, :-1, 1]  # only their green, which is enough to show motion
-        latest = frames[:, -1]
-        planes = torch.cat([earlier, latest], dim=1)  # (batch, STACK + 2, *CROP)
-        planes = planes.contiguous(memory_format=torch.channels_last)  # which a CPU runs faster
-        x = self.shrink(planes / 12)  # to bring the pixels' usual size near 1
-        x = self.features(x + self.residual(x))  # (batch, pooled + placed, 5, 12)
+    def forward(self, frames: Tensor, recent: Tensor) -> list[Tensor]:
+        """The frames are (batch, STACK, 3, *CROP), and the actions (batch, MEMORY, branches)."""
+        return self.action_values(self.summarise(frames, recent))
+
+    def to_map(self, frames: Tensor) -> Tensor:
+        """What is at each place on the screen, and how it moves: (batch, channels, 5, 12)."""
+        # Dividing by 12 brings the pixels' usual size near 1.
+        maps = [self.each_frame(frame / 12) for frame in frames.unbind(dim=1)]
+        return self.all_frames(torch.cat(maps, dim=1))
+
+    def summarise(self, frames: Tensor, recent: Tensor) -> Tensor:
+        """The state of the fight, as (batch, hidden). Every head starts from this."""
+        recent = one_hot(recent, self.branches)
+        x = self.to_map(frames) + self.recent_to_map(recent)[:, :, None, None]  # at every place
+        x = self.features(x + self.map_residual(x))  # (batch, pooled + placed, 5, 12)
         pooled, placed = x.split(self.split_sizes, dim=1)
         strongest = F.adaptive_max_pool2d(pooled, 1)
-        x = self.dense(torch.cat([strongest.flatten(1), placed.flatten(1)], dim=1))
-        value = self.value(x)
-        advantages = [head(x) for head in self.advantages]
+        x = self.dense(torch.cat([strongest.flatten(1), placed.flatten(1), recent], dim=1))
+        return x + self.dense_residual(x)
+
+    def action_values(self, summary: Tensor) -> list[Tensor]:
+        """Dueling heads: the branches share one state value, and each has its own advantages."""
+        value = self.value(summary)
+        advantages = [head(summary) for head in self.advantages]
         return [value + each - each.mean(dim=1, keepdim=True) for each in advantages]
+
+    def foretell(self, summary: Tensor, actions: Tensor) -> Tensor:
+        """Logits (batch, FORESIGHT, 2) of a hit and a wound at each step, given their actions."""
+        x = torch.cat([summary, one_hot(actions, self.branches)], dim=1)
+        return self.foresight(x).view(-1, FORESIGHT, 2)
+
+
+def dense_layer(inputs: int, outputs: int) -> nn.Module:
+    """A linear layer, normalised, and a ReLU."""
+    return nn.Sequential(nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU())
+
+
+def one_hot(actions: Tensor, branches: list[int]) -> Tensor:
+    """From choices (batch, steps, branches) to zeros and ones (batch, steps * sum(branches))."""
+    each = [F.one_hot(actions[..., branch], choices) for branch, choices in enumerate(branches)]
+    return torch.cat(each, dim=2).flatten(1).float()
 
 
 class Agent(nn.Module):
@@ -268,6 +307,7 @@ class Agent(nn.Module):
         self.branches = [len(choices) for choices in controls]
         self.network = QNetwork(self.branches, channels)
         self.scenery = nn.Buffer(torch.zeros(3, HEIGHT, WIDTH, dtype=torch.uint8))  # set by `train`
+        self.recent = torch.zeros(1, MEMORY, len(controls), dtype=torch.long)  # its latest actions
         self.eval()  # only `update` turns on any Dropout or BatchNorm that you add
 
     def see(self, stacks: Sequence[np.ndarray], shift: int = 0) -> Tensor:
@@ -285,18 +325,23 @@ class Agent(nn.Module):
     @torch.no_grad()
     def act(self, obs: np.ndarray, epsilon: float = 0, noise: float = 0) -> Action:
         """Each branch takes its best choice after noise, or with chance epsilon a random one."""
-        values = self.network(self.see([obs]))
+        if (obs == obs[0]).all():  # as when a fight begins, with its first frame repeated
+            self.recent.zero_()  # the first choice of each branch stands for no action yet
+        values = self.network(self.see([obs]), self.recent.to(self.scenery.device))
         best = [int((q + noise * torch.randn_like(q)).argmax()) for q in values]
         explores = np.random.random(len(best)) < epsilon
         random_choices = np.random.randint(self.branches)
-        return tuple(np.where(explores, random_choices, best).tolist())
+        action = tuple(np.where(explores, random_choices, best).tolist())
+        self.recent = torch.cat([self.recent[:, 1:], torch.tensor([[action]])], dim=1)
+        return action
 
     def probe(self) -> Tensor:
         """Outputs for a fixed input, and the controls. A saved run keeps them, to notice edits."""
         ramps = np.arange(STACK * 90 * 160 * 3) // 7  # any four small screens would do
         screens = ramps.astype(np.uint8).reshape(STACK, 90, 160, 3)
         obs = np.stack([observe(screen) for screen in screens])
-        values = torch.cat(self.network(self.see([obs])), dim=1)[0]
+        recent = torch.zeros_like(self.recent, device=self.scenery.device)
+        values = torch.cat(self.network(self.see([obs]), recent), dim=1)[0]
         return torch.tensor(values.tolist() + list(str(self.controls).encode()))
 
 
@@ -304,8 +349,11 @@ class Batch(NamedTuple):
     """N-step transitions. The TD target of each row is reward + discount * value(next_obs)."""
 
     obs: Tensor  # as `Agent.see` gives it
+    recent: Tensor  # (batch, MEMORY, branches): the actions that led to it
     next_obs: Tensor
-    action: Tensor  # (batch, branches)
+    next_recent: Tensor
+    actions: Tensor  # (batch, FORESIGHT, branches): the action to value, and those that followed
+    events: Tensor  # (batch, FORESIGHT, 2): 1 where such a step had a hit, and where it had a wound
     reward: Tensor  # the discounted sum of up to n rewards
     discount: Tensor  # gamma to the power of their number, or 0 if the fight has then ended
     imitate: Tensor  # true where a recorded player chose the action, and came to no harm
@@ -321,7 +369,7 @@ def action_value(values: list[Tensor], action: Tensor) -> Tensor:
 @torch.no_grad()
 def td_target(batch: Batch, online: QNetwork, target: QNetwork) -> Tensor:
     """What each action's value should be. For Double DQN, let `online` pick the best action."""
-    values = target(batch.next_obs)
+    values = target(batch.next_obs, batch.next_recent)
     best = torch.stack([q.argmax(dim=1) for q in values], dim=1)
     return batch.reward + batch.discount * action_value(values, best)
 
@@ -331,25 +379,31 @@ def update(
 ) -> dict[str, Tensor]:
     """One gradient step. It returns "errors" for the priorities, and other figures for the log."""
     online.train()
-    values = online(batch.obs)
+    summary = online.summarise(batch.obs, batch.recent)
+    values = online.action_values(summary)
+    foretold = online.foretell(summary, batch.actions)
     online.eval()
-    q = action_value(values, batch.action)
+    action = batch.actions[:, 0]
+    q = action_value(values, action)
     goal = td_target(batch, online, target)
     errors = goal - q.detach()
 
     # An n-step sum comes from the actions of an earlier, worse player, so trust good news more.
     weight = batch.weight * (1 + OPTIMISM * errors.sign())
     td_loss = (weight * F.smooth_l1_loss(q, goal, reduction="none")).mean()
-    loss = td_loss
+    # No choice depends on what is foretold. This loss is there to teach the network to see.
+    foresight_loss = F.binary_cross_entropy_with_logits(foretold, batch.events)
+    loss = td_loss + foresight_loss
     if batch.imitate.any():
         for branch, branch_values in enumerate(values):
             logits = branch_values[batch.imitate] / IMITATION_TEMPERATURE
-            loss = loss + IMITATION * F.cross_entropy(logits, batch.action[batch.imitate, branch])
+            loss = loss + IMITATION * F.cross_entropy(logits, action[batch.imitate, branch])
 
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
-    return {"td_loss": td_loss.detach(), "q_values": q.detach(), "errors": errors}
+    figures = {"td_loss": td_loss, "foresight_loss": foresight_loss, "q_values": q}
+    return {name: figure.detach() for name, figure in figures.items()} | {"errors": errors}
 
 
 @torch.no_grad()
@@ -405,12 +459,14 @@ class Fight(NamedTuple):
 
 
 class Transition(NamedTuple):
-    """One row of a Batch, as replay keeps it. Its stacks are views of a fight's frames."""
+    """One row of a Batch, as replay keeps it. Its arrays are views of a whole fight's."""
 
     obs: np.ndarray
+    recent: np.ndarray
     next_obs: np.ndarray
-    action: list[int]
-    mirrored_action: list[int]  # with left and right swapped
+    next_recent: np.ndarray
+    actions: np.ndarray
+    events: np.ndarray
     reward: float
     discount: float
     imitate: bool
@@ -419,23 +475,30 @@ class Transition(NamedTuple):
 def transitions(fight: Fight, controls: Controls, n_step: int, gamma: float) -> list[Transition]:
     """An n-step transition for each step of a fight."""
     length = len(fight.rewards)
-    # The first frame is repeated to fill its stack, so step t sees frames[t : t + STACK].
-    frames = np.pad(fight.frames, [(STACK - 1, 0), (0, 0), (0, 0), (0, 0)], mode="edge")
     # Early fights are mostly wounds. Square roots keep them from drowning out the smaller hits.
     rewards = np.sign(fight.rewards) * np.abs(fight.rewards) ** 0.5
-    # A wound is a loss beyond that of an ordinary step, which may have a penalty for its time.
+    # Hits and wounds are gains and losses beyond an ordinary step's, which may pay for its time.
+    is_hit = rewards > max(np.median(rewards), 0)
     is_wound = rewards < min(np.median(rewards), 0)
+    played = [[nearest(set(text.split()), each) for each in controls] for text in fight.buttons]
+
+    # Pad the arrays, so that every step has a whole past and a whole future.
+    frames = np.pad(fight.frames, [(STACK - 1, 0), (0, 0), (0, 0), (0, 0)], mode="edge")
+    earlier_actions = np.pad(played, [(MEMORY, 0), (0, 0)])
+    later_actions = np.pad(played, [(0, FORESIGHT), (0, 0)])
+    events = np.pad(np.column_stack([is_hit, is_wound]), [(0, FORESIGHT), (0, 0)])
+
     rows = []
-    for now, text in enumerate(fight.buttons):
+    for now in range(length):
         then = min(now + n_step, length)
         has_ended = fight.terminated and then == length  # value lives on past a cut
-        buttons = set(text.split())
-        mirrored = {MIRRORED.get(button, button) for button in buttons}
         row = Transition(
             obs=frames[now : now + STACK],
+            recent=earlier_actions[now : now + MEMORY],
             next_obs=frames[then : then + STACK],
-            action=[nearest(buttons, choices) for choices in controls],
-            mirrored_action=[nearest(mirrored, choices) for choices in controls],
+            next_recent=earlier_actions[then : then + MEMORY],
+            actions=later_actions[now : now + FORESIGHT],
+            events=events[now : now + FORESIGHT],
             reward=rewards[now:then] @ gamma ** np.arange(then - now),
             discount=0 if has_ended else gamma ** (then - now),
             imitate=fight.recorded and not is_wound[now : now + SAFE_STEPS].any(),
@@ -453,6 +516,12 @@ def nearest(buttons: set[str], choices: list[str]) -> int:
             # A jump counts last, since it is still held during a later dash or aimed slash.
             ranks[index] = len(wanted - JUMPS), len(wanted)
     return max(ranks, key=lambda index: ranks[index])
+
+
+def mirror_images(choices: list[str]) -> list[int]:
+    """For each choice, the index of the one that has left and right swapped."""
+    swapped = [{MIRRORED.get(button, button) for button in each.split()} for each in choices]
+    return [nearest(buttons, choices) for buttons in swapped]
 
 
 class ReplayBuffer:
@@ -497,22 +566,36 @@ class ReplayBuffer:
     def sample(self, agent: Agent, progress: float) -> Batch:
         """A batch as the agent sees it, with each row shifted at random, and some mirrored."""
         rows, weight = self.draw(progress)
-        obs, next_obs, action, mirrored_action, reward, discount, imitate = zip(*rows, strict=True)
-        tensor = partial(torch.tensor, device=self.args.device)
+        columns = zip(*rows, strict=True)
+        obs, recent, next_obs, next_recent, actions, events, reward, discount, imitate = columns
         batch = Batch(
             obs=agent.see(obs, SHIFT),
+            recent=self.tensor(recent, torch.long),
             next_obs=agent.see(next_obs, SHIFT),
-            action=tensor(action),
-            reward=tensor(reward, dtype=torch.float32),
-            discount=tensor(discount, dtype=torch.float32),
-            imitate=tensor(np.array(imitate)),
-            weight=tensor(weight, dtype=torch.float32),
+            next_recent=self.tensor(next_recent, torch.long),
+            actions=self.tensor(actions, torch.long),
+            events=self.tensor(events),
+            reward=self.tensor(reward),
+            discount=self.tensor(discount),
+            imitate=self.tensor(imitate, torch.bool),
+            weight=self.tensor(weight),
         )
-        flip = torch.rand(len(rows)) < self.args.mirror
-        for frames in batch.obs, batch.next_obs:
-            frames[flip] = frames[flip].flip(-1)
-        batch.action[flip] = tensor(mirrored_action)[flip]
+        self.mirror(batch, flip=np.flatnonzero(np.random.random(len(rows)) < self.args.mirror))
         return batch
+
+    def tensor(self, column: ArrayLike, dtype: torch.dtype = torch.float32) -> Tensor:
+        """One field of a batch, on the device."""
+        return torch.as_tensor(np.array(column), dtype=dtype, device=self.args.device)
+
+    def mirror(self, batch: Batch, flip: np.ndarray) -> None:
+        """Swap left and right, in the frames and the actions of the rows that `flip` lists."""
+        for row in flip:  # which is quicker than indexing them all at once
+            batch.obs[row] = batch.obs[row].flip(-1)
+            batch.next_obs[row] = batch.next_obs[row].flip(-1)
+        for branch, choices in enumerate(self.controls):
+            images = self.tensor(mirror_images(choices), torch.long)
+            for actions in batch.recent, batch.next_recent, batch.actions:
+                actions[flip, :, branch] = images[actions[flip, :, branch]]
 
     def prioritise(self, errors: Tensor) -> None:
         """Give the steps of the latest batch new priorities, from their TD errors."""
@@ -1072,7 +1155,11 @@ MAY_CHANGE = ["total_timesteps", "hours", "eval_episodes"]
 MAY_CHANGE += ["window_title", "keys", "masks", "hud_offset"]
 THIS_CALL = ["folder", "run_dir", "resume", "evaluate", "device", "render", "capture_video"]
 THIS_CALL += ["record", "fights", "calibrate"]
-FORMAT_VERSION = 2  # of this script's run folders
+FORMAT_VERSION = 3  # of this script's run folders
+
+# On Linux, malloc hands an update's memory back to the system, and fetching it again can double an
+# update's time. Once it has seen a block this large freed, it keeps twice as much in hand.
+np.empty(30_000_000, np.uint8)
 
 
 # ---- Flags, saved policies and stored fights ----

@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 import torch
 from filelock import FileLock
-from trainers import ROOT, TRAINERS, budget, contents, load, logged_steps, read_json, stored_run
+from trainers import (
+    ROOT,
+    TRAINERS,
+    budget,
+    contents,
+    logged_steps,
+    read_json,
+    script_of,
+    stored_run,
+)
 
 from tools import upgrade_run
 
@@ -18,9 +27,7 @@ STORED = ROOT / "tests/stored_runs"
 @pytest.mark.parametrize("version", [pytest.param("v1", marks=pytest.mark.slow), "v2"])
 def test_a_stored_run_evaluates_and_resumes(version, script, tmp_path):
     stored, run = STORED / version / script, stored_run(f"{version}/{script}", tmp_path)
-    module = importlib.import_module(script)
-    if version == "v1":  # which may need a network that has become a recipe
-        module = load((run / "script.py").read_text("utf-8"), tmp_path)
+    module = script_of(run, tmp_path)
     before = contents(run)
     module.main(["--evaluate", str(run)])
     assert contents(run) == before
@@ -66,7 +73,7 @@ WITH_ACTIONS = sorted("/".join(x.parts[-3:-1]) for x in STORED.glob("v[23]*/*/ac
 def test_a_later_run_gives_its_actions_and_resumes(name, tmp_path):
     run = stored_run(name, tmp_path)
     config = read_json(run / "config.json")
-    script = importlib.import_module(config["script"])
+    script = script_of(run, tmp_path)
     policy = script.load_policy(run)
     for case in read_json(run / "actions.json"):
         if "fight" in case:

@@ -86,6 +86,13 @@ def stored_run(name, folder):
     return run
 
 
+def script_of(run, folder):
+    """The script that an upgrade left in the run, which may have a recipe; or else today's."""
+    if (run / "script.py").exists():
+        return load((run / "script.py").read_text("utf-8"), folder)
+    return importlib.import_module(read_json(run / "config.json")["script"])
+
+
 def start(*words, cwd=None, **variables):
     """Python with these arguments, with no display and nothing of the project on its path."""
     hidden = ("DISPLAY", "WAYLAND_DISPLAY", "PYTHONPATH")

@@ -32,7 +32,7 @@ CONVERTERS = {
     "dqn_hollow_knight": "hollow_knight.py",
     "maddpg_mpe": "maddpg.py",
 }
-FORMATS = {"dqn_btc": 3, "dqn_cartpole": 2, "dqn_hollow_knight": 2, "maddpg_mpe": 2}  # today's
+FORMATS = {"dqn_btc": 3, "dqn_cartpole": 2, "dqn_hollow_knight": 3, "maddpg_mpe": 2}  # today's
 TORCH_FILES = ["policy.pt", "checkpoint.pt"]  # in the order that they are replaced
 KEPT_FILES = [*TORCH_FILES, "config.json", "results.json", "metrics.csv", "script.py"]
 
@@ -92,7 +92,7 @@ def upgrade(folder: Path, env_id: str | None = None) -> str:
     first = next(iter(stale.values()))
     version = first["format_version"]
     converter = runpy.run_path(str(HERE / f"format{version}" / CONVERTERS[first["script"]]))
-    recipes = converter["recipes"](first["settings"]) if "recipes" in converter else []
+    recipes = converter["recipes"](first) if "recipes" in converter else []
     script = load_script(first["script"], recipes)
     stored_id = first["settings"].get("env_id", "")
     may_import = ":" not in stored_id or stored_id == env_id

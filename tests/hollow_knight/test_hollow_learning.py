@@ -2,15 +2,17 @@
 
 import copy
 import csv
+import itertools
 import shutil
 from argparse import Namespace
 
 import numpy as np
 import pytest
 import torch
-from trainers import ROOT, edited, load, read_json, stored_run, with_recipe
+from trainers import ROOT, contents, edited, load, read_json, stored_run, weights, with_recipe
 
 import dqn_hollow_knight as hk
+from tools import upgrade_run
 
 FRAME, CONTROLS = (3, 43, 76), [hk.MOVES, hk.ACTS["basic"]]
 SHORT = ["--smoke", "--masks", "1", "--eval-episodes", "1", "--total-timesteps", "130"]
@@ -45,10 +47,13 @@ def test_every_sample_is_a_true_n_step_transition(size):
             stacks = [[max(at - back, first) for back in (3, 2, 1, 0)] for at in (n, end)]
             discount = 0 if terminated and end == last else 0.5 ** (end - n)
             reward = -sum(k / 2 ** (k - n) for k in range(n, end))
-            truth[n] = (*stacks, [n % 3, 0], reward, discount)
+            spans = range(n - 3, n), range(end - 3, end), range(n, n + 6)
+            actions = [[[k % 3 * (k in now), 0] for k in span] for span in spans]
+            truth[n] = (*stacks, *actions, reward, discount)
         first = last + 1
     b = replay.sample(hk.Agent(CONTROLS, 2), 0)
-    fields = b.obs[..., 0, 0, 0], b.next_obs[..., 0, 0, 0], b.action, b.reward, b.discount
+    stacks = b.obs[..., 0, 0, 0], b.next_obs[..., 0, 0, 0]
+    fields = *stacks, b.recent, b.next_recent, b.actions, b.reward, b.discount
     rows = list(zip(*(field.tolist() for field in fields), strict=True))
     assert all(row == truth[row[0][-1]] for row in rows)
     assert {row[0][-1] for row in rows} == set([*truth][-size:])
@@ -81,7 +86,8 @@ def test_stacks_shift_as_one_lose_their_scenery_and_are_mirrored_with_their_move
     _, _, rows, columns = batch.obs[:, 0].nonzero().T
     assert set(rows.tolist()) == set(range(26, 31))
     assert set(columns.tolist()) == {*range(46, 51), *range(21, 26)}
-    assert batch.action.tolist() == [[1 if column > 36 else 2, 1] for column in columns]
+    assert batch.actions[:, 0].tolist() == [[1 if column > 36 else 2, 1] for column in columns]
+    assert batch.next_recent[:, -1].equal(batch.actions[:, 0]) and not batch.recent.any()
     assert agent.see([fight.frames[:1]]).nonzero().tolist() == [[0, 0, 2, 28, 48]]
 
 
@@ -89,18 +95,54 @@ def test_stacks_shift_as_one_lose_their_scenery_and_are_mirrored_with_their_move
 def test_updates_carry_a_reward_back_or_copy_the_player(recorded):
     """Of two steps, the second pays for going right. The recorded player goes left."""
     moves = ["left"] if recorded else hk.MOVES
-    fights = [made_up([0, 20, 10], [x, x], [0, x == "right"], recorded=recorded) for x in moves]
-    replay = replay_of("--n-step 1 --gamma 0.5 --mirror 0 --batch-size 6", *fights)
-    agent = hk.Agent([hk.MOVES, [""]], 4)
+    pairs = itertools.product(moves, moves)
+    fights = [made_up([0, 20, 10], x, [0, x[1] == "right"], recorded=recorded) for x in pairs]
+    replay = replay_of("--n-step 1 --gamma 0.5 --mirror 0 --batch-size 12", *fights)
+    agent = hk.Agent([hk.MOVES, [""]], 16)
     online = copy.deepcopy(agent.network)
     optimizer = hk.Muon(online.parameters(), 5e-3, weight_decay=0)
     for _ in range(40 if recorded else 150):
         hk.update(replay.sample(agent, 0), online, agent.network, optimizer)
         hk.follow(agent.network, online, tau=0.2)
+    agent.act(fights[0].frames[[0] * 4])
     assert agent.act(fights[0].frames[[0, 0, 0, 1]])[0] == 2 - recorded
     if not recorded:
-        start = agent.network(agent.see([fights[0].frames[[0] * 4]]))
+        start = agent.network(agent.see([fights[0].frames[[0] * 4]]), 0 * agent.recent)
         assert torch.cat(start, dim=1)[0].tolist() == pytest.approx([0.5] * 4, abs=0.15)
+
+
+def test_hits_and_wounds_are_foretold_from_the_frames_and_the_actions():
+    """A slash lands a step late. In the brighter fights, the third step wounds."""
+    fights = []
+    for shade, wound in (0, 0), (20, -2):
+        for act, hit in ("", 0), ("attack", 1):
+            fights.append(
+                made_up([shade] * 6, [act, *[""] * 4], np.add([0, hit, wound, 0, 0], -0.01))
+            )
+    replay, agent = replay_of("--mirror 0 --batch-size 12", *fights), hk.Agent(CONTROLS, 8)
+    firsts = replay.steps[::5]
+    assert [np.argwhere(row.events).tolist() for row in firsts] == [
+        [],
+        [[1, 0]],
+        [[2, 1]],
+        [[1, 0], [2, 1]],
+    ]
+    replay.steps, replay.priorities = firsts, np.ones(4)
+    online = copy.deepcopy(agent.network)
+    optimizer = hk.Muon(online.parameters(), 1e-2)
+    for _ in range(80):
+        hk.update(batch := replay.sample(agent, 0), online, agent.network, optimizer)
+    foretold = online.foretell(online.summarise(batch.obs, batch.recent), batch.actions)
+    assert (foretold > 0).equal(batch.events > 0)
+
+
+def test_the_agent_acts_on_the_same_recent_actions_as_replay_holds():
+    env, agent = hk.make_env(hk.parse_args(["--practice"])), hk.Agent(CONTROLS, 2)
+    given = []
+    agent.network.register_forward_pre_hook(lambda _, inputs: given.append(inputs[1][0].tolist()))
+    fights = [hk.play(env, lambda obs: agent.act(obs, epsilon=1), limit=8) for _ in range(2)]
+    assert given == [row.recent.tolist() for row in replay_of("", *fights).steps]
+    assert np.any(given[7]) and not np.any(given[8])
 
 
 @pytest.mark.parametrize(("reward", "loss"), [(1, 0.5 * 1.3), (-1, 0.5 * 0.7)])
@@ -188,9 +230,9 @@ def test_a_small_file_that_unpacks_to_too_much_is_refused_unread(tmp_path, monke
 
 
 def test_a_resume_without_its_fights_is_refused_with_a_way_out(tmp_path, capsys):
-    folder = stored_run("v2/dqn_hollow_knight", tmp_path)
+    run(folder := tmp_path / "run", "--learning-starts", 4, "--total-timesteps", 8)
     shutil.rmtree(folder / "fights")
-    flags = ["--resume", str(folder), "--total-timesteps", "408", "--masks", "1"]
+    flags = ["--resume", str(folder), "--total-timesteps", "16"]
     with pytest.raises(SystemExit, match="2"):
         hk.main(flags)
     assert str(folder / "fights") in capsys.readouterr().err
@@ -259,9 +301,9 @@ def test_hours_set_the_schedules_and_the_bar_and_the_best_is_kept(tmp_path, monk
     assert not kept.equal(last)
 
 
-@pytest.mark.parametrize("edit", [{"planes / 12": "planes / 9"}, {'"", "left"': '"left", ""'}])
+@pytest.mark.parametrize("edit", [{"frame / 12": "frame / 2"}, {'"", "left"': '"left", ""'}])
 def test_a_copy_that_computes_something_else_is_refused(edit, tmp_path, capsys):
-    folder = stored_run("v1_ad84416/dqn_hollow_knight", tmp_path)
+    folder = stored_run("v3/hollow_knight", tmp_path)
     for flag in ("--evaluate", "--resume"):
         with pytest.raises(SystemExit, match="2"):
             edited("dqn_hollow_knight", tmp_path, edit).main([flag, str(folder)])
@@ -274,6 +316,32 @@ def test_the_recipes_do_what_they_say(tmp_path):
     referee = with_recipe("own_reward", tmp_path).Referee(9)
     costs = [referee.judge(hk.Hud(n, None)) for n in (8, 8, 7, 7)]
     assert costs[3] < costs[1] < -2
+
+
+def test_a_run_of_format_2_keeps_its_weights_and_teaches_a_new_run(tmp_path, capsys):
+    folder = stored_run("v2_54cf093/hollow_knight_taught", tmp_path)
+    for name in "policy.pt", "checkpoint.pt":
+        assert weights(folder / name).equal(weights(folder / "format2" / name))
+    with pytest.raises(SystemExit, match="2"):
+        hk.main(["--evaluate", str(folder)])
+    assert str(folder / "script.py") in capsys.readouterr().err
+    steps = sum(len(np.load(path)["rewards"]) for path in folder.glob("fights/*"))
+    flags = ["--fights", folder, "--total-timesteps", 1, "--train-frequency", 50]
+    assert run(tmp_path / "new", *flags)["state"]["updates"] == np.ceil((steps + 1) / 50)
+
+
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_a_run_of_an_edited_copy_is_not_upgraded(is_alone, tmp_path, capsys):
+    saved = torch.load(ROOT / "tests/stored_runs/v2/dqn_hollow_knight/policy.pt")
+    if is_alone:
+        saved["probes"]["policy"][0] += 1
+    else:
+        (tmp_path / "script.py").write_text("an edited copy")
+    torch.save(saved, tmp_path / "policy.pt")
+    before = contents(tmp_path)
+    with pytest.raises(SystemExit, match="2"):
+        upgrade_run.main([str(tmp_path)])
+    assert "edited copy" in capsys.readouterr().err and contents(tmp_path) == before
 
 
 STORED = {
@@ -292,14 +360,14 @@ def test_an_upgraded_run_acts_as_it_did_and_resumes_whole(name, tmp_path):
     patches = np.random.default_rng(0).integers(256, size=(12, 4, 3, 3, 4), dtype=np.uint8)
     inputs, policy = patches.repeat(15, 3).repeat(19, 4)[..., :43, :], script.load_policy(folder)
     assert [list(policy(obs)) for obs in inputs] == truth["actions"]
-    values = torch.cat(policy.__self__.network(policy.__self__.see(inputs)), dim=1)
+    values = torch.cat(policy.__self__.network(policy.__self__.see(inputs), None), dim=1)
     assert np.allclose(values.tolist(), truth["values"], atol=1e-4)
 
     old = torch.load(folder / "format1/checkpoint.pt", weights_only=True)
     ring, args = old["parts"]["replay"], script.parse_args(["--resume", str(folder)])
     replay = script.ReplayBuffer(args, CONTROLS)
     script.refill(replay, args, script.State())
-    kept = [(x.obs[-1].tobytes(), x.action, x.reward, x.discount) for x in replay.steps]
+    kept = [(x.obs[-1].tobytes(), [*x.actions[0]], x.reward, x.discount) for x in replay.steps]
     for row in ring["ahead"].nonzero()[:, 0]:
         frame, action = ring["frame"][row].numpy().tobytes(), ring["action"][row].tolist()
         numbers = (pytest.approx(ring[k][row].item(), abs=1e-3) for k in ("reward", "discount"))

@@ -12,8 +12,8 @@ DROPPED += ["classic", "calibrate"]
 ACTS_THEN = 11  # the length of the full list, which has since grown at its end
 
 
-def recipes(settings: dict[str, Any]) -> list[str]:
-    return ["row_network"] if settings.get("classic", True) else []
+def recipes(saved: dict[str, Any]) -> list[str]:
+    return ["row_network" if saved["settings"].get("classic", True) else "stacked_network"]
 
 
 def plain_rewards(sums: np.ndarray, settings: dict[str, Any]) -> np.ndarray:
@@ -76,7 +76,7 @@ def upgrade(old: dict[str, Any], script: Any, folder: Path, allowed: bool) -> di
         }
         state["best_return"] = state["best_return"] or 0.0
         new[name] = {"settings": settings, "state": state, **script.snapshot(parts)}
-        new[name]["parts"]["Adam" if recipes(was) else "Muon"] = saved["adam"]
+        new[name]["parts"]["Adam" if was.get("classic", True) else "Muon"] = saved["adam"]
         task = "practice" if was["practice"] else "hollow-knight"
         write_fights(fights(saved["replay"], was, script), folder / "fights", task)
     return new

@@ -11,8 +11,8 @@ import torch
 GONE = ["features", "others_scale"]
 
 
-def recipes(settings: dict) -> list[str]:
-    return ["nearby"] if settings.get("features") == "nearby" else []
+def recipes(saved: dict) -> list[str]:
+    return ["nearby"] if saved["settings"].get("features") == "nearby" else []
 
 
 def new_settings(old: dict) -> dict:
