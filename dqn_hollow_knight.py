@@ -100,7 +100,7 @@ PRESS_SHARE = 0.73  # of a step; an act's buttons then come up, so that they can
 LONG_JUMP_STEPS = 3
 MAX_FIGHT_STEPS = 2000
 
-STACK = 4  # frames in an observation
+STACK = 4  # frames in an observation; at least 2, since equal frames mean a new fight
 MEMORY = 3  # the network also gets this many of its latest actions, since keys act late
 FORESIGHT = 6  # it learns to foretell the hits and wounds of this many steps
 HEIGHT = 43  # of a frame, as the agent gets it
@@ -194,7 +194,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("--capture-video", action="store_true", help="write a practice fight to policy.gif")
 
     flag = parser.add_argument_group("learning").add_argument
-    flag("--channels", type=number(int, 2), default=32, help="width of the convolutions")
+    flag("--channels", type=number(int, 2), default=32, help="network width; 4 with --smoke")
     flag("--learning-rate", type=positive, default=1.5e-3, help="the rate until it starts to fall")
     flag("--buffer-size", type=count, default=75_000, help="steps in replay, which take 10 kB each")
     flag("--batch-size", type=count, default=32, help="steps in each update")
@@ -217,7 +217,7 @@ class QNetwork(nn.Module):
     def __init__(self, branches: list[int], channels: int) -> None:
         super().__init__()
         self.branches = branches
-        narrow = math.ceil(channels / 4)
+        narrow = math.ceil(channels / 4)  # the channels of one frame's map
         hidden = 4 * channels  # the width of the dense layers
         action_size = sum(branches)  # as `one_hot` gives it
 
@@ -227,7 +227,7 @@ class QNetwork(nn.Module):
             nn.MaxPool2d((3, 1), ceil_mode=True),
             nn.ReLU(),
         )
-        # This kernel is wide enough to span both fighters. It leaves 5 x 12 places.
+        # This kernel spans both fighters when they are close. It leaves 5 x 12 places.
         self.all_frames = nn.Conv2d(STACK * narrow, channels, (3, 9), stride=(1, 2), padding=(1, 4))
         self.recent_to_map = nn.Linear(MEMORY * action_size, channels)
         self.map_residual = nn.Sequential(
@@ -236,12 +236,13 @@ class QNetwork(nn.Module):
         )
 
         # Most features count where they are strongest, wherever that is. A few keep their place.
-        pooled = 2 * channels
-        placed = math.ceil(channels / 16)  # few, since each is an input for every place
-        self.split_sizes = [pooled, placed]
-        self.features = nn.Sequential(nn.ReLU(), nn.Conv2d(channels, pooled + placed, 1))
-        places = self.to_map(torch.zeros(1, STACK, 3, *CROP))[0, 0].numel()
-        self.dense = dense_layer(pooled + placed * places + MEMORY * action_size, hidden)
+        pooled_channels = 2 * channels
+        placed_channels = math.ceil(channels / 16)  # few, since each is an input for every place
+        self.split_sizes = [pooled_channels, placed_channels]
+        self.features = nn.Sequential(nn.ReLU(), nn.Conv2d(channels, sum(self.split_sizes), 1))
+        map_size = self.to_map(torch.zeros(1, STACK, 3, *CROP))[0, 0].numel()  # 5 * 12
+        inputs = pooled_channels + placed_channels * map_size + MEMORY * action_size
+        self.dense = dense_layer(inputs, hidden)
         self.dense_residual = dense_layer(hidden, hidden)
 
         self.value = nn.Linear(hidden, 1)
@@ -377,7 +378,10 @@ def td_target(batch: Batch, online: QNetwork, target: QNetwork) -> Tensor:
 def update(
     batch: Batch, online: QNetwork, target: QNetwork, optimizer: torch.optim.Optimizer
 ) -> dict[str, Tensor]:
-    """One gradient step. It returns "errors" for the priorities, and other figures for the log."""
+    """One gradient step. It returns "errors" for the priorities, and other figures for the log.
+
+    Each fight's row has the figures of the update before it. CURVES says which of them are drawn.
+    """
     online.train()
     summary = online.summarise(batch.obs, batch.recent)
     values = online.action_values(summary)
@@ -401,7 +405,7 @@ def update(
 
     optimizer.zero_grad()
     loss.backward()
-    optimizer.step()
+    optimizer.step()  # Muon's clears the kernels' gradients, so clip or measure them before it
     figures = {"td_loss": td_loss, "foresight_loss": foresight_loss, "q_values": q}
     return {name: figure.detach() for name, figure in figures.items()} | {"errors": errors}
 
@@ -477,9 +481,11 @@ def transitions(fight: Fight, controls: Controls, n_step: int, gamma: float) -> 
     length = len(fight.rewards)
     # Early fights are mostly wounds. Square roots keep them from drowning out the smaller hits.
     rewards = np.sign(fight.rewards) * np.abs(fight.rewards) ** 0.5
-    # Hits and wounds are gains and losses beyond an ordinary step's, which may pay for its time.
-    is_hit = rewards > max(np.median(rewards), 0)
-    is_wound = rewards < min(np.median(rewards), 0)
+    # Hits and wounds are told by the net reward, so a trade of blows counts as only one of them.
+    # A payment for time is neither, even at the first step, which `Outcome.delay` may pay twice.
+    ordinary = 2 * np.median(fight.rewards)
+    is_hit = fight.rewards > max(ordinary, 0)
+    is_wound = fight.rewards < min(ordinary, 0)
     played = [[nearest(set(text.split()), each) for each in controls] for text in fight.buttons]
 
     # Pad the arrays, so that every step has a whole past and a whole future.
@@ -549,7 +555,7 @@ class ReplayBuffer:
             self.priorities = np.append(self.priorities, fresh)[latest]
 
     def draw(self, progress: float) -> tuple[list[Transition], np.ndarray]:
-        """A batch's rows and weights. A third of them are demonstrations, if there are any."""
+        """A batch's rows and weights. Demonstrations fill a third, or all before any play."""
         size = self.args.batch_size
         weight = np.ones(size)
         if self.steps:
@@ -991,7 +997,7 @@ class BossFight:
         return Outcome(last_frame, reward, won=True, delay=steps_since_last_blow)
 
     def fail(self, reason: str) -> NoReturn:
-        """Drop the fight. If that keeps happening, end the run, with a picture of the trouble."""
+        """Drop the fight. If none has worked yet, or too many fail in a row, end the run."""
         self.failures_left -= 1
         if self.failures_left > 0:
             raise BrokenFight(reason)
@@ -1101,7 +1107,7 @@ def dropping_broken_fights(env: Env) -> Iterator[None]:
     try:
         yield
     except BrokenFight as reason:
-        env.hold(set())
+        env.hold(set())  # before the wait
         say_once(f"No fight: {reason}.")
         time.sleep(RETRY_SECONDS)
     finally:
@@ -1624,7 +1630,7 @@ class Window:
         if buttons:
             self.check_focus()
         elif isinstance(sys.exception(), SystemExit):
-            self.desktop = type(self.desktop)()  # a signal may have jammed the old connection
+            self.desktop = type(self.desktop)()  # a signal may have cut an X11 request in half
         changes = self.held ^ buttons
         self.held = self.held | buttons  # all that may be down, should a signal break in
         for button in sorted(changes, reverse=True):  # so "up" and "down" go before "attack"

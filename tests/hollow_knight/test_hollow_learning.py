@@ -74,7 +74,8 @@ def test_surprises_are_drawn_more_and_weigh_less_and_a_third_is_recorded():
 
 @pytest.mark.parametrize("each_step", [-0.01, -0.5, 0.01])
 def test_a_reward_for_every_step_is_no_wound(each_step):
-    fight = made_up([0] * 11, [""] * 10, np.add([0] * 9 + [-2], each_step), recorded=True)
+    rewards = np.add([each_step] + [0] * 8 + [-2], each_step)  # a delay pays the first step twice
+    fight = made_up([0] * 11, [""] * 10, rewards, recorded=True)
     assert [step.imitate for step in replay_of("", fight).demonstrations] == [1, 1] + [0] * 8
 
 
