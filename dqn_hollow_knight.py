@@ -100,7 +100,7 @@ PRESS_SHARE = 0.73  # of a step; an act's buttons then come up, so that they can
 LONG_JUMP_STEPS = 3
 MAX_FIGHT_STEPS = 2000
 
-STACK = 4  # frames in an observation; at least 2, since equal frames mean a new fight
+STACK = 4  # frames in an observation
 MEMORY = 3  # the network also gets this many of its latest actions, since keys act late
 FORESIGHT = 6  # it learns to foretell the hits and wounds of this many steps
 HEIGHT = 43  # of a frame, as the agent gets it
@@ -308,7 +308,6 @@ class Agent(nn.Module):
         self.branches = [len(choices) for choices in controls]
         self.network = QNetwork(self.branches, channels)
         self.scenery = nn.Buffer(torch.zeros(3, HEIGHT, WIDTH, dtype=torch.uint8))  # set by `train`
-        self.recent = torch.zeros(1, MEMORY, len(controls), dtype=torch.long)  # its latest actions
         self.eval()  # only `update` turns on any Dropout or BatchNorm that you add
 
     def see(self, stacks: Sequence[np.ndarray], shift: int = 0) -> Tensor:
@@ -324,26 +323,38 @@ class Agent(nn.Module):
         return torch.as_tensor(np.stack(crops), device=self.scenery.device)
 
     @torch.no_grad()
-    def act(self, obs: np.ndarray, epsilon: float = 0, noise: float = 0) -> Action:
-        """Each branch takes its best choice after noise, or with chance epsilon a random one."""
-        if (obs == obs[0]).all():  # as when a fight begins, with its first frame repeated
-            self.recent.zero_()  # the first choice of each branch stands for no action yet
-        values = self.network(self.see([obs]), self.recent.to(self.scenery.device))
-        best = [int((q + noise * torch.randn_like(q)).argmax()) for q in values]
-        explores = np.random.random(len(best)) < epsilon
-        random_choices = np.random.randint(self.branches)
-        action = tuple(np.where(explores, random_choices, best).tolist())
-        self.recent = torch.cat([self.recent[:, 1:], torch.tensor([[action]])], dim=1)
-        return action
+    def values(self, obs: np.ndarray, recent: Sequence[Action]) -> list[Tensor]:
+        """Each branch's action values (1, choices), for one stack and the actions before it."""
+        return self.network(self.see([obs]), torch.tensor([recent], device=self.scenery.device))
 
     def probe(self) -> Tensor:
         """Outputs for a fixed input, and the controls. A saved run keeps them, to notice edits."""
         ramps = np.arange(STACK * 90 * 160 * 3) // 7  # any four small screens would do
         screens = ramps.astype(np.uint8).reshape(STACK, 90, 160, 3)
         obs = np.stack([observe(screen) for screen in screens])
-        recent = torch.zeros_like(self.recent, device=self.scenery.device)
-        values = torch.cat(self.network(self.see([obs]), recent), dim=1)[0]
+        values = torch.cat(self.values(obs, AgentPolicy(self).recent), dim=1)[0]
         return torch.tensor(values.tolist() + list(str(self.controls).encode()))
+
+
+class AgentPolicy:
+    """An agent's Policy for one fight, in which it remembers its latest actions."""
+
+    def __init__(self, agent: Agent, epsilon: float = 0, noise: float = 0) -> None:
+        self.agent = agent
+        self.epsilon = epsilon
+        self.noise = noise
+        no_action = (0,) * len(agent.branches)  # the first choice of each branch
+        self.recent = [no_action] * MEMORY
+
+    def __call__(self, obs: np.ndarray) -> Action:
+        """Each branch takes its best choice after noise, or with chance epsilon a random one."""
+        values = self.agent.values(obs, self.recent)
+        best = [int((q + self.noise * torch.randn_like(q)).argmax()) for q in values]
+        explores = np.random.random(len(best)) < self.epsilon
+        random_choices = np.random.randint(self.agent.branches)
+        action = tuple(np.where(explores, random_choices, best).tolist())
+        self.recent = [*self.recent[1:], action]  # a new list, which no copy of this policy shares
+        return action
 
 
 class Batch(NamedTuple):
@@ -626,7 +637,8 @@ class Outcome(NamedTuple):
 class Env(Protocol):
     """All that `train` and `evaluate` need of a game. `BossFight` is one."""
 
-    controls: Controls  # "left" and "right" in them are swapped when a batch is mirrored
+    # A branch's first choice should be its idle one. A mirrored batch swaps "left" and "right".
+    controls: Controls
 
     def reset(self) -> np.ndarray:
         """Start a fight. Returns its first frame."""
@@ -693,7 +705,7 @@ def train(args: Namespace, env: Env) -> dict[str, float]:
             explores = (len(run.rows) + 1) % GREEDY_EVERY != 0
             epsilon = state.epsilon if explores else 0
             noise = VALUE_NOISE * (1 - state.progress) if explores else 0
-            policy = partial(player.act, epsilon=epsilon, noise=noise)
+            policy = AgentPolicy(player, epsilon, noise)
             fight = play_within_budget(env, policy, run) if backlog <= 0 else None
 
             # Remember, unless no fight was played or it was dropped.
@@ -732,7 +744,8 @@ def train(args: Namespace, env: Env) -> dict[str, float]:
                 state.best_return = score
 
     totals = {"steps": state.steps, "updates": state.updates} | run.clock()
-    return {"best_training_return": state.best_return} | totals
+    has_finished_a_fight = any("episodic_return" in row for row in run.rows)
+    return {"best_training_return": state.best_return} | totals if has_finished_a_fight else totals
 
 
 def budget_spent(run: Run) -> float:
@@ -1054,7 +1067,10 @@ class BossFight:
 
 
 def make_env(args: Namespace, stream: int = 0) -> Env:
-    """The game to play. For another, return your own Env. Each stream has other practice fights."""
+    """The game to play. For another, return your own Env, seeded by `args.seed` and `stream`.
+
+    Training plays stream 0, and a score comes from stream 1.
+    """
     return BossFight(open_game(args, stream), args)
 
 
@@ -1078,7 +1094,8 @@ def play(env: Env, policy: Policy, limit: int = MAX_FIGHT_STEPS) -> Fight | None
 def play_from(first_frame: np.ndarray, env: Env, policy: Policy, limit: int) -> Fight:
     """Play a fight that has just begun, and give each reward to the step that earned it."""
     say_once.cache_clear()  # any trouble from here on is news
-    frames = [first_frame] * STACK
+    policy = copy.copy(policy)  # so that no later fight starts with this one's actions in mind
+    frames = [first_frame.copy()] * STACK  # a game may draw each frame over the last
     buttons = []
     rewards = np.zeros(limit)
     steps = limit
@@ -1086,7 +1103,7 @@ def play_from(first_frame: np.ndarray, env: Env, policy: Policy, limit: int) -> 
         action = policy(np.stack(frames[-STACK:]))
         buttons.append(env.press(action))
         outcome = Outcome(*env.outcome())  # so an Env may return a plain tuple
-        frames.append(outcome.frame)
+        frames.append(outcome.frame.copy())
         earned_at = max(step - outcome.delay, 0)
         rewards[earned_at] += outcome.reward
         if outcome.won is not None:
@@ -1214,7 +1231,7 @@ def load_policy(run_dir: str | Path, controls: Controls | None = None) -> Policy
     trained_with, *other_args = load_file(path)["shape"]
     agent = Agent(controls or trained_with, *other_args)
     restore({"policy": agent}, path)
-    return agent.act
+    return AgentPolicy(agent)
 
 
 def save_fight(folder: Path, fight: Fight, task: str) -> None:
@@ -2422,12 +2439,13 @@ def main(argv: list[str] | None = None) -> None:
     if args.record:
         return record(args)
 
-    env = make_env(args)
+    env = make_env(args, stream=1 if args.evaluate else 0)
     with ExitStack() if args.evaluate else locked(args.folder):
-        totals = {} if args.evaluate else train(args, env)
-        policy = load_policy(args.folder, env.controls)
-        if args.practice:
+        totals = {}
+        if not args.evaluate:
+            totals = train(args, env)
             env = make_env(args, stream=1)  # fights that training has not met
+        policy = load_policy(args.folder, env.controls)
         results = evaluate(env, policy, args.eval_episodes) | totals
         if totals and not (args.folder / "results.json").exists():  # or else a resume took no step
             save_file(args.folder / "results.json", results)

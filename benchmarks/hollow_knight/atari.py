@@ -8,6 +8,7 @@ frames, actions do not stick, and a game starts with up to 30 idle frames. In tr
 is cut to its sign and a lost life is an ending. A score is the raw score of a whole game.
 """
 
+import copy
 import random
 import re
 import sys
@@ -75,6 +76,8 @@ class Atari:
 
 
 def score(env: Any, policy: Any) -> int:
+    policy = copy.copy(policy)
+
     def player(obs: np.ndarray) -> tuple:
         if env.rng.random() < SCORING_EPSILON:
             return tuple(env.rng.integers([len(choices) for choices in env.controls]))

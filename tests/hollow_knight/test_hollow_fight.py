@@ -186,7 +186,7 @@ def test_what_is_done_in_a_jump_is_learnt_as_itself(buttons, act, tmp_path):
     np.savez(tmp_path / "a.npz", frames=frames, buttons=[buttons], rewards=[0.0], **flags)
     replay = hk.ReplayBuffer(args := hk.parse_args([]), [hk.MOVES, hk.ACTS["full"]])
     replay.add(hk.load_fight(tmp_path / "a.npz", args))
-    assert hk.ACTS["full"][replay.steps[0].action[1]] == act
+    assert hk.ACTS["full"][replay.steps[0].actions[0, 1]] == act
 
 
 @pytest.mark.parametrize(

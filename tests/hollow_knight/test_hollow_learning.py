@@ -105,10 +105,9 @@ def test_updates_carry_a_reward_back_or_copy_the_player(recorded):
     for _ in range(40 if recorded else 150):
         hk.update(replay.sample(agent, 0), online, agent.network, optimizer)
         hk.follow(agent.network, online, tau=0.2)
-    agent.act(fights[0].frames[[0] * 4])
-    assert agent.act(fights[0].frames[[0, 0, 0, 1]])[0] == 2 - recorded
+    assert hk.AgentPolicy(agent)(fights[0].frames[[0, 0, 0, 1]])[0] == 2 - recorded
     if not recorded:
-        start = agent.network(agent.see([fights[0].frames[[0] * 4]]), 0 * agent.recent)
+        start = agent.values(fights[0].frames[[0] * 4], [(0, 0)] * 3)
         assert torch.cat(start, dim=1)[0].tolist() == pytest.approx([0.5] * 4, abs=0.15)
 
 
@@ -137,11 +136,13 @@ def test_hits_and_wounds_are_foretold_from_the_frames_and_the_actions():
     assert (foretold > 0).equal(batch.events > 0)
 
 
-def test_the_agent_acts_on_the_same_recent_actions_as_replay_holds():
+def test_the_agent_acts_on_the_same_recent_actions_as_replay_holds_on_a_still_screen(monkeypatch):
+    monkeypatch.setattr(hk, "observe", lambda _: np.zeros(FRAME, np.uint8))
     env, agent = hk.make_env(hk.parse_args(["--practice"])), hk.Agent(CONTROLS, 2)
     given = []
     agent.network.register_forward_pre_hook(lambda _, inputs: given.append(inputs[1][0].tolist()))
-    fights = [hk.play(env, lambda obs: agent.act(obs, epsilon=1), limit=8) for _ in range(2)]
+    policy = hk.AgentPolicy(agent, epsilon=1)
+    fights = [hk.play(env, policy, limit=8) for _ in range(2)]
     assert given == [row.recent.tolist() for row in replay_of("", *fights).steps]
     assert np.any(given[7]) and not np.any(given[8])
 
@@ -169,7 +170,7 @@ def test_muon_steps_as_far_along_a_faint_direction_and_is_adam_for_the_rest():
 def test_noise_tries_only_the_choices_that_are_close_to_the_best(epsilon, noise, tried):
     agent, obs = hk.Agent([hk.MOVES], 2), np.zeros((4, *FRAME), np.uint8)
     agent.network.advantages[0].bias.data = torch.tensor([0.5, 0.49, 0.0])
-    assert {agent.act(obs, epsilon, noise)[0] for _ in range(50)} == set(range(tried))
+    assert {hk.AgentPolicy(agent, epsilon, noise)(obs)[0] for _ in range(50)} == set(range(tried))
 
 
 @pytest.fixture(autouse=True)
@@ -251,7 +252,7 @@ def test_a_stored_run_keeps_to_the_acts_that_it_had(tmp_path):
     run(folder := tmp_path / "run", "--actions", "full", *short, script=older)
     hk.main(["--resume", str(folder), "--total-timesteps", "16"])
     assert read_json(folder / "results.json")["updates"] == 3
-    assert hk.load_policy(folder).__self__.branches == [3, 11]
+    assert hk.load_policy(folder).agent.branches == [3, 11]
 
 
 def test_another_game_needs_only_the_methods_of_env_and_may_be_paused(tmp_path, monkeypatch):
@@ -278,6 +279,43 @@ def test_another_game_needs_only_the_methods_of_env_and_may_be_paused(tmp_path, 
     flags = "--channels 2 --batch-size 4 --learning-starts 0 --total-timesteps 6 --run-dir"
     assert hk.train(hk.parse_args([*flags.split(), str(tmp_path)]), Coin())["steps"] == 6
     assert hk.evaluate(Coin(), lambda obs: (1,), 2)["win_rate"] == 1
+
+
+class Counter:
+    """A game of two steps, which draws every frame on one array."""
+
+    controls = ([""],)
+
+    def __init__(self):
+        self.screen = np.zeros(FRAME, np.uint8)
+
+    def reset(self):
+        self.screen[:] = 0
+        return self.screen
+
+    def press(self, action):
+        self.screen += 1
+        return ""
+
+    def outcome(self):
+        return self.screen, 0, True if self.screen.max() == 2 else None
+
+    def hold(self, buttons):
+        pass
+
+
+def test_a_game_may_draw_on_one_array():
+    assert hk.play(Counter(), lambda obs: (0,)).frames[:, 0, 0, 0].tolist() == [0, 1, 2]
+
+
+def test_any_game_is_scored_on_a_stream_of_its_own(tmp_path, monkeypatch):
+    streams = []
+    monkeypatch.setattr(hk, "make_env", lambda _, stream=0: streams.append(stream) or Counter())
+    flags = "--channels 2 --learning-starts 0 --total-timesteps 1 --run-dir"
+    hk.main([*flags.split(), str(tmp_path)])
+    hk.main(["--evaluate", str(tmp_path)])
+    assert streams == [0, 1, 1]
+    assert "best_training_return" not in read_json(tmp_path / "results.json")  # none had ended
 
 
 def test_hours_set_the_schedules_and_the_bar_and_the_best_is_kept(tmp_path, monkeypatch, capsys):
@@ -361,7 +399,7 @@ def test_an_upgraded_run_acts_as_it_did_and_resumes_whole(name, tmp_path):
     patches = np.random.default_rng(0).integers(256, size=(12, 4, 3, 3, 4), dtype=np.uint8)
     inputs, policy = patches.repeat(15, 3).repeat(19, 4)[..., :43, :], script.load_policy(folder)
     assert [list(policy(obs)) for obs in inputs] == truth["actions"]
-    values = torch.cat(policy.__self__.network(policy.__self__.see(inputs), None), dim=1)
+    values = torch.cat(policy.agent.network(policy.agent.see(inputs), None), dim=1)
     assert np.allclose(values.tolist(), truth["values"], atol=1e-4)
 
     old = torch.load(folder / "format1/checkpoint.pt", weights_only=True)
