@@ -75,7 +75,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 # An action has two branches, a move and an act. Each choice lists the buttons that it presses.
-# "long-jump" is the jump button, held down for LONG_JUMP_STEPS.
+# An act is a tap, but `BossFight.press` holds "long-jump", the jump button, for LONG_JUMP_STEPS.
 MOVES = ["", "left", "right"]
 BASIC_ACTS = ["", "attack", "jump", "long-jump", "jump attack", "long-jump attack"]
 ACTS = {
@@ -122,6 +122,19 @@ GREEDY_EVERY = 5  # every fifth fight has neither kind of exploration
 DECAY_FRACTION = 0.4  # the learning rate falls over this last share of the budget,
 LAST_RATE = 0.1  # until it is this share of its first value
 BEST_OF = 30  # the kept policy is the one that ended the best run of this many fights
+
+# curves.png has a panel for each of these words, with every metric that has it in its name.
+CURVES = ["win_rate", "return", "loss", "q_values"]
+# The defaults of --smoke.
+SMOKE = {
+    "practice": True,
+    "total_timesteps": 400,
+    "learning_starts": 100,
+    "eval_episodes": 2,
+    "channels": 4,
+    "batch_size": 8,
+    "train_frequency": 4,
+}
 
 Controls = list[list[str]]  # the choices of each branch, such as [MOVES, BASIC_ACTS]
 Action = tuple[int, ...]  # for each branch, the index of a choice
@@ -194,9 +207,14 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("--capture-video", action="store_true", help="write a practice fight to policy.gif")
 
     flag = parser.add_argument_group("learning").add_argument
-    flag("--channels", type=number(int, 2), default=32, help="network width; 4 with --smoke")
+    flag("--channels", type=number(int, 2), default=32, help="sets every layer's width")
     flag("--learning-rate", type=positive, default=1.5e-3, help="the rate until it starts to fall")
-    flag("--buffer-size", type=count, default=75_000, help="steps in replay, which take 10 kB each")
+    flag(
+        "--buffer-size",
+        type=count,
+        default=75_000,
+        help="the agent's steps in replay, and as many recorded ones; each takes 10 kB",
+    )
     flag("--batch-size", type=count, default=32, help="steps in each update")
     flag("--gamma", type=share, default=0.95, help="the discount factor")
     flag("--n-step", type=count, default=3, help="rewards summed in each target")
@@ -283,7 +301,7 @@ class QNetwork(nn.Module):
         return [value + each - each.mean(dim=1, keepdim=True) for each in advantages]
 
     def foretell(self, summary: Tensor, actions: Tensor) -> Tensor:
-        """Logits (batch, FORESIGHT, 2) of a hit and a wound at each step, given their actions."""
+        """Logits (batch, FORESIGHT, 2) of a hit and a wound at each step. Only for training."""
         x = torch.cat([summary, one_hot(actions, self.branches)], dim=1)
         return self.foresight(x).view(-1, FORESIGHT, 2)
 
@@ -372,7 +390,7 @@ class Batch(NamedTuple):
     weight: Tensor  # undoes the bias of drawing by priority
 
 
-def action_value(values: list[Tensor], action: Tensor) -> Tensor:
+def value_of_action(values: list[Tensor], action: Tensor) -> Tensor:
     """The value (batch,) of a whole action, which is the mean over its branches."""
     chosen = [q.gather(1, action[:, [branch]]) for branch, q in enumerate(values)]
     return torch.cat(chosen, dim=1).mean(dim=1)
@@ -383,7 +401,7 @@ def td_target(batch: Batch, online: QNetwork, target: QNetwork) -> Tensor:
     """What each action's value should be. For Double DQN, let `online` pick the best action."""
     values = target(batch.next_obs, batch.next_recent)
     best = torch.stack([q.argmax(dim=1) for q in values], dim=1)
-    return batch.reward + batch.discount * action_value(values, best)
+    return batch.reward + batch.discount * value_of_action(values, best)
 
 
 def update(
@@ -399,7 +417,7 @@ def update(
     foretold = online.foretell(summary, batch.actions)
     online.eval()
     action = batch.actions[:, 0]
-    q = action_value(values, action)
+    q = value_of_action(values, action)
     goal = td_target(batch, online, target)
     errors = goal - q.detach()
 
@@ -493,7 +511,8 @@ def transitions(fight: Fight, controls: Controls, n_step: int, gamma: float) -> 
     # Early fights are mostly wounds. Square roots keep them from drowning out the smaller hits.
     rewards = np.sign(fight.rewards) * np.abs(fight.rewards) ** 0.5
     # Hits and wounds are told by the net reward, so a trade of blows counts as only one of them.
-    # A payment for time is neither, even at the first step, which `Outcome.delay` may pay twice.
+    # If you add a reward for every step, that must count as neither. The median finds its size,
+    # and with a delayed reward the first step gets it twice.
     ordinary = 2 * np.median(fight.rewards)
     is_hit = fight.rewards > max(ordinary, 0)
     is_wound = fight.rewards < min(ordinary, 0)
@@ -765,7 +784,7 @@ def play_within_budget(env: Env, policy: Policy, run: Run) -> Fight | None:
 
 
 def describe(fight: Fight, run: Run) -> dict[str, ArrayLike]:
-    """A fight's figures for metrics.csv. The first is shown in the progress bar."""
+    """A fight's figures for metrics.csv. The progress bar shows the first that has a value."""
     row = {}
     if fight.terminated or budget_spent(run) < 1:  # one that the budget cut short has no result
         row = {"episodic_return": fight.rewards.sum(), "won": fight.won}
@@ -820,6 +839,7 @@ class Referee:
     def reward(self, dealt: float, taken: int, ending: int = 0) -> float:
         """The reward for a share of the boss's bar, for lost masks, and for the fight's end."""
         # A whole bar is worth more than all the masks. `ending` is 1 for a win, and -1 for a loss.
+        # Stored fights keep the rewards that they had, so after an edit here, record new ones.
         # `transitions` takes each reward's square root, so a penalty of -0.01 is learnt as -0.1.
         return 25 * dealt - 2 * taken + ending
 
@@ -835,7 +855,7 @@ class Referee:
         return self.reward(dealt, taken)
 
     def update_masks(self) -> int:
-        """Returns how many were lost. They fall if two readings agree, and rise if three do."""
+        """Returns how many were lost. A fall must last for two readings, and a rise for three."""
         oldest, previous, latest = self.counts
         if not self.full_masks and oldest == previous == latest:
             self.full_masks = latest
@@ -848,7 +868,7 @@ class Referee:
         return taken
 
     def update_boss(self) -> float:
-        """Returns the share of the bar that was lost. It falls if two readings agree."""
+        """Returns the share of the bar that was lost. A fall must last for two readings."""
         if self.boss < LOW_BAR and min(self.bars) > self.boss + BAR_JUMP:
             self.boss = 1.0  # the next phase has a new bar
         before = self.boss
@@ -1162,17 +1182,7 @@ def evaluate(env: Env, policy: Policy, count: int) -> dict[str, float]:
 SCRIPT = "dqn_hollow_knight"
 PACKAGES = ["torch", "numpy"]  # whose versions a run records
 OWN_FILES = ["fights", "policy.gif", "last_frame.png"]  # beside the RUN_FILES
-CURVES = ["win_rate", "return", "loss", "q_values"]  # the panels of curves.png
 SAVE_EVERY = 120  # seconds
-SMOKE = {
-    "practice": True,
-    "total_timesteps": 400,
-    "learning_starts": 100,
-    "eval_episodes": 2,
-    "channels": 4,
-    "batch_size": 8,
-    "train_frequency": 4,
-}
 # A resume may change the first flags, and a run does not keep the others.
 MAY_CHANGE = ["total_timesteps", "hours", "eval_episodes"]
 MAY_CHANGE += ["window_title", "keys", "masks", "hud_offset"]
@@ -1739,7 +1749,7 @@ class Duel:
     def __init__(self, rng: np.random.Generator, masks: int) -> None:
         self.rng = rng
         self.masks = masks
-        self.line = 0  # of the difficulty menu
+        self.line = 0  # of the difficulty menu, which sets the cost of a touch
         self.health = BOSS_HEALTH
         self.knight = Body(x=rng.uniform(200, 500), y=0, width=40, height=70)
         self.facing = 1  # 1 is right, and -1 left
