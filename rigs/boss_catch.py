@@ -10,29 +10,40 @@ import random
 
 import pygame
 
-WIDTH, HEIGHT, FRAME_RATE = 640, 360, 30
-FALL, WALK = 8, 12  # pixels in a frame
+WIDTH = 640
+HEIGHT = 360
+FRAME_RATE = 30
+FALL = 8  # pixels in a frame
+WALK = 12  # pixels in a frame
+MARGIN = 60  # from the paddle's top to the bottom edge, and at least from a ball to either side
+DROP_Y = 20  # where a ball starts
+LAMP_BOX = (0, 0, 20, 20)
 
 
 def main() -> None:
-    screen, clock = pygame.display.set_mode((WIDTH, HEIGHT)), pygame.time.Clock()
+    """Run the game until its window is closed."""
+    screen = pygame.display.set_mode((WIDTH, HEIGHT))
+    clock = pygame.time.Clock()
     pygame.display.set_caption("Catch")
-    paddle, ball = pygame.Rect(0, HEIGHT - 60, 160, 30), pygame.Rect(0, HEIGHT, 40, 40)
+    paddle = pygame.Rect(0, HEIGHT - MARGIN, 160, 30)
+    ball = pygame.Rect(0, HEIGHT, 40, 40)  # out of sight until it is dropped
     lamp = "red"
     while not any(event.type == pygame.QUIT for event in pygame.event.get()):
         keys = pygame.key.get_pressed()
         if keys[pygame.K_SPACE]:
-            paddle.centerx, lamp = WIDTH // 2, "black"
-            ball.midtop = random.randrange(60, WIDTH - 60), 20
-        elif lamp == "black":
+            paddle.centerx = WIDTH // 2
+            lamp = "black"
+            ball.midtop = random.randrange(MARGIN, WIDTH - MARGIN), DROP_Y
+        elif lamp == "black":  # the ball is falling
             paddle.x += WALK * (keys[pygame.K_RIGHT] - keys[pygame.K_LEFT])
             paddle.clamp_ip(screen.get_rect())
             ball.y += FALL
             if ball.bottom > paddle.top:
                 lamp = "green" if ball.colliderect(paddle) else "red"
         screen.fill("black")
-        for colour, box in (lamp, (0, 0, 20, 20)), ("white", paddle), ("yellow", ball):
-            pygame.draw.rect(screen, colour, box)
+        pygame.draw.rect(screen, lamp, LAMP_BOX)
+        pygame.draw.rect(screen, "white", paddle)
+        pygame.draw.rect(screen, "yellow", ball)
         pygame.display.flip()
         clock.tick(FRAME_RATE)
 

@@ -7,65 +7,113 @@ On 15% of its steps it errs: on 10% it repeats its last choice, and on 5% it pic
 """
 
 import copy
-from argparse import Namespace
 from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 
 import dqn_hollow_knight as hk
 
-LOOK_SECONDS, LATE_LOOKS = 2 * hk.TICK, 7
-BEAT, TAP, LONG_JUMP = 11, 8, 30  # in ticks
+LOOK_TICKS = 2  # an arena calls its spectator this often
+LOOK_SECONDS = LOOK_TICKS * hk.TICK
+LATE_LOOKS = 7  # it acts on what it saw this many looks ago
+BEAT = 11  # ticks from one choice to the next
+TAP = 8  # ticks for which an act's buttons are down
+LONG_JUMP = 30  # ticks for which a long jump's button is down
+MENU_TICKS = 60  # outside a fight, it repeats its taps this often
+MENU_TAPS = {"up": range(0, 4), "jump": range(40, 44)}  # the ticks of that cycle for each button
+
+Choice = tuple[str, str]  # a move and an act
+
+
+class Glimpse(NamedTuple):
+    """The duel, as it was at one look."""
+
+    knight: hk.Body
+    boss: hk.Body
+    balls: list[hk.Body]
+    pose: str  # the boss's
+    facing: int  # the knight's: 1 is right, and -1 left
 
 
 class Player:
+    """It dodges what it sees coming, and otherwise walks up to the boss and slashes."""
+
     ERRORS = 0.15  # a third of them are random choices
+    JUMP_LEAD = 0.45  # it jumps this many seconds before something would reach it
+    WARY_GAP = 330  # nearer than this, it jumps as soon as the boss winds up
+    REACH = 190  # nearer than this, it stands and slashes
 
     def __init__(self, seed: int) -> None:
         self.rng = np.random.default_rng(seed)
-        self.seen: deque[Namespace] = deque(maxlen=LATE_LOOKS + 1)
-        self.move, self.act, self.pose = "", "", ""
-        self.chose_at, self.jumped_at = 0, -LONG_JUMP
+        self.seen: deque[Glimpse] = deque(maxlen=LATE_LOOKS + 1)
+        self.move = ""
+        self.act = ""
+        self.pose = ""  # the boss's, at the last plan
+        self.chose_at = 0  # a tick
+        self.jumped_at = -LONG_JUMP
 
     def __call__(self, arena: hk.Arena) -> None:
-        duel, now = arena.duel, arena.ticks
-        bodies = [copy.copy(body) for body in (duel.knight, duel.boss, *duel.balls)]
-        self.seen.append(Namespace(bodies=bodies, pose=duel.pose, facing=duel.facing))
+        """Look at the arena, choose anew if a beat has passed, and hold the buttons."""
+        duel = arena.duel
+        now = arena.ticks
+        balls = [copy.copy(ball) for ball in duel.balls]
+        glimpse = Glimpse(
+            copy.copy(duel.knight), copy.copy(duel.boss), balls, duel.pose, duel.facing
+        )
+        self.seen.append(glimpse)
         if arena.scene != "fight":  # it taps its way through the menu
-            button = {0: "up", 10: "jump"}.get(now % 60 // 4)
-            return arena.hold({button} if button else set())
+            arena.hold({button for button, ticks in MENU_TAPS.items() if now % MENU_TICKS in ticks})
+            return
         if now // BEAT > self.chose_at // BEAT:
             self.choose(now)
         held = set(self.move.split())
         if now - self.chose_at < TAP:
             held |= set(self.act.split()) - {"long-jump"}
-        arena.hold(held | {"jump"} if now - self.jumped_at < LONG_JUMP else held)
+        if now - self.jumped_at < LONG_JUMP:
+            held.add("jump")
+        arena.hold(held)
 
     def choose(self, now: int) -> None:
-        luck, plan = self.rng.random(), self.plan(self.seen[0])
+        """Follow the plan, or err: pick at random, or keep the last choice."""
+        luck = self.rng.random()
+        plan = self.plan(self.seen[0])  # even if it errs, since planning updates what it remembers
         if luck < self.ERRORS / 3:
-            self.move, self.act = self.rng.choice(hk.MOVES), self.rng.choice(hk.ACTS["basic"])
+            self.move = self.rng.choice(hk.MOVES)
+            self.act = self.rng.choice(hk.ACTS["basic"])
         elif luck >= self.ERRORS:
             self.move, self.act = plan
         if "long-jump" in self.act and now - self.jumped_at > LONG_JUMP + 1:
             self.jumped_at = now
         self.chose_at = now
 
-    def plan(self, past: Namespace) -> tuple[str, str]:
-        (knight, boss, *balls), late = past.bodies, LATE_LOOKS * LOOK_SECONDS
+    def plan(self, past: Glimpse) -> Choice:
+        """What it means to do, given an old look at the duel."""
+        boss = past.boss
+        late = LATE_LOOKS * LOOK_SECONDS
         direction = (self.move == "right") - (self.move == "left")
-        x = knight.x + direction * 350 * hk.STEP_SECONDS + knight.vx * (late - hk.STEP_SECONDS)
-        has_lasted, self.pose = past.pose == self.pose, past.pose
+        last_step = direction * hk.WALK_SPEED * hk.STEP_SECONDS
+        before_that = past.knight.vx * (late - hk.STEP_SECONDS)
+        x = past.knight.x + last_step + before_that  # where it thinks the knight is now
+        has_lasted = past.pose == self.pose
+        self.pose = past.pose
+
         if boss.y > 0:  # it leaps: walk under it
-            return "left" if boss.vx > 0 else "right", ""
-        if any(each.vx and 0 < (x - each.x) / each.vx - late < 0.45 for each in (boss, *balls)):
-            return "", "long-jump"
+            return ("left" if boss.vx > 0 else "right"), ""
+        for body in boss, *past.balls:
+            if body.vx:
+                arrives_in = (x - body.x) / body.vx - late
+                if 0 < arrives_in < self.JUMP_LEAD:
+                    return "", "long-jump"
         is_winding_up = past.pose in ("crouch", "swell") and has_lasted and not boss.vx
-        if is_winding_up and abs(boss.x - x) < 330:
+        if is_winding_up and abs(boss.x - x) < self.WARY_GAP:
             return "", "long-jump"
+
         gap = boss.x + boss.vx * late - x
-        in_reach = 0 < gap * (direction or past.facing) < 190
-        return "" if in_reach else "right" if gap > 0 else "left", "attack"
+        facing = direction or past.facing
+        if 0 < gap * facing < self.REACH:
+            return "", "attack"
+        return ("right" if gap > 0 else "left"), "attack"
 
 
 class LagPlayer(Player):
@@ -73,60 +121,87 @@ class LagPlayer(Player):
 
     ERRORS = 0.27  # at which it wins about half
     WARNING = 0.6  # seconds
-    JUMP_LEAD = 0.5  # it jumps this many seconds before something would reach it
+    JUMP_LEAD = 0.5
     SLAM_REACH = 135  # from where the boss lands to a knight that it hits
-    NEAREST, FURTHEST = 100, 200  # the gaps at which it stands and slashes
+    SAFE_GAP = SLAM_REACH + 20  # it walks away from a landing place that is nearer than this,
+    ESCAPE_ROOM = 160  # on a side where the wall is further than this from that place
+    NEAREST_TO_SLAM = SLAM_REACH - 25  # NEAREST, while it waits for the boss to land
+    NEAREST = 100  # it stands and slashes at gaps from this
+    FURTHEST = 200  # to this
 
     def __init__(self, seed: int, lag_ticks: int) -> None:
         super().__init__(seed)
-        self.walked = deque([0], maxlen=2 * LATE_LOOKS + lag_ticks)  # since what it last saw
-        self.ahead = (2 * LATE_LOOKS + lag_ticks) * hk.TICK
+        blind_ticks = LOOK_TICKS * LATE_LOOKS + lag_ticks  # from what it sees to when its keys act
+        self.walked = deque([0], maxlen=blind_ticks)  # its direction at each of them
+        self.ahead = blind_ticks * hk.TICK
         self.facing = 1
-        self.watched_pose, self.pose_seconds = "", 0.0
-        self.landing = 0.0
+        self.watched_pose = ""
+        self.pose_seconds = 0.0  # for which it has seen that pose
+        self.landing = 0.0  # where it expects a leap to end
 
     def __call__(self, arena: hk.Arena) -> None:
+        """Play, and keep track of its own walking and of how long the boss's pose has lasted."""
         super().__call__(arena)
         direction = ("right" in arena.pressed()) - ("left" in arena.pressed())
-        self.walked += [direction] * 2  # a look is two ticks
+        self.walked += [direction] * LOOK_TICKS
         self.facing = direction or self.facing
         past = self.seen[0]
-        is_same = past.pose == self.watched_pose and arena.scene == "fight"
-        self.pose_seconds = self.pose_seconds + LOOK_SECONDS if is_same else 0
+        if past.pose == self.watched_pose and arena.scene == "fight":
+            self.pose_seconds += LOOK_SECONDS
+        else:
+            self.pose_seconds = 0
         self.watched_pose = past.pose
 
-    def plan(self, past: Namespace) -> tuple[str, str]:
-        knight, boss, *balls = past.bodies
-        x = knight.x + sum(self.walked) * hk.WALK_SPEED * hk.TICK
+    def plan(self, past: Glimpse) -> Choice:
+        """What it means to do, for the duel as it will be when its keys act."""
+        boss = past.boss
+        x = past.knight.x + sum(self.walked) * hk.WALK_SPEED * hk.TICK
         x = np.clip(x, hk.LEFT_WALL, hk.RIGHT_WALL)
         attacking_for = self.pose_seconds + self.ahead - self.WARNING  # below 0 until it attacks
 
-        if past.pose == "rear" and attacking_for > 0:  # it leaps to where the knight then stood
-            if not boss.y:
-                self.landing = x if attacking_for < hk.STEP_SECONDS else self.landing
-            if abs(x - self.landing) < self.SLAM_REACH + 20:
-                wanted = np.sign(x - self.landing) or np.sign(x - boss.x)
-                is_cornered = not hk.LEFT_WALL < self.landing + wanted * 160 < hk.RIGHT_WALL
-                return "right" if (wanted > 0) != is_cornered else "left", ""
-            return self.fight(self.landing - x, nearest=self.SLAM_REACH - 25)
-
-        threats = [(each.x + each.vx * self.ahead, each.vx) for each in (boss, *balls) if each.vx]
-        speed = {"crouch": hk.CHARGE_SPEED, "swell": hk.BALL_SPEED}.get(past.pose)
-        if speed and not boss.vx:
-            velocity = np.copysign(speed, x - boss.x)
-            threats.append((boss.x + velocity * attacking_for, velocity))
-        for place, velocity in threats:
+        if past.pose == "rear" and attacking_for > 0:
+            if not boss.y and attacking_for < hk.STEP_SECONDS:
+                self.landing = x  # it leaps to where the knight stands as the warning ends
+            return self.meet_leap(x, boss)
+        for place, velocity in self.threats(past, x, attacking_for):
             if 0 < (x - place) / velocity < self.JUMP_LEAD:
                 return "", "long-jump"
         if boss.vx:  # it charges: wait and see where it stops
             return "", ""
         return self.fight(boss.x - x, self.NEAREST)
 
-    def fight(self, gap: float, nearest: float) -> tuple[str, str]:
+    def meet_leap(self, x: float, boss: hk.Body) -> Choice:
+        """Get clear of where the boss will land, and then turn on that place."""
+        if abs(x - self.landing) >= self.SAFE_GAP:
+            return self.fight(self.landing - x, self.NEAREST_TO_SLAM)
+        side = np.sign(x - self.landing) or np.sign(x - boss.x)
+        refuge = self.landing + side * self.ESCAPE_ROOM
+        goes_right = side > 0
+        if not hk.LEFT_WALL < refuge < hk.RIGHT_WALL:  # it would be cornered there
+            goes_right = not goes_right
+        return ("right" if goes_right else "left"), ""
+
+    def threats(self, past: Glimpse, x: float, attacking_for: float) -> list[tuple[float, float]]:
+        """The place and velocity of all that will be moving when its keys act."""
+        boss = past.boss
+        threats = []
+        for body in boss, *past.balls:
+            if body.vx:
+                threats.append((body.x + body.vx * self.ahead, body.vx))
+        speed = {"crouch": hk.CHARGE_SPEED, "swell": hk.BALL_SPEED}.get(past.pose)
+        if speed and not boss.vx:  # the attack that this pose announces
+            velocity = np.copysign(speed, x - boss.x)
+            threats.append((boss.x + velocity * attacking_for, velocity))
+        return threats
+
+    def fight(self, gap: float, nearest: float) -> Choice:
         """Get within reach, face the boss and slash."""
-        towards, away = ("right", "left") if gap > 0 else ("left", "right")
-        stride = hk.WALK_SPEED * hk.STEP_SECONDS
+        towards = "right" if gap > 0 else "left"
         is_facing = gap * self.facing > 0
-        if abs(gap) < (nearest if is_facing else nearest + stride):  # turning round takes a step
-            return away, ""
-        return "" if is_facing and abs(gap) < self.FURTHEST else towards, "attack"
+        if not is_facing:
+            nearest += hk.WALK_SPEED * hk.STEP_SECONDS  # turning round takes a step
+        if abs(gap) < nearest:
+            return hk.MIRRORED[towards], ""
+        if is_facing and abs(gap) < self.FURTHEST:
+            return "", "attack"
+        return towards, "attack"

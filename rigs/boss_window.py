@@ -14,29 +14,41 @@ import pygame
 
 import dqn_hollow_knight as hk
 
+OUT_OF_REACH = 380  # the height at which the boss is held
+HIT_DAMAGE = 12  # what the command "hit" takes from the boss's health
+
+
+def listen(commands: queue.Queue[str]) -> None:
+    """Queue each line of standard input, and "close" when it ends."""
+    for line in sys.stdin:
+        commands.put(line.strip())
+    commands.put("close")
+
 
 def main() -> None:
+    """Run the arena, and obey "hit", "wound" and "close". Any other command only gets the state."""
     commands: queue.Queue[str] = queue.Queue()
-
-    def listen() -> None:
-        for line in itertools.chain(sys.stdin, ["close"]):
-            commands.put(line.strip())
-
     viewer = hk.open_viewer(hk.parse_args(["--record", ".", "--keys", "jump=space"]))
-    arena, seen = hk.Arena([0], 2, viewer), set()
+    arena = hk.Arena(seed=[0], masks=2, spectator=viewer)
+    seen: set[str] = set()  # every button that has been down
     pygame.display.set_caption("Hollow Knight")
-    threading.Thread(target=listen, daemon=True).start()  # last: on Windows it blocks imports
+    # This comes last, since on Windows it blocks imports.
+    threading.Thread(target=listen, args=[commands], daemon=True).start()
     while True:
         duel = arena.duel
-        duel.script, duel.boss.y, duel.boss.vy = itertools.repeat(None), 380, 0
+        duel.script = itertools.repeat(None)  # so the boss never attacks
+        duel.boss.y = OUT_OF_REACH
+        duel.boss.vy = 0
         arena.wait(2 * hk.TICK)
         seen |= arena.held
         if not commands.empty():
             command = commands.get()
             if command == "close":
                 return
-            duel.health = max(duel.health - 12 * (command == "hit"), 0)
-            duel.masks -= command == "wound"
+            if command == "hit":
+                duel.health = max(duel.health - HIT_DAMAGE, 0)
+            if command == "wound":
+                duel.masks -= 1
             state = {"scene": arena.scene, "held": sorted(arena.held), "seen": sorted(seen)}
             print(json.dumps(state), flush=True)
 

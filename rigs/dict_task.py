@@ -1,10 +1,11 @@
 """A task with a Dict observation: --env-id rigs.dict_task:Doors-v0"""
 
-from typing import Any
-
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+
+Observation = dict[str, int | np.ndarray]
+Info = dict[str, object]
 
 
 class Doors(gym.Env):
@@ -18,16 +19,20 @@ class Doors(gym.Env):
             lamps=spaces.MultiDiscrete([2, 3]),
         )
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[dict, dict]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Observation, Info]:
+        """Show a new sign. The wind and the lamps are noise."""
         super().reset(seed=seed)
         rng = self.np_random
         self.sign = int(rng.integers(1, 4))
         wind = rng.uniform(-5, 5, 2).astype(np.float32)
-        return {"sign": self.sign, "wind": wind, "lamps": rng.integers([2, 3])}, {}
+        lamps = rng.integers([2, 3])
+        return {"sign": self.sign, "wind": wind, "lamps": lamps}, {}
 
-    def step(self, action: int) -> tuple[dict, float, bool, bool, dict]:
+    def step(self, action: int) -> tuple[Observation, float, bool, bool, Info]:
+        """Pay 1 for the right door, and show a new sign. Only the time limit ends an episode."""
         reward = float(action == self.sign)
-        return self.reset()[0], reward, False, False, {}
+        obs, _ = self.reset()
+        return obs, reward, False, False, {}
 
 
 gym.register("Doors-v0", f"{__name__}:Doors", max_episode_steps=10)

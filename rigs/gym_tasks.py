@@ -4,6 +4,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+Info = dict[str, object]
+
 
 class Rows(gym.Env):
     """Lights one of three rows on a screen like MinAtar's."""
@@ -18,14 +20,17 @@ class Rows(gym.Env):
         screen[3 * self.answer] = True
         return screen
 
-    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[np.ndarray, dict]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[np.ndarray, Info]:
+        """Draw a new answer, and show it."""
         super().reset(seed=seed)
         self.answer = int(self.np_random.integers(3))
         return self.show(), {}
 
-    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, Info]:
+        """Pay 1 for the answer, and show a new one. Only the time limit ends an episode."""
         reward = float(action == self.answer)
-        return self.reset()[0], reward, False, False, {}
+        obs, _ = self.reset()
+        return obs, reward, False, False, {}
 
 
 class Dials(Rows):
