@@ -13,7 +13,6 @@ import random
 import re
 import sys
 from argparse import Namespace
-from typing import Any
 
 import ale_py
 import numpy as np
@@ -23,18 +22,22 @@ from ale_py import roms
 import dqn_hollow_knight as hk
 
 GAMES = {rom.replace("_", ""): rom for rom in roms.get_all_rom_ids()}
-MAX_FRAMES, SCORING_EPSILON = 108_000, 0.001
+STEP_FRAMES = 4
+MAX_IDLE_FRAMES = 30
+MAX_FRAMES = 108_000  # in a game: half an hour
+SCORING_EPSILON = 0.001  # the share of random actions in a scored game
+SEED_LIMIT = 2**31  # the emulator's seed is a signed 32-bit integer
 
 
 class Atari:
     """An `Env`. The move is a direction, and the act is the button."""
 
     def __init__(self, game: str, args: Namespace, by_life: bool) -> None:
-        self.by_life = by_life
+        self.by_life = by_life  # a lost life is an ending, as it is in training
         self.rng = np.random.default_rng([args.seed, int(not by_life)])
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         self.ale = ale_py.ALEInterface()
-        self.ale.setInt("random_seed", int(self.rng.integers(2**31)))
+        self.ale.setInt("random_seed", int(self.rng.integers(SEED_LIMIT)))
         self.ale.setInt("max_num_frames_per_episode", MAX_FRAMES)
         self.ale.setFloat("repeat_action_probability", 0)
         self.ale.loadROM(str(roms.get_rom_path(GAMES[game.lower()])))
@@ -47,54 +50,71 @@ class Atari:
         self.new_game()
 
     def new_game(self) -> None:
+        """Restart, and idle for a random time so that games differ."""
         self.ale.reset_game()
-        idle_frames = range(self.rng.integers(1, 31))
-        self.score = sum(self.ale.act(ale_py.Action.NOOP) for _ in idle_frames)
+        self.score = 0
+        for _ in range(self.rng.integers(1, MAX_IDLE_FRAMES + 1)):
+            self.score += self.ale.act(ale_py.Action.NOOP)
 
     def reset(self) -> np.ndarray:
+        """Go on with the next life, or start a game if none is left. Returns the first frame."""
         if self.ale.game_over():
             self.new_game()
         self.lives = self.ale.lives()
         return hk.observe(self.ale.getScreenRGB())
 
-    def press(self, action: tuple) -> str:
-        move, act = self.controls[0][action[0]], self.controls[1][action[1]]
-        pressed = self.actions[move][-1 if act else 0]
-        self.points = sum(self.ale.act(pressed) for _ in range(3))
+    def press(self, action: hk.Action) -> str:
+        """Play one step. Returns the choices' names, such as "left fire"."""
+        moves, acts = self.controls
+        move = moves[action[0]]
+        act = acts[action[1]]
+        pressed = self.actions[move][-1 if act else 0]  # the one with the button is listed last
+        self.points = 0
+        for _ in range(STEP_FRAMES - 1):
+            self.points += self.ale.act(pressed)
         self.before = self.ale.getScreenRGB()
         self.points += self.ale.act(pressed)
         self.score += self.points
         return f"{move} {act}".strip()
 
     def outcome(self) -> hk.Outcome:
-        over = self.ale.game_over() or (self.by_life and self.ale.lives() < self.lives)
-        frame = hk.observe(np.maximum(self.before, self.ale.getScreenRGB()))
-        return hk.Outcome(frame, float(np.sign(self.points)), self.score > 0 if over else None)
+        """What that step led to. An ending is a win if the game's score is above 0."""
+        has_died = self.by_life and self.ale.lives() < self.lives
+        is_over = self.ale.game_over() or has_died
+        screen = np.maximum(self.before, self.ale.getScreenRGB())  # sprites flicker between frames
+        reward = float(np.sign(self.points))
+        won = self.score > 0 if is_over else None
+        return hk.Outcome(hk.observe(screen), reward, won)
 
     def hold(self, buttons: set[str]) -> None:
         """No key stays down between steps."""
 
 
-def score(env: Any, policy: Any) -> int:
-    policy = copy.copy(policy)
+def score(env: Atari, policy: hk.Policy) -> int:
+    """The raw score of one whole game."""
+    policy = copy.copy(policy)  # so that no later game starts with this one's actions in mind
 
-    def player(obs: np.ndarray) -> tuple:
+    def player(obs: np.ndarray) -> hk.Action:
+        """The policy's action, or now and then a random one."""
         if env.rng.random() < SCORING_EPSILON:
             return tuple(env.rng.integers([len(choices) for choices in env.controls]))
         return policy(obs)
 
-    hk.play(env, player, limit=MAX_FRAMES // 4)
+    hk.play(env, player, limit=MAX_FRAMES // STEP_FRAMES)
     return env.score
 
 
 def main(game: str, *flags: str) -> None:
+    """Train on a game, and print the kept policy's mean score."""
     args = hk.parse_args(["--total-timesteps", "100000", *flags])
     torch.set_num_threads(1)
-    for seed in random.seed, np.random.seed, torch.manual_seed:
-        seed(args.seed)
+    random.seed(args.seed)
+    np.random.seed(args.seed)
+    torch.manual_seed(args.seed)
     args.folder.mkdir(parents=True, exist_ok=True)
     hk.train(args, Atari(game, args, by_life=True))
-    test, policy = Atari(game, args, by_life=False), hk.load_policy(args.folder)
+    test = Atari(game, args, by_life=False)
+    policy = hk.load_policy(args.folder)
     scores = [score(test, policy) for _ in range(args.eval_episodes)]
     error = np.std(scores) / max(len(scores) - 1, 1) ** 0.5
     print(f"{game}: {np.mean(scores):.1f} +- {error:.1f} (standard error) from {scores}")

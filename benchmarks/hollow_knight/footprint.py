@@ -16,26 +16,40 @@ import numpy as np
 
 import dqn_hollow_knight as hk
 
-STEPS, COPIES = 200, 450
+STEPS = 200  # in the fight of noise
+COPIES = 450  # of that fight, which together overfill the replay
+KILOBYTE = 1024  # the unit of ru_maxrss
+GIGABYTE = 1e9
+HOUR = 3600  # seconds
+
+
+def noise_fight() -> hk.Fight:
+    """A fight whose frames cannot be compressed."""
+    shape = (STEPS + 1, 3, hk.HEIGHT, hk.WIDTH)
+    frames = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    buttons = np.full(STEPS, "")
+    return hk.Fight(frames, buttons, rewards=np.zeros(STEPS), terminated=True, won=False)
 
 
 def main() -> None:
-    frames = np.random.default_rng(0).integers(256, size=(STEPS + 1, 3, 43, 76), dtype=np.uint8)
-    fight = hk.Fight(frames, np.full(STEPS, ""), np.zeros(STEPS), True, False)
+    """Start a run, fill its folder with noise, resume it, and print what that took."""
     with tempfile.TemporaryDirectory() as scratch:
-        run, script = Path(scratch, "run"), [sys.executable, hk.__file__, "--eval-episodes", "1"]
+        run = Path(scratch, "run")
+        script = [sys.executable, hk.__file__, "--eval-episodes", "1"]
         flags = ["--practice", "--learning-starts", "100", "--total-timesteps", "110"]
         flags += ["--train-frequency", "10000"]  # or all those fights would take an hour to learn
         subprocess.run([*script, *flags, "--run-dir", str(run)], check=True)
-        hk.save_fight(Path(scratch), fight, "practice")
+        hk.save_fight(Path(scratch), noise_fight(), "practice")
         (noise,) = Path(scratch).glob("*.npz")
         for number in range(COPIES):
             (run / f"fights/{number}.npz").hardlink_to(noise)
         subprocess.run([*script, "--resume", str(run), "--total-timesteps", "300"], check=True)
-        saved = sum(path.stat().st_size for path in run.iterdir() if path.is_file())
-        fights = noise.stat().st_size / STEPS / hk.STEP_SECONDS
-    print(f"Peak: {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9:.2f} GB")
-    print(f"Written: {3600 * (fights + saved / hk.SAVE_EVERY) / 1e9:.2f} GB an hour")
+        bytes_in_a_save = sum(path.stat().st_size for path in run.iterdir() if path.is_file())
+        bytes_in_a_step = noise.stat().st_size / STEPS
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * KILOBYTE
+    bytes_a_second = bytes_in_a_step / hk.STEP_SECONDS + bytes_in_a_save / hk.SAVE_EVERY
+    print(f"Peak: {peak / GIGABYTE:.2f} GB")
+    print(f"Written: {HOUR * bytes_a_second / GIGABYTE:.2f} GB an hour")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,9 @@ from benchmarks.hollow_knight.hard_arena import ARENAS, LAG, run_in
 from rigs.boss_player import LagPlayer, Player
 
 RECORDED_FIGHTS = 15
+# An arena's seed is the run's seed and a stream, so that each stream has fights of its own.
+RECORDING_STREAM = 3
+SCORING_STREAM = 1
 
 
 def with_player(name: str, seed: int, stream: int, masks: int = 9) -> hk.Arena:
@@ -33,22 +36,23 @@ def players_win_rate(arena: hk.Arena, fights: int) -> float:
     wins: list[bool] = []
     while len(wins) < fights:
         duel = arena.duel
-        while arena.duel is duel:
-            arena.wait(0.3)
+        while arena.duel is duel:  # the arena makes a new one when a fight is over
+            arena.wait(seconds=0.3)
         wins.append(duel.health == 0)
     return float(np.mean(wins))
 
 
 def main(name: str, *flags: str) -> None:
+    """Record the teacher in the named arena, train from that, and print its own win rate."""
     args = hk.parse_args(["--practice", *flags])
     with tempfile.TemporaryDirectory() as recording:
         args.folder = Path(recording)
-        recorder = hk.Recorder(with_player(name, args.seed, 3, args.masks), args)
+        recorder = hk.Recorder(with_player(name, args.seed, RECORDING_STREAM, args.masks), args)
         with mock.patch.object(hk, "task_name", return_value=name):
-            while len([*args.folder.glob("*.npz")]) < RECORDED_FIGHTS:
+            while len(list(args.folder.glob("*.npz"))) < RECORDED_FIGHTS:
                 recorder.record()
         run_in(name, [*flags, "--fights", recording])
-    watched = with_player(name, args.seed, 1, args.masks)
+    watched = with_player(name, args.seed, SCORING_STREAM, args.masks)
     print("The teacher's win rate:", players_win_rate(watched, args.eval_episodes))
 
 
