@@ -20,6 +20,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -36,8 +37,12 @@ FORMATS = {"dqn_btc": 3, "dqn_cartpole": 2, "dqn_hollow_knight": 3, "maddpg_mpe"
 TORCH_FILES = ["policy.pt", "checkpoint.pt"]  # in the order that they are replaced
 KEPT_FILES = [*TORCH_FILES, "config.json", "results.json", "metrics.csv", "script.py"]
 
+Saved = dict[str, Any]  # what a torch file holds, or a part of that
+# A converter's `upgrade`: (old files, today's script, run folder, may import a task) -> new files.
+Converter = Callable[[Saved, ModuleType, Path, bool], Saved]
 
-def old_files(folder: Path) -> dict[str, Any]:
+
+def old_files(folder: Path) -> Saved:
     """The content of each of the folder's torch files whose format is an earlier one."""
     found = {}
     for name in TORCH_FILES:
@@ -48,7 +53,7 @@ def old_files(folder: Path) -> dict[str, Any]:
     return found
 
 
-def load_script(name: str, recipes: list[str]) -> Any:
+def load_script(name: str, recipes: list[str]) -> ModuleType:
     """Today's script, with the recipes that hold whatever has left it."""
     source = (HERE.parent / f"{name}.py").read_text("utf-8")
     patched = runpy.run_path(str(HERE / "apply_recipe.py"))["patched"]
@@ -57,8 +62,10 @@ def load_script(name: str, recipes: list[str]) -> Any:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, f"upgrading_{name}.py")
         path.write_text(source, "utf-8", newline="\n")
-        spec: Any = importlib.util.spec_from_file_location(path.stem, path)
-        module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+        spec = importlib.util.spec_from_file_location(path.stem, path)
+        assert spec and spec.loader  # a .py file always has both
+        module = importlib.util.module_from_spec(spec)
+        sys.modules[path.stem] = module
         spec.loader.exec_module(module)
     return module
 
@@ -95,16 +102,20 @@ def upgrade(folder: Path, env_id: str | None = None) -> str:
     recipes = converter["recipes"](first) if "recipes" in converter else []
     script = load_script(first["script"], recipes)
     stored_id = first["settings"].get("env_id", "")
-    may_import = ":" not in stored_id or stored_id == env_id
+    may_import = ":" not in stored_id or stored_id == env_id  # importing a module runs its code
     script.refuse_links(folder)
     with script.locked(folder):
         convert(folder, script, converter["upgrade"], version, may_import)
     return f"is upgraded: open it with {folder / 'script.py'}" if recipes else "is upgraded"
 
 
-def convert(folder: Path, script: Any, converter: Callable, version: int, may_import: bool) -> None:
+def convert(
+    folder: Path, script: ModuleType, converter: Converter, version: int, may_import: bool
+) -> None:
     """Replace the files of earlier formats, and no others. After a stop, the same call goes on."""
-    if version == 1 and (folder / "script.py").exists() and not (folder / "format1").exists():
+    script_copy = folder / "script.py"
+    was_begun = (folder / "format1").exists()
+    if version == 1 and script_copy.exists() and not was_begun:  # format 1 wrote no script.py
         raise ValueError("it holds a script.py, which would be replaced: move that away")
     old = old_files(folder)
     stale = list(old)
@@ -115,8 +126,8 @@ def convert(folder: Path, script: Any, converter: Callable, version: int, may_im
 
     if not originals.exists():
         keep_originals(folder, originals)
-    if "checkpoint.pt" in stale or not (folder / "script.py").exists():
-        with script.replacing(folder / "script.py") as file:
+    if "checkpoint.pt" in stale or not script_copy.exists():
+        with script.replacing(script_copy) as file:
             file.write(script.SOURCE)
     if "policy.pt" in stale:
         policy = new["policy.pt"]
@@ -124,24 +135,49 @@ def convert(folder: Path, script: Any, converter: Callable, version: int, may_im
         script.save_file(folder / "policy.pt", policy)
     if "checkpoint.pt" in stale:
         checkpoint = new["checkpoint.pt"]
-        config = originals / "config.json"
-        versions = json.loads(config.read_bytes())["versions"] if config.exists() else {}
-        settings = {"settings": checkpoint["settings"], "versions": versions}
-        script.save_file(folder / "config.json", settings)
+        write_config(checkpoint["settings"], script, folder, originals)
         rows = checkpoint.get("rows", old["checkpoint.pt"]["rows"])
-        checkpoint["rows"] = [{k: x for k, x in row.items() if x is not None} for row in rows]
+        checkpoint["rows"] = [without_blanks(row) for row in rows]
         checkpoint.setdefault("clock", old["checkpoint.pt"]["clock"])
         script.save_file(folder / "checkpoint.pt", checkpoint)
 
 
+def write_config(settings: Saved, script: ModuleType, folder: Path, originals: Path) -> None:
+    """Write today's config.json, which keeps the library versions that made the run."""
+    old_config = originals / "config.json"
+    versions = {}
+    if old_config.exists():
+        versions = json.loads(old_config.read_bytes())["versions"]
+    script.save_file(folder / "config.json", {"settings": settings, "versions": versions})
+
+
+def without_blanks(row: Saved) -> Saved:
+    """A row of metrics with only the values that were measured."""
+    return {key: value for key, value in row.items() if value is not None}
+
+
+def find_runs(folders: list[Path]) -> list[Path]:
+    """Every run in or below these folders, but for the originals that an upgrade has kept."""
+    runs = set()
+    for folder in folders:
+        for name in TORCH_FILES:
+            for path in folder.rglob(name):
+                if not re.match(r"format\d", path.parent.name):
+                    runs.add(path.parent)
+    return sorted(runs)
+
+
 def main(argv: list[str] | None = None) -> None:
-    layout = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser(None, argparse.SUPPRESS, __doc__, formatter_class=layout)
+    """Upgrade each run that it finds, and exit with status 2 if any of them failed."""
+    parser = argparse.ArgumentParser(
+        usage=argparse.SUPPRESS,
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("folders", type=Path, nargs="+", help="runs, or folders of them")
     parser.add_argument("--env-id", help="allows a run's module:ID to be imported, if need be")
     args = parser.parse_args(argv)
-    found = (path for top in args.folders for name in TORCH_FILES for path in top.rglob(name))
-    runs = sorted({x.parent for x in found if not re.match(r"format\d", x.parent.name)})
+    runs = find_runs(args.folders)
     if not runs:
         parser.error("found no checkpoint.pt or policy.pt: name a run's folder")
     failures = 0

@@ -3,6 +3,7 @@
 import math
 import runpy
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -10,26 +11,32 @@ import pandas as pd
 import torch
 
 FORMAT2 = runpy.run_path(str(Path(__file__).parent.parent / "format2/btc.py"))
+# What a run that is older than a flag did.
 LATER_FLAGS = {"short": False, "borrow_rate": 0.05, "features": [], "start": None, "end": None}
+GONE_FLAGS = ["predict", "last_train_share"]
+
+Saved = dict[str, Any]  # what a torch file holds, or a part of that
 
 
-def settings_of(old: dict) -> dict:
+def settings_of(old: Saved) -> Saved:
+    """An old file's flags, as format 2 had them."""
     settings = LATER_FLAGS | old["settings"] | {"split": []}
     if settings["data"]:
         settings["interval"] = None  # it had no effect on a file
-    return {key: x for key, x in settings.items() if key not in ("predict", "last_train_share")}
+    return {key: value for key, value in settings.items() if key not in GONE_FLAGS}
 
 
-def renamed(weights: dict, prefix: str = "") -> dict:
-    """The layers were the model's own, and not its network's."""
+def renamed(weights: Saved, prefix: str = "") -> Saved:
+    """The weights under format 2's names, in which the layers belong to `network`."""
     new = {}
     for key, value in weights.items():
-        new[prefix + (key if key in ("mean", "std") else f"network.{key}")] = value
+        name = key if key in ("mean", "std") else f"network.{key}"
+        new[prefix + name] = value
     return new
 
 
-def checkpoint_of_format_2(old: dict) -> dict:
-    """As much of it as the next step reads."""
+def checkpoint_of_format_2(old: Saved) -> Saved:
+    """The checkpoint in format 2, or as much of it as that format's converter reads."""
     saved = old["state"]["candles"]
     rows = torch.tensor(np.column_stack([saved["us"], *saved["columns"].values()]))
     candles = {"source": saved["source"], "names": ["time", *saved["columns"]], "rows": rows}
@@ -47,15 +54,16 @@ def checkpoint_of_format_2(old: dict) -> dict:
     return {"settings": settings_of(old), "state": state, "parts": parts}
 
 
-def suspects_in(checkpoint: dict, script: Any) -> list[str]:
-    """Format 1 did not look for inputs that know the future."""
+def suspects_in(checkpoint: Saved, script: ModuleType) -> list[str]:
+    """The inputs that seem to know the future, for which format 1 did not look."""
     candles = checkpoint["parts"]["candles"]
     _, (market,) = FORMAT2["stored_markets"](candles, checkpoint["settings"], script)
     holding = np.ones(len(market.candles) - 1, int)
     return script.find_suspects([script.open_account(market, 1, holding)])
 
 
-def upgrade(old: dict, script: Any, folder: Path, allowed: bool) -> dict:
+def upgrade(old: Saved, script: ModuleType, folder: Path, allowed: bool) -> Saved:
+    """The content of each old file, by its name, as today's script reads it."""
     new = {}
     suspects = []
     if "checkpoint.pt" in old:
