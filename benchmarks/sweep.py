@@ -32,9 +32,21 @@ from sweep_report import report
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 WARNING_SECONDS = 30  # before Slurm's time limit, a run is told to save
 MAX_REQUEUES = 20  # so that a run which can never finish in its time does not queue for ever
+SLURM_MINUTES = 240  # a job's time limit, unless --slurm gives one
+LOCAL_POLL_SECONDS = 0.05
+SLURM_POLL_SECONDS = 5
+INTERRUPTED = 130  # the exit status that shells give to Ctrl-C
+
+Choice = tuple[tuple[str, str], ...]  # each flag of --vary, with one of its values
+
+
+class UsageError(Exception):
+    """A bad flag or folder, which the user is told of in one line."""
 
 
 class Job(NamedTuple):
+    """One run of the sweep: a variant, which is a script with its flags, at one seed."""
+
     variant: str
     seed: int
     script: str
@@ -44,20 +56,25 @@ class Job(NamedTuple):
 
     @property
     def log(self) -> Path:
+        """The file beside the run's folder that takes all that it prints."""
         return self.folder.with_suffix(".log")
 
     @property
     def finished(self) -> bool:
+        """Whether the run has its results, which a trainer writes last."""
         return (self.folder / "results.json").is_file()
 
     def command(self) -> list[str]:
-        if any((self.folder / name).is_file() for name in ("checkpoint.pt", "config.json")):
-            return [sys.executable, self.script, *self.flags, "--resume", str(self.folder)]
-        return [sys.executable, self.script, *self.flags, "--run-dir", str(self.folder)]
+        """The command that starts the run, or resumes it if it has begun."""
+        has_begun = any((self.folder / name).is_file() for name in ("checkpoint.pt", "config.json"))
+        folder_flag = "--resume" if has_begun else "--run-dir"
+        return [sys.executable, self.script, *self.flags, folder_flag, str(self.folder)]
 
     def start(self) -> subprocess.Popen[bytes]:
+        """The run's process. If its script was edited while it waited, that fails and says so."""
         command = self.command()
-        if complaint := edited(Path(self.script), self.flags, self.folder.parent):  # as it waited
+        complaint = edited(Path(self.script), self.flags, self.folder.parent)
+        if complaint:
             command = [sys.executable, "-c", "import sys; sys.exit(sys.argv[1])", complaint]
         with self.log.open("ab") as log:
             return subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | ONE_THREAD)
@@ -67,8 +84,9 @@ def inputs(script: Path, flags: list[str]) -> dict[str, str]:
     """The name of each file that a flag names, or that holds a `module:name` task, by its hash."""
     files = [word.split("=", 1)[-1] for word in flags]
     source = script.read_text(errors="replace")  # a copy may have its task as a default
+    python_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     for module in re.findall(r"""['"=]([\w.]+):\w""", f"{flags} {source}"):
-        for folder in str(script.parent), *os.environ.get("PYTHONPATH", "").split(os.pathsep), "":
+        for folder in str(script.parent), *python_path, "":
             files.append(os.path.join(folder, *module.split(".")) + ".py")
     found = [Path(file) for file in files if os.path.isfile(file)]
     return {hashlib.sha256(file.read_bytes()).hexdigest(): file.name for file in found}
@@ -76,34 +94,49 @@ def inputs(script: Path, flags: list[str]) -> dict[str, str]:
 
 def edited(script: Path, flags: list[str], home: Path) -> str | None:
     """A complaint, if the script or an input is not the one that made the runs in this folder."""
-    kept, record = home / "script.py", home / "inputs.json"
+    record = home / "inputs.json"
     if record.is_file():
-        before, current = json.loads(record.read_bytes()), inputs(script, flags)
-        if changed := [name for digest, name in before.items() if digest not in current]:
-            return f"{changed[0]} has changed since it made the runs in {home}: pick another --out"
-    if kept.is_file() and kept.read_bytes().splitlines() != script.read_bytes().splitlines():
+        before = json.loads(record.read_bytes())
+        current = inputs(script, flags)
+        for digest, name in before.items():
+            if digest not in current:
+                return f"{name} has changed since it made the runs in {home}: pick another --out"
+    kept = home / "script.py"
+    if kept.is_file() and lines_of(kept) != lines_of(script):
         return f"{script.name} now differs from {kept}, which made its runs: pick another --out"
     return None
 
 
+def lines_of(path: Path) -> list[bytes]:
+    """A file's lines, which are the same whichever line endings it has."""
+    return path.read_bytes().splitlines()
+
+
 @cache
 def words_for(name: str, value: str, script: Path) -> list[str]:
+    """The words that give a script's flag this value, where `on` and `off` work a switch."""
+    if value == "on":
+        return [f"--{name}"]
     if value != "off":
-        return [f"--{name}" if value == "on" else f"--{name}={value}"]
+        return [f"--{name}={value}"]
     # A switch that is on unless told otherwise has a second flag.
     usage = subprocess.run([sys.executable, script, "--help"], capture_output=True).stdout
     return [f"--no-{name}"] if f"--no-{name}".encode() in usage.split() else []
 
 
 def seed_range(text: str) -> list[int]:
+    """The seeds that one word of --seeds names, such as 7 or 1-5."""
     match = re.fullmatch(r"(\d+)(?:-(\d+))?", text)
-    seeds = list(range(int(match[1]), int(match[2] or match[1]) + 1)) if match else []
-    if not seeds:
-        raise argparse.ArgumentTypeError(f"{text} is not a seed (7) or a range of seeds (1-5)")
-    return seeds
+    if match:
+        first = int(match[1])
+        last = int(match[2] or first)
+        if first <= last:
+            return list(range(first, last + 1))
+    raise argparse.ArgumentTypeError(f"{text} is not a seed (7) or a range of seeds (1-5)")
 
 
-def plan(argv: list[str]) -> tuple[argparse.Namespace, list[Job]]:
+def make_parser() -> argparse.ArgumentParser:
+    """The sweep's own flags, which are those before `--`."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -122,60 +155,113 @@ def plan(argv: list[str]) -> tuple[argparse.Namespace, list[Job]]:
     flag("--metric", nargs="+", help="keys of results.json, nested ones as a.b; plots the first")
     flag("--jobs", type=int, help="runs at once (default: one for each core; on Slurm, all)")
     flag("--slurm", nargs="*", metavar="KEY=VALUE", help="a job array, with these sbatch options")
-    split = argv.index("--") if "--" in argv else len(argv)
-    args, fixed = parser.parse_args(argv[:split]), argv[split + 1 :]
+    return parser
+
+
+def check_flags(args: argparse.Namespace, fixed: list[str]) -> None:
+    """Raise for flags that can make no sweep. `fixed` holds the words after `--`."""
     for script in args.scripts:
         if not script.is_file():
-            parser.error(f"{script} does not exist")
+            raise UsageError(f"{script} does not exist")
     if len({script.name for script in args.scripts}) < len(args.scripts):
-        parser.error("two scripts have the same name: rename one")
+        raise UsageError("two scripts have the same name: rename one")
     if args.out.is_file():
-        parser.error(f"--out {args.out} is a file: name a folder")
+        raise UsageError(f"--out {args.out} is a file: name a folder")
     if args.jobs is not None and args.jobs < 1:
-        parser.error("--jobs must be at least 1")
+        raise UsageError("--jobs must be at least 1")
     if any(len(axis) < 2 for axis in args.vary):
-        parser.error("--vary needs a flag and its values, as in: --vary gamma 0.9 0.99")
+        raise UsageError("--vary needs a flag and its values, as in: --vary gamma 0.9 0.99")
     if any("=" not in option for option in args.slurm or []):
-        parser.error("--slurm takes KEY=VALUE, as in: --slurm partition=main time=60")
+        raise UsageError("--slurm takes KEY=VALUE, as in: --slurm partition=main time=60")
     given = {word.split("=")[0] for word in fixed} | {f"--{axis[0]}" for axis in args.vary}
     if given & {"--seed", "--run-dir", "--resume", "--evaluate"}:
-        parser.error("the sweep sets --seed, --run-dir and --resume itself: leave them out")
+        raise UsageError("the sweep sets --seed, --run-dir and --resume itself: leave them out")
 
+
+def claim_folder(args: argparse.Namespace, fixed: list[str]) -> None:
+    """Make --out and record what fills it, unless it holds the runs of some other sweep."""
     several = len(args.scripts) > 1  # then each has folders of its own, and more may join
-    record, made_by = args.out / "flags.json", ["*" if several else args.scripts[0].name, *fixed]
+    made_by = ["*" if several else args.scripts[0].name, *fixed]
+    record = args.out / "flags.json"
     has_runs = record.is_file() and any(args.out.glob("*/*/config.json"))
     if has_runs and json.loads(record.read_bytes()) != made_by:
-        parser.error(f"{args.out} holds runs of another script or flags: pick another --out")
+        raise UsageError(f"{args.out} holds runs of another script or flags: pick another --out")
     args.out.mkdir(parents=True, exist_ok=True)
     record.write_text(json.dumps(made_by))
 
+
+def claim_variant(script: Path, flags: list[str], home: Path) -> None:
+    """Make a variant's folder and record its script and inputs, unless its runs had others."""
+    home.mkdir(exist_ok=True)
+    if any(home.glob("*/config.json")):
+        complaint = edited(script, flags, home)
+        if complaint:
+            raise UsageError(complaint)
+    (home / "script.py").write_bytes(script.read_bytes())
+    (home / "inputs.json").write_text(json.dumps(inputs(script, flags)))
+
+
+def choices(vary: list[list[str]]) -> list[Choice]:
+    """Every combination of the values of --vary. A value that is repeated counts once."""
+    axes = []
+    for name, *values in vary:
+        axes.append([(name, value) for value in dict.fromkeys(values)])
+    return list(itertools.product(*axes))
+
+
+def plan_variant(
+    script: Path, choice: Choice, args: argparse.Namespace, fixed: list[str]
+) -> list[Job]:
+    """A job for each seed of one script at one choice of values, with their folder made ready."""
+    flags = list(fixed)
+    pairs = []
+    for name, value in choice:
+        flags += words_for(name, value, script)
+        pairs.append(f"{name}={value}")
+    first_script = args.scripts[0]
+    rival = None if script == first_script else " ".join([first_script.name, *pairs])
+    words = pairs or ["default"]
+    if len(args.scripts) > 1:
+        words = [script.name, *pairs]
+    home = args.out.resolve() / quote(",".join(words), safe="=,")
+    claim_variant(script, flags, home)
+
+    variant = " ".join(words)
     jobs = []
-    axes = [[(name, value) for value in dict.fromkeys(values)] for name, *values in args.vary]
-    for choice, script in itertools.product(itertools.product(*axes), args.scripts):
-        flags = list(fixed)
-        for name, value in choice:
-            flags += words_for(name, value, script)
-        pairs = [f"{name}={value}" for name, value in choice]
-        rival = " ".join([args.scripts[0].name, *pairs]) if script != args.scripts[0] else None
-        words = [script.name, *pairs] if several else pairs or ["default"]
-        home = args.out.resolve() / quote(",".join(words), safe="=,")
-        home.mkdir(exist_ok=True)
-        if any(home.glob("*/config.json")) and (complaint := edited(script, flags, home)):
-            parser.error(complaint)
-        (home / "script.py").write_bytes(script.read_bytes())
-        (home / "inputs.json").write_text(json.dumps(inputs(script, flags)))
-        for seed in dict.fromkeys(itertools.chain(*args.seeds)):
-            seeded, folder = [*flags, "--seed", str(seed)], home / f"seed-{seed}"
-            jobs.append(Job(" ".join(words), seed, str(script.resolve()), seeded, folder, rival))
+    for seed in dict.fromkeys(itertools.chain(*args.seeds)):
+        seeded = [*flags, "--seed", str(seed)]
+        folder = home / f"seed-{seed}"
+        jobs.append(Job(variant, seed, str(script.resolve()), seeded, folder, rival))
+    return jobs
+
+
+def plan(argv: list[str]) -> tuple[argparse.Namespace, list[Job]]:
+    """The sweep's flags and all of its jobs, finished or not, with their folders made ready."""
+    parser = make_parser()
+    split = argv.index("--") if "--" in argv else len(argv)
+    args = parser.parse_args(argv[:split])
+    fixed = argv[split + 1 :]
+    jobs = []
+    try:
+        check_flags(args, fixed)
+        claim_folder(args, fixed)
+        for choice in choices(args.vary):
+            for script in args.scripts:
+                jobs += plan_variant(script, choice, args, fixed)
+    except UsageError as error:
+        parser.error(str(error))
     return args, jobs
 
 
 def usable_cores() -> int:
-    """A cluster or a container may allow this process only some of the machine's."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """How many cores this process may use: a cluster or a container may allow only some."""
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def run_locally(jobs: list[Job], at_once: int) -> None:
+    """Run the jobs in order, `at_once` at a time. After a stop, wait while they save."""
     waiting = jobs[::-1]
     running: dict[subprocess.Popen[bytes], Job] = {}
     try:
@@ -183,8 +269,9 @@ def run_locally(jobs: list[Job], at_once: int) -> None:
             while waiting and len(running) < at_once:
                 job = waiting.pop()
                 running[job.start()] = job
-            time.sleep(0.05)
-            for process in [process for process in running if process.poll() is not None]:
+            time.sleep(LOCAL_POLL_SECONDS)
+            ended = [process for process in running if process.poll() is not None]
+            for process in ended:
                 job = running.pop(process)
                 outcome = "done" if job.finished else "FAILED"
                 print(f"{outcome}: {job.variant}, seed {job.seed}", file=sys.stderr)
@@ -196,13 +283,15 @@ def run_locally(jobs: list[Job], at_once: int) -> None:
 
 
 def run_on_node(job: Job) -> None:
-    """Slurm calls this anew each time that it requeues the job, and the run then resumes."""
+    """Run one job, and requeue it if its time runs out. Slurm then calls this anew."""
     if job.finished:
         return
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # for the run to inherit: Slurm warns it too
-    process, warned = job.start(), threading.Event()
+    process = job.start()
+    warned = threading.Event()
 
     def save(signum: int, frame: object) -> None:
+        """Stop the run, which saves as it exits."""
         warned.set()
         process.terminate()
 
@@ -210,12 +299,18 @@ def run_on_node(job: Job) -> None:
     process.wait()
     requeues = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     if warned.is_set() and not job.finished and requeues < MAX_REQUEUES:
-        task = "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}"
-        task = task if "SLURM_ARRAY_JOB_ID" in os.environ else "{SLURM_JOB_ID}"
-        subprocess.run(["scontrol", "requeue", task.format_map(os.environ)], check=True)
+        subprocess.run(["scontrol", "requeue", slurm_job_id()], check=True)
+
+
+def slurm_job_id() -> str:
+    """The name by which Slurm knows the job that this process is in."""
+    if "SLURM_ARRAY_JOB_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ["SLURM_JOB_ID"]
 
 
 def run_on_slurm(jobs: list[Job], args: argparse.Namespace) -> None:
+    """Submit the jobs as one array and wait for it. Ctrl-C cancels the array."""
     try:
         import cloudpickle
         import submitit
@@ -228,7 +323,7 @@ def run_on_slurm(jobs: list[Job], args: argparse.Namespace) -> None:
     options = dict(option.split("=", 1) for option in args.slurm)
     executor.update_parameters(
         job_name=args.scripts[0].stem,
-        time=240,  # minutes; the options come later in the batch file, so they win
+        time=SLURM_MINUTES,  # the options come later in the batch file, so they win
         signal_delay_s=WARNING_SECONDS,
         array_parallelism=args.jobs or len(jobs),
         additional_parameters=options,
@@ -243,7 +338,7 @@ def run_on_slurm(jobs: list[Job], args: argparse.Namespace) -> None:
         # squeue, unlike submitit's own wait, works without an accounting database.
         ask = ["squeue", "--me", "--noheader", "--format=%F"]
         while True:
-            time.sleep(5)
+            time.sleep(SLURM_POLL_SECONDS)
             queue = subprocess.run(ask, capture_output=True, text=True)
             if queue.returncode == 0 and array_id not in queue.stdout.split():
                 break
@@ -252,7 +347,15 @@ def run_on_slurm(jobs: list[Job], args: argparse.Namespace) -> None:
         raise
 
 
+def last_message(job: Job) -> str:
+    """The last line of a run's log, which is where a trainer says why it failed."""
+    text = job.log.read_text(errors="replace") if job.log.is_file() else ""
+    lines = text.strip().splitlines()
+    return lines[-1] if lines else "it left no message"
+
+
 def main(argv: list[str] | None = None) -> None:
+    """Run what is unfinished and write the report. Exit with status 1 if any run failed."""
     args, jobs = plan(sys.argv[1:] if argv is None else argv)
     todo = [job for job in jobs if not job.finished]
     print(f"{len(todo)} to run, {len(jobs) - len(todo)} already finished", file=sys.stderr)
@@ -264,14 +367,13 @@ def main(argv: list[str] | None = None) -> None:
             run_locally(todo, args.jobs or usable_cores())
     except KeyboardInterrupt:
         print("Stopped. The same command goes on from here.", file=sys.stderr)
-        sys.exit(130)
+        sys.exit(INTERRUPTED)
     finally:
         signal.signal(signal.SIGTERM, before)
 
     failed = [job for job in jobs if not job.finished]
     for job in failed:
-        said = job.log.read_text(errors="replace") if job.log.is_file() else ""
-        last_line = (said.strip().splitlines() or ["it left no message"])[-1]
+        last_line = last_message(job)
         print(f"{job.variant}, seed {job.seed} failed: {last_line} ({job.log})", file=sys.stderr)
     if len(failed) < len(jobs):
         report(jobs, args)
