@@ -21,10 +21,10 @@ from trainers import (
     TRAINERS,
     budget,
     contents,
+    current_run,
     edited,
     logged_steps,
     read_json,
-    stored_run,
     weights,
 )
 
@@ -299,7 +299,7 @@ def test_a_link_in_the_folder_is_replaced_and_not_followed(run, tmp_path, name):
     ],
 )
 def test_a_link_that_would_be_written_through_is_refused(tmp_path, refusal, script, name):
-    run = stored_run(f"v2/{script}", tmp_path)
+    run = current_run(script, tmp_path)
     (run / name).parent.mkdir(exist_ok=True)
     (run / name).symlink_to(tmp_path / "outside")
     for flag in "--resume", "--evaluate":
@@ -311,7 +311,7 @@ def test_a_link_that_would_be_written_through_is_refused(tmp_path, refusal, scri
     ("script", "key"), [("dqn_btc", "run_dir"), ("dqn_hollow_knight", "record")]
 )
 def test_a_stored_setting_cannot_say_where_to_write(tmp_path, script, key):
-    run = stored_run(f"v2/{script}", tmp_path)
+    run = current_run(script, tmp_path)
     (run / "config.json").unlink()
     for name in "checkpoint.pt", "policy.pt":
         saved = torch.load(run / name)
@@ -332,7 +332,7 @@ def test_a_library_may_patch_the_streams_as_wandb_does(tmp_path, monkeypatch, sc
         return train(*args)
 
     monkeypatch.setattr(module, "train", train_with_wandb)
-    run = stored_run(f"v2/{script}", tmp_path)
+    run = current_run(script, tmp_path)
     main("--resume", run, script=module)
     assert "%|" in "".join(said)
 

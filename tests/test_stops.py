@@ -12,11 +12,11 @@ from trainers import (
     TRAINERS,
     budget,
     contents,
+    current_run,
     finish,
     logged_steps,
     read_json,
     start,
-    stored_run,
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name != "posix", reason="needs signals")]
@@ -48,7 +48,7 @@ def script():
 
 @pytest.fixture
 def run(script, tmp_path):
-    return stored_run(f"v2/{script}", tmp_path)
+    return current_run(script, tmp_path)
 
 
 @pytest.fixture

@@ -86,6 +86,12 @@ def stored_run(name, folder):
     return run
 
 
+def current_run(script, folder):
+    """A copy of a stored run that today's script opens without a recipe."""
+    name = "v3/hollow_knight" if script == "dqn_hollow_knight" else f"v2/{script}"
+    return stored_run(name, folder)
+
+
 def script_of(run, folder):
     """The script that an upgrade left in the run, which may have a recipe; or else today's."""
     if (run / "script.py").exists():
