@@ -222,7 +222,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("--tau", type=number(float, 1e-6, 1), default=0.02, help="Polyak rate, for every update")
     flag("--end-e", type=share, default=0.05, help="the last share of random choices")
     flag("--learning-starts", type=number(int, 0), default=1500, help="steps before any update")
-    flag("--train-frequency", type=count, default=2, help="steps that are played for each update")
+    flag("--train-frequency", type=count, default=1, help="steps that are played for each update")
     return fill_in_flags(parse_run(parser, argv, task=task_name))
 
 
