@@ -203,7 +203,7 @@ def test_the_manuals_other_game_trains_in_a_real_window(xvfb, monkeypatch, tmp_p
         mine.main([*flags.split(), "--run-dir", str(run := tmp_path / "run")])
     assert "click on a 16:9 window called Catch" in capsys.readouterr().out
     results, fight = read_json(run / "results.json"), np.load(min(run.glob("fights/*")))
-    assert (results["steps"], results["updates"], abs(results["eval_return"])) == (20, 8, 1)
+    assert (results["steps"], results["updates"], abs(results["eval_return"])) == (20, 16, 1)
     assert fight["terminated"] and fight["rewards"].sum() == (1 if fight["won"] else -1)
     red, green, blue = fight["frames"][[0, -1]].swapaxes(0, 1).astype(int)
     heights = [rows.argmax() for rows in (np.minimum(red, green) - blue).sum(axis=2)]
