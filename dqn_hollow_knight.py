@@ -68,7 +68,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from filelock import FileLock, Timeout
-from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor, nn
@@ -128,7 +127,7 @@ CURVES = ["win_rate", "return", "loss", "q_values"]
 # The defaults of --smoke.
 SMOKE = {
     "practice": True,
-    "total_timesteps": 400,
+    "total_timesteps": 200,
     "learning_starts": 100,
     "eval_episodes": 2,
     "channels": 4,
@@ -1244,10 +1243,12 @@ def load_policy(run_dir: str | Path, controls: Controls | None = None) -> Policy
     return AgentPolicy(agent)
 
 
-def save_fight(folder: Path, fight: Fight, task: str) -> None:
-    """Write a fight to a new file."""
-    with replacing(folder / f"{time.time_ns()}.npz") as file:
+def save_fight(folder: Path, fight: Fight, task: str, name: str = "") -> str:
+    """Write a fight to the named file, or else to a new one. Returns the file's name."""
+    name = name or f"{time.time_ns()}.npz"
+    with replacing(folder / name) as file:
         np.savez_compressed(file, task=task, **fight._asdict())
+    return name
 
 
 def load_fight(path: Path, args: Namespace) -> Fight:
@@ -1268,7 +1269,7 @@ def load_fight(path: Path, args: Namespace) -> Fight:
             f"{path} is damaged, or is no fight of up to {MAX_FIGHT_STEPS} steps"
         ) from error
     if task != task_name(args):
-        raise UsageError(f"{path} is a fight of {task!r}, not {task_name(args)!r}: see --practice")
+        raise UsageError(f"{path} is a fight of {task!r}, not {task_name(args)!r}")
     return fight
 
 
@@ -1312,6 +1313,7 @@ class Recorder(BossFight):
     """A BossFight that presses nothing, and notes what the player does."""
 
     longest_calm = 12  # a player may never open the menu again, and the fight must still be stored
+    latest_win = ""  # its file's name, until a menu has shown that the knight is in the hall
 
     def record(self) -> None:
         """Wait for the player to fight, and store the fight, or say why not."""
@@ -1331,13 +1333,30 @@ class Recorder(BossFight):
         steps = self.steps[: len(fight.rewards)]
         buttons = np.array([" ".join(sorted(step - {UNBOUND})) for step in steps])
         fight = fight._replace(buttons=buttons, recorded=True)
-        save_fight(self.args.folder, fight, task_name(self.args))
+        name = save_fight(self.args.folder, fight, task_name(self.args))
+        self.latest_win = name if fight.won else ""
         say(f"Stored a {'win' if fight.won else 'loss'}, with", *sorted(self.used))
 
     def open_menu(self) -> None:
         """Wait for the player to open it. Any difficulty will do."""
-        while not self.wait_until(self.shows_menu, seconds=60):
-            pass
+        watcher = Referee()
+        self.look()
+        while not self.shows_menu():
+            watcher.judge(self.hud)
+            if self.latest_win and watcher.has_seen_bar():
+                self.take_back_win()
+            self.game.wait(LOOK_SECONDS)
+            self.look()
+        self.latest_win = ""
+
+    def take_back_win(self) -> None:
+        """A boss has come back with no menu, so the calm was only a long one between phases."""
+        fight = load_fight(self.args.folder / self.latest_win, self.args)
+        fight.rewards[-1] -= self.referee.reward(0, 0, ending=1)
+        unfinished = fight._replace(terminated=False, won=False)
+        save_fight(self.args.folder, unfinished, task_name(self.args), self.latest_win)
+        self.latest_win = ""
+        say("The boss is back, so that fight is now stored as unfinished, and not as a win.")
 
     def hold(self, buttons: set[str], seconds: float = 0) -> None:
         """Only wait."""
@@ -2345,7 +2364,11 @@ class Run:
 
     def draw_curves(self, columns: list[str]) -> None:
         """Draw a panel for each word in CURVES, with the columns that have it in their name."""
-        figure = Figure(figsize=(4 * len(CURVES), 3.6), layout="tight")  # in inches
+        from matplotlib.figure import Figure  # it is slow to import, and only training needs it
+
+        figure = Figure(figsize=(4 * len(CURVES), 3.6))  # in inches
+        # Fixed margins take half the time of a layout that measures the labels.
+        figure.subplots_adjust(left=0.06, right=0.99, bottom=0.14, top=0.91, wspace=0.25)
         for word, axes in figure.subplot_mosaic([[*CURVES]]).items():
             axes.set(title=word, xlabel="1000 steps")
             for key in columns:
