@@ -55,8 +55,6 @@ import gymnasium as gym
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
-from matplotlib.cm import ScalarMappable
-from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 from PIL import Image, ImageOps
 from torch import Tensor, nn
@@ -1043,6 +1041,8 @@ def watch(args: Namespace, task: Task, render_mode: str) -> None:
 
 def as_image(frame: np.ndarray) -> Image.Image:
     """A frame of bytes or of floats up to 1, enlarged if it is as tiny as MinAtar's."""
+    from matplotlib.cm import ScalarMappable  # it is slow to import, and only a video needs it
+
     image = Image.fromarray(ScalarMappable().to_rgba(frame, bytes=True)).convert("RGB")
     return ImageOps.scale(image, math.ceil(VIDEO_HEIGHT / image.height), Image.Resampling.NEAREST)
 
@@ -1380,7 +1380,11 @@ class Run:
 
     def draw_curves(self, columns: list[str]) -> None:
         """Draw a panel for each word in CURVES, with the columns that have it in their name."""
-        figure = Figure(figsize=(4 * len(CURVES), 3.6), layout="tight")  # in inches
+        from matplotlib.figure import Figure  # it is slow to import, and only training needs it
+
+        figure = Figure(figsize=(4 * len(CURVES), 3.6))  # in inches
+        # Fixed margins take half the time of a layout that measures the labels.
+        figure.subplots_adjust(left=0.06, right=0.99, bottom=0.14, top=0.91, wspace=0.25)
         for word, axes in figure.subplot_mosaic([[*CURVES]]).items():
             axes.set(title=word, xlabel="1000 steps")
             for key in columns:

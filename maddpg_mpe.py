@@ -60,7 +60,6 @@ import gymnasium as gym
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
-from matplotlib.figure import Figure
 from mpe2.all_modules import mpe_environments
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils import BaseParallelWrapper, conversions
@@ -2040,7 +2039,11 @@ class Run:
 
     def draw_curves(self, columns: list[str]) -> None:
         """Draw a panel for each word in CURVES, with the columns that have it in their name."""
-        figure = Figure(figsize=(4 * len(CURVES), 3.6), layout="tight")  # in inches
+        from matplotlib.figure import Figure  # it is slow to import, and only training needs it
+
+        figure = Figure(figsize=(4 * len(CURVES), 3.6))  # in inches
+        # Fixed margins take half the time of a layout that measures the labels.
+        figure.subplots_adjust(left=0.06, right=0.99, bottom=0.14, top=0.91, wspace=0.25)
         for word, axes in figure.subplot_mosaic([[*CURVES]]).items():
             axes.set(title=word, xlabel="1000 steps")
             for key in columns:
