@@ -5,7 +5,6 @@ python -m benchmarks.cartpole.sb3 SEED SECONDS
 
 import sys
 import time
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -13,20 +12,10 @@ import torch
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback
 
-BUDGET, CHECK_EVERY, EPISODES, TARGET = 50_000, 641, 50, 475
-ZOO: dict[str, Any] = {
-    "learning_rate": 2.3e-3,
-    "batch_size": 64,
-    "buffer_size": 100_000,
-    "learning_starts": 1000,
-    "gamma": 0.99,
-    "target_update_interval": 10,
-    "train_freq": 256,
-    "gradient_steps": 128,
-    "exploration_fraction": 0.16,
-    "exploration_final_eps": 0.04,
-    "policy_kwargs": {"net_arch": [256, 256]},
-}
+BUDGET = 50_000  # steps
+CHECK_EVERY = 641  # steps
+EPISODES = 50  # in a check
+TARGET = 475  # the mean return with which a check passes
 
 
 class GreedyCheck(BaseCallback):
@@ -35,11 +24,14 @@ class GreedyCheck(BaseCallback):
     def __init__(self, seconds: float) -> None:
         super().__init__()
         self.envs = gym.make_vec("CartPole-v1", EPISODES)
-        self.seconds, self.passed = seconds, False
+        self.seconds = seconds
+        self.passed = False
 
     def play(self) -> float:
+        """The greedy policy's mean return, over one episode in each copy."""
         obs, _ = self.envs.reset(seed=self.num_timesteps)
-        playing, total = np.ones(EPISODES, bool), 0.0
+        playing = np.ones(EPISODES, bool)
+        total = 0.0
         while playing.any():
             action, _ = self.model.predict(obs, deterministic=True)
             obs, reward, terminated, truncated, _ = self.envs.step(action)
@@ -48,13 +40,36 @@ class GreedyCheck(BaseCallback):
         return total / EPISODES
 
     def _on_step(self) -> bool:
+        """Whether training is to go on."""
         if self.num_timesteps % CHECK_EVERY == 0:
             self.passed = self.play() >= TARGET
         return not self.passed and time.process_time() < self.seconds
 
 
-if __name__ == "__main__":
+def main(seed: str, seconds: str) -> None:
+    """Train, and print whether a check passed in time."""
     torch.set_num_threads(1)
-    check = GreedyCheck(seconds=float(sys.argv[2]))
-    DQN("MlpPolicy", "CartPole-v1", seed=int(sys.argv[1]), device="cpu", **ZOO).learn(BUDGET, check)
+    check = GreedyCheck(float(seconds))
+    model = DQN(
+        "MlpPolicy",
+        "CartPole-v1",
+        learning_rate=2.3e-3,
+        batch_size=64,
+        buffer_size=100_000,
+        learning_starts=1000,
+        gamma=0.99,
+        target_update_interval=10,
+        train_freq=256,
+        gradient_steps=128,
+        exploration_fraction=0.16,
+        exploration_final_eps=0.04,
+        policy_kwargs={"net_arch": [256, 256]},
+        seed=int(seed),
+        device="cpu",
+    )
+    model.learn(BUDGET, check)
     print("passed" if check.passed else "had not passed")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -35,6 +35,7 @@ class Convolution(BaseFeaturesExtractor):
         self.layers = nn.Sequential(nn.Conv2d(space.shape[2], 16, 3), nn.ReLU(), nn.Flatten())
 
     def forward(self, obs: Tensor) -> Tensor:
+        """From screens (batch, 10, 10, channels) to features (batch, features_dim)."""
         return self.layers(obs.permute(0, 3, 1, 2))
 
 
@@ -46,6 +47,7 @@ class Deadline(BaseCallback):
         self.seconds = seconds
 
     def _on_step(self) -> bool:
+        """Whether training is to go on."""
         return time.process_time() < self.seconds
 
 
