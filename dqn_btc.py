@@ -2238,6 +2238,12 @@ class UsageError(ValueError):
 class HelpFormatter(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
     """Shows each default, and keeps the docstring's lines."""
 
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        """A flag that is off or empty unless it is typed has no default to show."""
+        if action.default is False or action.default in (None, [], {}):
+            return action.help
+        return super()._get_help_string(action)
+
 
 def number(kind: type, low: float = -1e18, high: float = 1e18) -> Callable[[str], float]:
     """An argparse type for an int or a float within bounds. An int may be typed as 1e6."""

@@ -77,6 +77,9 @@ TOLERANCE = 3  # standard errors by which a check may trail the highest and stil
 TEST_SEED = 2**31  # training draws its seeds below this, and the final score from it upwards
 WAIT = -1  # the action for a copy of the task that is to sit a step out
 
+# curves.png has a panel for each of these words, with every metric that has it in its name.
+CURVES = ["return", "loss", "q_values"]
+
 
 def parse_args(argv: list[str] | None = None) -> Namespace:
     """This script's flags. `parse_run` adds those of every run, such as --seed and --resume."""
@@ -87,19 +90,19 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
 
     flag = parser.add_argument_group("the task").add_argument
     flag("--env-id", default="CartPole-v1", help="a Gymnasium ID, or module:ID to import it first")
-    flag("--env-kwargs", action=Keywords, nargs="+", default={}, help="KEY=VALUE, for gym.make")
+    flag("--env-kwargs", action=Keywords, nargs="+", default={}, help="KEY=VALUE for gym.make")
     flag("--max-episode-steps", type=count, help="a time limit in place of the task's own")
-    flag("--num-envs", type=number(int, 1, 4096), default=32, help="copies stepped together")
+    flag("--num-envs", type=number(int, 1, 4096), default=32, help="copies of the task to step")
     flag("--processes", action="store_true", help="give each copy a process, if steps are slow")
 
     flag = parser.add_argument_group("checks and scores").add_argument
     flag("--total-timesteps", type=count, default=256_000, help="steps to train for, in all copies")
-    flag("--target-return", type=number(float), help="stop at this mean; only CartPole has one")
+    flag("--target-return", type=number(float), help="stop at this return (CartPole: its limit)")
     flag("--check-every", type=count, default=32_000, help="steps between checks of the policy")
     flag("--check-episodes", type=count, help="episodes in a check: 10, or 50 with a target")
     flag("--eval-episodes", type=count, default=100, help="unseen episodes in the final score")
     flag("--render", action="store_true", help="show the final policy in a window")
-    flag("--capture-video", action="store_true", help="write an episode of it to policy.gif")
+    flag("--capture-video", action="store_true", help="write an episode to policy.gif")
 
     flag = parser.add_argument_group("learning").add_argument
     flag("--hidden-size", type=count, default=128, help="width of both hidden layers")
@@ -108,16 +111,16 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("--batch-size", type=count, default=128, help="transitions in each update")
     flag("--gamma", type=share, default=0.99, help="the discount factor")
     flag("--n-step", type=count, default=4, help="rewards summed in each target")
-    flag("--gap-penalty", type=share, default=0.8, help="advantage learning's alpha; 0 is none")
+    flag("--gap-penalty", type=share, default=0.8, help="alpha of advantage learning; 0 is off")
     flag("--reward-unit", type=positive, help="divides the rewards; measured unless it is given")
-    flag("--tau", type=number(float, 1e-6, 1), default=0.2, help="Polyak rate, for every update")
-    flag("--start-e", type=share, default=1.0, help="the first share of random actions")
-    flag("--end-e", type=share, default=0.07, help="the last share of random actions")
+    flag("--tau", type=number(float, 1e-6, 1), default=0.2, help="how fast the target follows")
+    flag("--start-e", type=share, default=1.0, help="the share of random actions at the start")
+    flag("--end-e", type=share, default=0.07, help="the share of random actions at the end")
     flag(
         "--exploration-fraction",
         type=share,
         default=0.1,
-        help="share of the run that epsilon falls for",
+        help="the part of the run over which that share falls",
     )
     flag("--learning-starts", type=number(int, 0), default=2000, help="steps before any update")
     flag("--updates", type=count, default=1, help="updates after each step of all the copies")
@@ -623,7 +626,6 @@ def averages(episodes: Collection[Episode], prefix: str = "") -> Info:
 SCRIPT = "dqn_cartpole"
 PACKAGES = ["torch", "numpy", "gymnasium"]  # whose versions a run records
 OWN_FILES = ["policy.gif"]  # beside the RUN_FILES
-CURVES = ["return", "loss", "q_values"]  # the panels of curves.png
 SAVE_EVERY = 30  # seconds
 SMOKE = {"total_timesteps": 1024, "learning_starts": 256, "check_episodes": 5, "eval_episodes": 10}
 MAY_CHANGE = ["total_timesteps", "target_return", "check_episodes", "eval_episodes", "processes"]
@@ -1071,6 +1073,12 @@ class UsageError(ValueError):
 
 class HelpFormatter(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
     """Shows each default, and keeps the docstring's lines."""
+
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        """A flag that is off or empty unless it is typed has no default to show."""
+        if action.default is False or action.default in (None, [], {}):
+            return action.help
+        return super()._get_help_string(action)
 
 
 def number(kind: type, low: float = -1e18, high: float = 1e18) -> Callable[[str], float]:

@@ -218,8 +218,8 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("--gamma", type=share, default=0.95, help="the discount factor")
     flag("--n-step", type=count, default=3, help="rewards summed in each target")
     flag("--mirror", type=share, default=0.5, help="share of a batch that is flipped left to right")
-    flag("--tau", type=number(float, 1e-6, 1), default=0.02, help="Polyak rate, for every update")
-    flag("--end-e", type=share, default=0.05, help="the last share of random choices")
+    flag("--tau", type=number(float, 1e-6, 1), default=0.02, help="how fast the target follows")
+    flag("--end-e", type=share, default=0.05, help="the share of random choices at the end")
     flag("--learning-starts", type=number(int, 0), default=1500, help="steps before any update")
     flag("--train-frequency", type=count, default=1, help="steps that are played for each update")
     return fill_in_flags(parse_run(parser, argv, task=task_name))
@@ -2055,6 +2055,12 @@ class UsageError(ValueError):
 
 class HelpFormatter(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
     """Shows each default, and keeps the docstring's lines."""
+
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        """A flag that is off or empty unless it is typed has no default to show."""
+        if action.default is False or action.default in (None, [], {}):
+            return action.help
+        return super()._get_help_string(action)
 
 
 def number(kind: type, low: float = -1e18, high: float = 1e18) -> Callable[[str], float]:

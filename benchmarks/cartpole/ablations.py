@@ -27,7 +27,7 @@ EDITS = {
     "raw_inputs": {"(obs.float() - self.mean) / self.std": "obs.float()"},
     "no_layer_norm": {"nn.LayerNorm(width)": "nn.Identity()"},
     "constant_rate": {"LAST_RATE = 0.03": "LAST_RATE = 1"},
-    "slow_target": {'default=0.2, help="Polyak': 'default=0.005, help="Polyak'},
+    "slow_target": {'default=0.2, help="how fast': 'default=0.005, help="how fast'},
 }
 # The changes to try on each task. One that is not among the EDITS is a recipe.
 TRIALS = {

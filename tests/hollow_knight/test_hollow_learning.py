@@ -9,7 +9,7 @@ from argparse import Namespace
 import numpy as np
 import pytest
 import torch
-from trainers import ROOT, contents, edited, load, read_json, stored_run, weights, with_recipe
+from trainers import ROOT, contents, edited, load, read_json, stored_run, weights
 
 import dqn_hollow_knight as hk
 from tools import upgrade_run
@@ -349,10 +349,15 @@ def test_a_copy_that_computes_something_else_is_refused(edit, tmp_path, capsys):
         assert "script.py" in capsys.readouterr().err
 
 
-def test_the_recipes_do_what_they_say(tmp_path):
-    mine = with_recipe("new_button", tmp_path)
+def test_the_manuals_edits_do_what_it_says(tmp_path):
+    edits = {
+        '"long-jump attack"]': '"long-jump attack", "focus"]',
+        '"cast": "f",': '"cast": "f", "focus": "a",',
+        "- 2 * taken": "- 2 * taken * (2 - self.masks / 9)",
+    }
+    mine = edited("dqn_hollow_knight", tmp_path, edits)
     assert "focus" in mine.ACTS["basic"] and mine.bind_keys(["focus=q"])["focus"] == "q"
-    referee = with_recipe("own_reward", tmp_path).Referee(9)
+    referee = mine.Referee(9)
     costs = [referee.judge(hk.Hud(n, None)) for n in (8, 8, 7, 7)]
     assert costs[3] < costs[1] < -2
 
