@@ -29,6 +29,7 @@ from __future__ import annotations
 import argparse
 import csv
 import functools
+import gc
 import hashlib
 import io
 import lzma
@@ -53,18 +54,17 @@ from dataclasses import dataclass, field, replace
 from glob import glob
 from itertools import chain, count, cycle, groupby, pairwise, product, takewhile, zip_longest
 from pathlib import Path, PureWindowsPath
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NamedTuple
 from zipfile import BadZipFile
 
 import charset_normalizer
 import numpy as np
 from astropy import units
 from astropy.io import fits
-from astropy.table import Table
 from astropy.utils.data import get_readable_fileobj
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import MouseEvent
-from matplotlib.backends.backend_pdf import PdfPages
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.polynomial import Chebyshev, Legendre
@@ -72,6 +72,9 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from scipy import fft, ndimage
 from tqdm import tqdm
+
+if TYPE_CHECKING:
+    from matplotlib.backends.backend_pdf import PdfPages
 
 __all__ = [
     "main",
@@ -227,7 +230,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         help="mark these lines in place of the usual ones; give them at rest and in air",
     )
     flag("--no-correct", action="store_false", dest="correct", help="do not shift spectra to rest")
-    flag("--workers", type=int, help="how many processes draw PNGs (one for each core)")
+    flag("--workers", type=int, help="how many processes draw PNGs (up to one for each core)")
     flag("--smoke", action="store_true", help="test the script on synthetic spectra")
 
     flag = parser.add_argument_group("grading").add_argument
@@ -440,7 +443,8 @@ class Sheet:
     """The page for one object. A batch draws every object on the same one, to save time."""
 
     def __init__(self, figure: Figure | None = None) -> None:
-        self.figure = figure or Figure(SIZE, DPI)
+        # A figure with a canvas of its own remembers the size of each text from sheet to sheet.
+        self.figure = figure or FigureCanvasAgg(Figure(SIZE, DPI)).figure
         self.panels: dict[str, Axes] = {}  # by name
         self.axis_divisor = 1.0  # the file's wavelengths over the axis's: 1 + z, or 1
 
@@ -2217,6 +2221,8 @@ def text_pieces(text: str, overrides: Overrides) -> list[Piece]:
 
     for form, mark in TEXT_FORMATS.items():
         if mark in remarks and not re.search("STREAM[^>]*href", text):  # astropy would fetch it
+            from astropy.table import Table  # slow to import, and most files do without it
+
             style = {"use_names_over_ids": True, "table_id": 0} if form == "votable" else {}
             table = Table.read(io.BytesIO(text.encode()), format=form, **style)
             column_units = {name: str(column.unit or "") for name, column in table.items()}
@@ -3112,6 +3118,7 @@ def with_velocity(row: Row, velocity: Velocity, source: str, frame: str) -> Row:
 
 OUR_PDF = {"Creator": "spectra_plot"}
 QUICK_PNG = {"compress_level": 1, "compress_type": zlib.Z_RLE}
+SHEETS_PER_WORKER = 5  # with fewer, a worker costs more to start than it saves
 own_sheet = functools.cache(Sheet)  # one for each process
 
 
@@ -3142,6 +3149,8 @@ def folder_of(out: Path) -> Path:
 
 def draw_pdf(rows: list[Row], path: Path, args: Namespace) -> Iterator[Row | str]:
     """Draw each row as a page, and yield what `render` returns."""
+    from matplotlib.backends.backend_pdf import PdfPages  # slow to import, and PNGs do without it
+
     with suppress(EOFError), atomic(path) as file, PdfPages(file, metadata=OUR_PDF) as pages:
         for row in rows:
             yield render(args, row, pages)
@@ -3154,7 +3163,8 @@ def draw_pngs(rows: list[Row], folder: Path, args: Namespace) -> Iterator[Row | 
     draw = functools.partial(render, args)
     paths = list(sheet_paths(rows, folder))
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    workers = min(args.workers or cores or 1, len(rows), 60)  # Windows allows no more
+    worth_starting = min(cores or 1, len(rows) // SHEETS_PER_WORKER)
+    workers = min(args.workers or worth_starting, len(rows), 60)  # Windows allows no more
     if workers < 2:
         yield from map(draw, rows, paths)
         return
@@ -3577,6 +3587,8 @@ def main(argv: list[str] | None = None) -> None:
     """Run the command. Its status is 1 if a file was skipped, and 2 for a bad flag or table."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # so that any path can be printed
+    if argv is None:  # the process is ours, so spare it from searching the imports for garbage
+        gc.freeze()
     args = parse_args(argv)
     # Unless workers are forked, each imports the calling script, and so might call this again.
     if argv is not None and multiprocessing.get_start_method() != "fork":

@@ -157,6 +157,14 @@ def test_every_fibre_that_is_not_blank_gets_a_sheet(unpainted):
     assert [(r["INDEXINFILE"], r["SOURCE"]) for r in rows_of()] == [(i, "measured") for i in "02"]
 
 
+def test_workers_give_the_same_summary_and_a_small_batch_starts_none(monkeypatch, unpainted):
+    write(FLUX, AXIS, path="1/a.fits"), write(BLANK, AXIS, path="1/b.fits")
+    spectra_plot.main(["1", "--workers", "2", "--out", "shared"])
+    monkeypatch.delattr(spectra_plot, "ProcessPoolExecutor")
+    spectra_plot.main(["1"])
+    assert rows_of("shared/summary.csv") == rows_of() and len([*Path().glob("shared/*.png")]) == 2
+
+
 MISTAKES = ["--smooth nan", "--zoom 6 5", "--index some", "--set VACCUM=T", "--set VACUUM=maybe"]
 MISTAKES += [
     "--set CDELT1=2,5",
@@ -263,6 +271,7 @@ def test_a_mistake_in_the_script_is_not_blamed_on_the_file(monkeypatch):
 def test_a_latin_1_name_from_a_thread_of_a_script_with_no_guard(monkeypatch, unpainted):
     monkeypatch.setattr(spectra_plot.multiprocessing, "get_start_method", lambda: "spawn")
     monkeypatch.delattr(spectra_plot, "ProcessPoolExecutor")  # a worker would call main again
+    monkeypatch.setattr(spectra_plot, "SHEETS_PER_WORKER", 1)
     paths = [write(FLUX, AXIS, path=os.fsdecode(name)) for name in (b"caf\xe9.fits", b"b.fits")]
     with ThreadPoolExecutor() as thread:
         thread.submit(spectra_plot.main, paths).result()
