@@ -12,29 +12,37 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.spectra.velocities import HEADING, report
-from spectra_plot import C, Spectrum, read_spectrum
+from benchmarks.spectra.velocities import HEADING, Case, report
+from spectra_plot import C, read_spectrum
+
+TOLERANCE = 1000  # km/s at rest, as the winds of far galaxies and supernovae shift their lines
 
 
-def half_of(
-    folder: Path, redshifts: dict[str, float | None], half: int
-) -> Iterator[tuple[Spectrum, float]]:
-    """Spectra with their true cz. The files of one object, NAME.*, stay together."""
-    objects = sorted({file.split(".")[0] for file in redshifts})[half::2]
+def object_of(file: str) -> str:
+    """The name of a file's object. All the files NAME.* are of one."""
+    return file.split(".")[0]
+
+
+def half_of(folder: Path, redshifts: dict[str, float | None], half: int) -> Iterator[Case]:
+    """The spectra of every second object, each with its true cz."""
+    objects = sorted({object_of(file) for file in redshifts})
+    chosen = objects[half::2]
     for file, z in redshifts.items():
-        if file.split(".")[0] in objects:
-            yield read_spectrum(folder / file), math.nan if z is None else C * z
+        if object_of(file) in chosen:
+            cz = math.nan if z is None else C * z
+            yield read_spectrum(folder / file), cz
 
 
 def main() -> None:
+    """Print a table with a row for each survey."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--half", type=int, choices=[0, 1], default=1)
+    parser.add_argument("folder", type=Path, help="the folder that holds truth.json")
+    parser.add_argument("--half", type=int, choices=[0, 1], default=1, help="which half to use")
     args = parser.parse_args()
     print(HEADING)
     for truth in json.loads((args.folder / "truth.json").read_text()):
-        pairs = half_of(args.folder / truth["folder"], truth["z"], args.half)
-        report(truth["folder"], pairs, tolerance=1000)
+        cases = half_of(args.folder / truth["folder"], truth["z"], args.half)
+        report(truth["folder"], cases, TOLERANCE)
 
 
 if __name__ == "__main__":
