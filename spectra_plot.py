@@ -62,6 +62,7 @@ import numpy as np
 from astropy import units
 from astropy.io import fits
 from astropy.utils.data import get_readable_fileobj
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import MouseEvent
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -397,6 +398,16 @@ AMBER = "#e9a03b"
 TINT = "#eaf3f7"
 ACCENT = "#12809b"
 WARNING = "#c2410c"
+# A line's label is tied to its wavelength, so that it follows a zoom and is hidden outside one.
+LINE_LABEL: dict[str, Any] = {
+    "xycoords": ("data", "axes fraction"),
+    "annotation_clip": True,
+    "size": 8.5,
+    "color": ACCENT,
+    "ha": "center",
+    "va": "center",
+    "parse_math": False,
+}
 SHEET_FLAGS = (  # those that have an effect on one sheet
     "index", "medium", "cards", "measure", "template", "no_built_in", "z_range",
     "smooth", "zooms", "lines",
@@ -460,7 +471,7 @@ class Sheet:
         at_rest = args.correct and row["RELIABLE"]  # an untrusted velocity moves only the marks
         self.axis_divisor = one_plus_z if at_rest else 1.0
         curve = make_curve(spectrum, args.smooth, self.axis_divisor)
-        # To crop the plot, change this. A later set_xlim would leave the lines' labels behind.
+        # To crop the plot, change this. The strip would not follow a later set_xlim.
         limits = (curve.wavelength[0], curve.wavelength[-1])
 
         def on_axis(air: float) -> float:
@@ -615,7 +626,8 @@ class Sheet:
             for height, others in taken.items():
                 if all(abs(x - other) > 0.03 for other in others):  # a label's width
                     others.append(x)
-                    self.write(x, box.y1 + height, label, 8.5, ACCENT, ha="center")
+                    above = (at, 1 + height / box.height)
+                    ax.annotate(label, (at, 0.5), above, **LINE_LABEL)
                     break
 
     def draw_images(self, spectrum: Spectrum, limits: Span) -> None:
@@ -1006,13 +1018,41 @@ def measure_velocity(
     best = next(rank_velocities(spectrum, templates, z_range), NO_VELOCITY)
     if unrestricted.reliable and not agree(unrestricted, best):
         return best._replace(doubt=f"z = {unrestricted.z:z.5f} fits better")
+    if best.reliable and arms_disagree(spectrum):
+        return best._replace(doubt="its arms disagree: see each with --index")
     return best
+
+
+def arms_disagree(spectrum: Spectrum) -> bool:
+    """Whether two joined arms, each alone, are sure of different velocities, as slits would be."""
+    arm_of_pixel = np.searchsorted(spectrum.seams, spectrum.wavelength)
+    if not arm_of_pixel.any():
+        return False
+    sure: list[Velocity] = []
+    for arm in np.unique(arm_of_pixel):
+        is_own = arm_of_pixel == arm
+        span = C * np.ptp(np.log(spectrum.wavelength[is_own]))
+        if span < NARROW_WINDOW:  # an echelle's order, which is too short to be measured alone
+            continue
+        alone = replace(spectrum, masked=~(spectrum.good & is_own), seams=())
+        velocity = measure_velocity(alone)
+        if velocity.reliable:
+            if not all(are_one_object(velocity, other) for other in sure):
+                return True
+            sure.append(velocity)
+    return False
 
 
 def agree(one: Velocity, other: Velocity, slack: float = 200) -> bool:
     """Whether they differ by less than three times their errors, and `slack` km/s at rest."""
     errors = np.nansum([one.verr, other.verr])
     return abs(one.vrel - other.vrel) < 3 * errors + slack * (1 + one.z)
+
+
+def are_one_object(one: Velocity, other: Velocity) -> bool:
+    """Whether velocities from different lines agree as well as those of a single object do."""
+    slack = 20 if is_star(one.vrel) else 100  # km/s: a galaxy's gas moves among its stars
+    return agree(one, other, slack)
 
 
 def rank_velocities(
@@ -1046,11 +1086,10 @@ def second_velocity(velocity: Velocity, peaks: list[Peak]) -> str:
     """A doubt, if dark lines alone or bright lines alone are sure of some other velocity."""
     stars = [peak for peak in peaks if not peak.template.bright]
     gas = [peak for peak in peaks if not (peak.template.dark or peak.template.broad)]
-    slack = 20 if is_star(velocity.vrel) else 100  # km/s: a galaxy's gas moves among its stars
     for group in (stars, gas):
         if group and not doubt_of(group[0], group):
             other = centre_peak(group[0])
-            if not agree(velocity, other, slack):
+            if not are_one_object(velocity, other):
                 return f"cz = {other.vrel:.0f} km/s fits too"
     return ""
 
@@ -3194,7 +3233,7 @@ def render(args: Namespace, row: Row, target: Path | PdfPages) -> Row | str:
         return str(error)
     figure = own_sheet().draw(row, spectrum, args)
     if isinstance(target, Path):
-        with atomic(target) as file:
+        with atomic(target) as file, rc_context({"text.hinting": "no_hinting"}):  # hints are slow
             notes = {"Source": identity(row)}
             figure.savefig(file, format="png", metadata=notes, pil_kwargs={**QUICK_PNG})
     else:

@@ -103,6 +103,14 @@ def test_the_sheet_of_the_original_layout():
     assert axes["main"].collections[0].get_segments()[0][0, 0] == pytest.approx(8542.09, abs=0.02)
     assert (*axes["blue zoom"].get_xlim(), *axes["red zoom"].get_xlim()) == (5800, 6700, 8400, 8750)
 
+    main = axes["main"]
+    (label,) = main.texts
+    main.set_xlim(8000, 9000)  # a later crop takes the line's label along, or hides it
+    line, _ = main.transData.transform((8542.09, 0))
+    assert label.get_window_extent().intervalx.mean() == pytest.approx(line, abs=1)
+    main.set_xlim(5000, 6000)
+    assert label.get_window_extent().width <= 1
+
 
 def test_the_sheet_gives_template_key_line_and_doubt():
     axes, texts = parts(plot_spectrum(write(FLUX, AXIS)))

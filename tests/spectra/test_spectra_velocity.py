@@ -223,6 +223,15 @@ def test_staggered_slits_are_not_arms(card, values, objects):
     assert len(every_spectrum({"ORIGINALFILE": path}, {})) == objects
 
 
+@pytest.mark.parametrize(("red_cz", "is_one"), [(0, True), (150, False)])
+def test_nameless_slits_are_told_from_arms_by_their_velocities(red_cz, is_one):
+    blue = star(0)[:750]
+    red = star(red_cz, lines=np.array([5889.95, 5895.92, 6122.22, 6162.17, 6562.8]))[750:]
+    row = result(write(table(wave=WAVE.reshape(2, -1), flux=[blue, red])))
+    assert row["RELIABLE"] == is_one and ("arms disagree" in row["DOUBT"]) != is_one
+    assert result("a.fits", INDEXINFILE=1)["VREL"] == near(red_cz)
+
+
 def test_a_long_table_is_split_by_its_objects():
     names = ["39627835576420141", "39627835576420142"]  # as floats, they would be equal
     ids, wave, flux = names * WAVE.size, WAVE.repeat(2), np.ravel([FLUX, star(9000)], "F")
