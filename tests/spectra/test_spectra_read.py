@@ -164,9 +164,9 @@ def test_text_files(head, form):
 @pytest.mark.parametrize("form", ["ascii.ipac", "votable", "ascii.ecsv", "ascii.mrt"])
 def test_a_table_keeps_its_names_and_units(form):
     columns = {"order": np.ones(N), "wavelength": WAVE / 4, "flux": np.ma.array(FLUX, mask=BAD)}
-    Table(columns, units=[None, "nm", "Jy"]).write("a.txt", format=form)
+    Table(columns, units=[None, "nm", "Jy"])[::5].write("a.txt", format=form)
     spectrum = read_spectrum("a.txt")
-    assert spectrum.wavelength[0] == pytest.approx(1e4) and (spectrum.good == ~BAD).all()
+    assert spectrum.wavelength[0] == pytest.approx(1e4) and (spectrum.good == ~BAD[::5]).all()
 
 
 @pytest.mark.parametrize("head", ["wave flux\nnm Jy", "# wavelengths in nm", "wave_nm flux"])

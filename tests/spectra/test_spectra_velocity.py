@@ -366,10 +366,15 @@ FRAMES = [
 ]
 
 
+@pytest.fixture(scope="module")
+def uncorrected():
+    return measure_velocity(Spectrum(WAVE, FLUX)).vrel
+
+
 @pytest.mark.parametrize(("cards", "frame", "added"), FRAMES)
-def test_a_correction_is_added_only_if_it_is_stated_to_be_due(cards, frame, added):
-    plain, row = (result(write(FLUX, AXIS | each)) for each in ({}, cards))
-    assert (row["FRAME"], row["VREL"] - plain["VREL"]) == (frame, pytest.approx(added, abs=0.5))
+def test_a_correction_is_added_only_if_it_is_stated_to_be_due(cards, frame, added, uncorrected):
+    row = result(write(FLUX, AXIS | cards))
+    assert (row["FRAME"], row["VREL"] - uncorrected) == (frame, pytest.approx(added, abs=0.5))
 
 
 def test_the_arms_of_each_object_are_joined():
