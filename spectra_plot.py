@@ -29,6 +29,7 @@ from __future__ import annotations
 import argparse
 import csv
 import functools
+import gc
 import hashlib
 import io
 import lzma
@@ -53,18 +54,18 @@ from dataclasses import dataclass, field, replace
 from glob import glob
 from itertools import chain, count, cycle, groupby, pairwise, product, takewhile, zip_longest
 from pathlib import Path, PureWindowsPath
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NamedTuple
 from zipfile import BadZipFile
 
 import charset_normalizer
 import numpy as np
 from astropy import units
 from astropy.io import fits
-from astropy.table import Table
 from astropy.utils.data import get_readable_fileobj
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import MouseEvent
-from matplotlib.backends.backend_pdf import PdfPages
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.polynomial import Chebyshev, Legendre
@@ -72,6 +73,9 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from scipy import fft, ndimage
 from tqdm import tqdm
+
+if TYPE_CHECKING:
+    from matplotlib.backends.backend_pdf import PdfPages
 
 __all__ = [
     "main",
@@ -227,7 +231,7 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
         help="mark these lines in place of the usual ones; give them at rest and in air",
     )
     flag("--no-correct", action="store_false", dest="correct", help="do not shift spectra to rest")
-    flag("--workers", type=int, help="how many processes draw PNGs (one for each core)")
+    flag("--workers", type=int, help="how many processes draw PNGs (up to one for each core)")
     flag("--smoke", action="store_true", help="test the script on synthetic spectra")
 
     flag = parser.add_argument_group("grading").add_argument
@@ -394,6 +398,16 @@ AMBER = "#e9a03b"
 TINT = "#eaf3f7"
 ACCENT = "#12809b"
 WARNING = "#c2410c"
+# A line's label is tied to its wavelength, so that it follows a zoom and is hidden outside one.
+LINE_LABEL: dict[str, Any] = {
+    "xycoords": ("data", "axes fraction"),
+    "annotation_clip": True,
+    "size": 8.5,
+    "color": ACCENT,
+    "ha": "center",
+    "va": "center",
+    "parse_math": False,
+}
 SHEET_FLAGS = (  # those that have an effect on one sheet
     "index", "medium", "cards", "measure", "template", "no_built_in", "z_range",
     "smooth", "zooms", "lines",
@@ -440,7 +454,8 @@ class Sheet:
     """The page for one object. A batch draws every object on the same one, to save time."""
 
     def __init__(self, figure: Figure | None = None) -> None:
-        self.figure = figure or Figure(SIZE, DPI)
+        # A figure with a canvas of its own remembers the size of each text from sheet to sheet.
+        self.figure = figure or FigureCanvasAgg(Figure(SIZE, DPI)).figure
         self.panels: dict[str, Axes] = {}  # by name
         self.axis_divisor = 1.0  # the file's wavelengths over the axis's: 1 + z, or 1
 
@@ -456,7 +471,7 @@ class Sheet:
         at_rest = args.correct and row["RELIABLE"]  # an untrusted velocity moves only the marks
         self.axis_divisor = one_plus_z if at_rest else 1.0
         curve = make_curve(spectrum, args.smooth, self.axis_divisor)
-        # To crop the plot, change this. A later set_xlim would leave the lines' labels behind.
+        # To crop the plot, change this. The strip would not follow a later set_xlim.
         limits = (curve.wavelength[0], curve.wavelength[-1])
 
         def on_axis(air: float) -> float:
@@ -611,7 +626,8 @@ class Sheet:
             for height, others in taken.items():
                 if all(abs(x - other) > 0.03 for other in others):  # a label's width
                     others.append(x)
-                    self.write(x, box.y1 + height, label, 8.5, ACCENT, ha="center")
+                    above = (at, 1 + height / box.height)
+                    ax.annotate(label, (at, 0.5), above, **LINE_LABEL)
                     break
 
     def draw_images(self, spectrum: Spectrum, limits: Span) -> None:
@@ -1002,13 +1018,41 @@ def measure_velocity(
     best = next(rank_velocities(spectrum, templates, z_range), NO_VELOCITY)
     if unrestricted.reliable and not agree(unrestricted, best):
         return best._replace(doubt=f"z = {unrestricted.z:z.5f} fits better")
+    if best.reliable and arms_disagree(spectrum):
+        return best._replace(doubt="its arms disagree: see each with --index")
     return best
+
+
+def arms_disagree(spectrum: Spectrum) -> bool:
+    """Whether two joined arms, each alone, are sure of different velocities, as slits would be."""
+    arm_of_pixel = np.searchsorted(spectrum.seams, spectrum.wavelength)
+    if not arm_of_pixel.any():
+        return False
+    sure: list[Velocity] = []
+    for arm in np.unique(arm_of_pixel):
+        is_own = arm_of_pixel == arm
+        span = C * np.ptp(np.log(spectrum.wavelength[is_own]))
+        if span < NARROW_WINDOW:  # an echelle's order, which is too short to be measured alone
+            continue
+        alone = replace(spectrum, masked=~(spectrum.good & is_own), seams=())
+        velocity = measure_velocity(alone)
+        if velocity.reliable:
+            if not all(are_one_object(velocity, other) for other in sure):
+                return True
+            sure.append(velocity)
+    return False
 
 
 def agree(one: Velocity, other: Velocity, slack: float = 200) -> bool:
     """Whether they differ by less than three times their errors, and `slack` km/s at rest."""
     errors = np.nansum([one.verr, other.verr])
     return abs(one.vrel - other.vrel) < 3 * errors + slack * (1 + one.z)
+
+
+def are_one_object(one: Velocity, other: Velocity) -> bool:
+    """Whether velocities from different lines agree as well as those of a single object do."""
+    slack = 20 if is_star(one.vrel) else 100  # km/s: a galaxy's gas moves among its stars
+    return agree(one, other, slack)
 
 
 def rank_velocities(
@@ -1042,11 +1086,10 @@ def second_velocity(velocity: Velocity, peaks: list[Peak]) -> str:
     """A doubt, if dark lines alone or bright lines alone are sure of some other velocity."""
     stars = [peak for peak in peaks if not peak.template.bright]
     gas = [peak for peak in peaks if not (peak.template.dark or peak.template.broad)]
-    slack = 20 if is_star(velocity.vrel) else 100  # km/s: a galaxy's gas moves among its stars
     for group in (stars, gas):
         if group and not doubt_of(group[0], group):
             other = centre_peak(group[0])
-            if not agree(velocity, other, slack):
+            if not are_one_object(velocity, other):
                 return f"cz = {other.vrel:.0f} km/s fits too"
     return ""
 
@@ -2217,6 +2260,8 @@ def text_pieces(text: str, overrides: Overrides) -> list[Piece]:
 
     for form, mark in TEXT_FORMATS.items():
         if mark in remarks and not re.search("STREAM[^>]*href", text):  # astropy would fetch it
+            from astropy.table import Table  # slow to import, and most files do without it
+
             style = {"use_names_over_ids": True, "table_id": 0} if form == "votable" else {}
             table = Table.read(io.BytesIO(text.encode()), format=form, **style)
             column_units = {name: str(column.unit or "") for name, column in table.items()}
@@ -3112,6 +3157,7 @@ def with_velocity(row: Row, velocity: Velocity, source: str, frame: str) -> Row:
 
 OUR_PDF = {"Creator": "spectra_plot"}
 QUICK_PNG = {"compress_level": 1, "compress_type": zlib.Z_RLE}
+SHEETS_PER_WORKER = 5  # with fewer, a worker costs more to start than it saves
 own_sheet = functools.cache(Sheet)  # one for each process
 
 
@@ -3142,6 +3188,8 @@ def folder_of(out: Path) -> Path:
 
 def draw_pdf(rows: list[Row], path: Path, args: Namespace) -> Iterator[Row | str]:
     """Draw each row as a page, and yield what `render` returns."""
+    from matplotlib.backends.backend_pdf import PdfPages  # slow to import, and PNGs do without it
+
     with suppress(EOFError), atomic(path) as file, PdfPages(file, metadata=OUR_PDF) as pages:
         for row in rows:
             yield render(args, row, pages)
@@ -3154,7 +3202,8 @@ def draw_pngs(rows: list[Row], folder: Path, args: Namespace) -> Iterator[Row | 
     draw = functools.partial(render, args)
     paths = list(sheet_paths(rows, folder))
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    workers = min(args.workers or cores or 1, len(rows), 60)  # Windows allows no more
+    worth_starting = min(cores or 1, len(rows) // SHEETS_PER_WORKER)
+    workers = min(args.workers or worth_starting, len(rows), 60)  # Windows allows no more
     if workers < 2:
         yield from map(draw, rows, paths)
         return
@@ -3184,7 +3233,7 @@ def render(args: Namespace, row: Row, target: Path | PdfPages) -> Row | str:
         return str(error)
     figure = own_sheet().draw(row, spectrum, args)
     if isinstance(target, Path):
-        with atomic(target) as file:
+        with atomic(target) as file, rc_context({"text.hinting": "no_hinting"}):  # hints are slow
             notes = {"Source": identity(row)}
             figure.savefig(file, format="png", metadata=notes, pil_kwargs={**QUICK_PNG})
     else:
@@ -3577,6 +3626,8 @@ def main(argv: list[str] | None = None) -> None:
     """Run the command. Its status is 1 if a file was skipped, and 2 for a bad flag or table."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # so that any path can be printed
+    if argv is None:  # the process is ours, so spare it from searching the imports for garbage
+        gc.freeze()
     args = parse_args(argv)
     # Unless workers are forked, each imports the calling script, and so might call this again.
     if argv is not None and multiprocessing.get_start_method() != "fork":

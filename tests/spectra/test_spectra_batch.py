@@ -103,6 +103,14 @@ def test_the_sheet_of_the_original_layout():
     assert axes["main"].collections[0].get_segments()[0][0, 0] == pytest.approx(8542.09, abs=0.02)
     assert (*axes["blue zoom"].get_xlim(), *axes["red zoom"].get_xlim()) == (5800, 6700, 8400, 8750)
 
+    main = axes["main"]
+    (label,) = main.texts
+    main.set_xlim(8000, 9000)  # a later crop takes the line's label along, or hides it
+    line, _ = main.transData.transform((8542.09, 0))
+    assert label.get_window_extent().intervalx.mean() == pytest.approx(line, abs=1)
+    main.set_xlim(5000, 6000)
+    assert label.get_window_extent().width <= 1
+
 
 def test_the_sheet_gives_template_key_line_and_doubt():
     axes, texts = parts(plot_spectrum(write(FLUX, AXIS)))
@@ -155,6 +163,14 @@ def test_every_fibre_that_is_not_blank_gets_a_sheet(unpainted):
     write([FLUX, FLUX * 0, FLUX * 2], AXIS | {"Z": 0.2, "QOP": 4}, table(NAME=["a", "b", "a"]))
     assert run("a.fits --index all") == 0 and len([*Path().glob("sheets/a_1*.png")]) == 2
     assert [(r["INDEXINFILE"], r["SOURCE"]) for r in rows_of()] == [(i, "measured") for i in "02"]
+
+
+def test_workers_give_the_same_summary_and_a_small_batch_starts_none(monkeypatch, unpainted):
+    write(FLUX, AXIS, path="1/a.fits"), write(BLANK, AXIS, path="1/b.fits")
+    spectra_plot.main(["1", "--workers", "2", "--out", "shared"])
+    monkeypatch.delattr(spectra_plot, "ProcessPoolExecutor")
+    spectra_plot.main(["1"])
+    assert rows_of("shared/summary.csv") == rows_of() and len([*Path().glob("shared/*.png")]) == 2
 
 
 MISTAKES = ["--smooth nan", "--zoom 6 5", "--index some", "--set VACCUM=T", "--set VACUUM=maybe"]
@@ -263,6 +279,7 @@ def test_a_mistake_in_the_script_is_not_blamed_on_the_file(monkeypatch):
 def test_a_latin_1_name_from_a_thread_of_a_script_with_no_guard(monkeypatch, unpainted):
     monkeypatch.setattr(spectra_plot.multiprocessing, "get_start_method", lambda: "spawn")
     monkeypatch.delattr(spectra_plot, "ProcessPoolExecutor")  # a worker would call main again
+    monkeypatch.setattr(spectra_plot, "SHEETS_PER_WORKER", 1)
     paths = [write(FLUX, AXIS, path=os.fsdecode(name)) for name in (b"caf\xe9.fits", b"b.fits")]
     with ThreadPoolExecutor() as thread:
         thread.submit(spectra_plot.main, paths).result()
