@@ -7,65 +7,85 @@ python -m benchmarks.btc.known leaks    # does it notice columns that know the f
 """
 
 import argparse
-import io
 import json
 import tempfile
 from collections import Counter
 from collections.abc import Callable
-from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import pandas as pd
 
 import dqn_btc
+from benchmarks.btc.common import DEFAULTS, parse_with_seeds, run_quietly
 from rigs import btc_markets as markets
 from rigs.btc_markets import walk
 
-
-def results_on(candles: pd.DataFrame, seed: int, *flags: str) -> dict:
-    """Any column after the volume is given as an input."""
-    extras = ["--features", *candles.columns[5:]] if candles.shape[1] > 5 else []
-    with tempfile.TemporaryDirectory() as folder:
-        data = f"{folder}/data.csv"
-        candles.to_csv(data)
-        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            dqn_btc.main(["--data", data, "--run-dir", folder, f"--seed={seed}", *extras, *flags])
-        return json.loads(Path(folder, "results.json").read_bytes())
+DRIFT = 0.002  # of the log price in a bar: up for even seeds, and down for odd ones
+FEW_EPOCHS = 30  # enough to learn a trap that is as plain as these
 
 
-def results_with_edit(candles: pd.DataFrame, seed: int, feature: Callable) -> dict:
-    """As if `make_features` had been given one more line."""
-    original = dqn_btc.make_features
-    with mock.patch("dqn_btc.make_features", lambda x: original(x).assign(edit=feature(x))):
-        return results_on(candles, seed, "--epochs=30")
+class Case(NamedTuple):
+    """A kind of market, and how the script is run on it."""
+
+    candles: Callable[[int], pd.DataFrame]  # from a seed. Any extra column becomes an input
+    epochs: int = DEFAULTS.epochs
+    edit: Callable[[pd.DataFrame], pd.Series] | None = None  # one more line in `make_features`
 
 
-MARKETS: dict[str, dict[str, Callable[[int], dict]]] = {
-    "signal": {"an honest column": lambda seed: results_on(markets.planted(3000, seed), seed)},
-    "noise": {
-        "a walk that rises or falls": lambda seed: results_on(
-            walk(3000, seed, drift=0.002 * (-1) ** seed), seed
-        )
-    },
+def rising_or_falling(seed: int) -> pd.DataFrame:
+    """A random walk with a drift, where holding or staying out wins by no skill."""
+    return walk(3000, seed, drift=-DRIFT if seed % 2 else DRIFT)
+
+
+def hourly_walk(seed: int) -> pd.DataFrame:
+    """Nearly a year of random hours."""
+    return walk(8000, seed, bar="h")
+
+
+CHECKS = {
+    "signal": {"an honest column": Case(lambda seed: markets.planted(3000, seed))},
+    "noise": {"a walk that rises or falls": Case(rising_or_falling)},
     "traps": {
-        "rounded prices": lambda seed: results_on(markets.rounded(1500, seed), seed, "--epochs=30"),
-        "a thin market": lambda seed: results_on(markets.thin(4000, seed), seed),
-        "the day's range": lambda seed: results_on(
-            markets.with_day_range(walk(8000, seed, bar="h")), seed, "--epochs=30"
-        ),
-        "a label": lambda seed: results_on(markets.with_label(walk(2400, seed)), seed),
-        "a swing low": lambda seed: results_with_edit(walk(2010, seed), seed, markets.swing_low),
-        "a four-hour close": lambda seed: results_with_edit(
-            walk(8000, seed, bar="h"), seed, markets.four_hour_close
-        ),
+        "rounded prices": Case(lambda seed: markets.rounded(1500, seed), FEW_EPOCHS),
+        "a thin market": Case(lambda seed: markets.thin(4000, seed)),
+        "the day's range": Case(lambda seed: markets.with_day_range(hourly_walk(seed)), FEW_EPOCHS),
+        "a label": Case(lambda seed: markets.with_label(walk(2400, seed))),
+        "a swing low": Case(lambda seed: walk(2010, seed), FEW_EPOCHS, markets.swing_low),
+        "a four-hour close": Case(hourly_walk, FEW_EPOCHS, markets.four_hour_close),
     },
 }
 
 
+def results_of(case: Case, seed: int) -> dqn_btc.Saved:
+    """The results.json of a whole run on this seed's market."""
+    candles = case.candles(seed)
+    flags = [f"--seed={seed}", f"--epochs={case.epochs}"]
+    flags += [f"--features={name}" for name in candles if name not in dqn_btc.COLUMNS]
+    unedited = dqn_btc.make_features
+
+    def make_features(bars: pd.DataFrame) -> pd.DataFrame:
+        """The script's inputs, and the case's own."""
+        features = unedited(bars)
+        if case.edit:
+            features["edit"] = case.edit(bars)
+        return features
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch("dqn_btc.make_features", make_features),
+    ):
+        data = f"{folder}/data.csv"
+        candles.to_csv(data)
+        run_quietly("--data", data, "--run-dir", folder, *flags)
+        return json.loads(Path(folder, "results.json").read_bytes())
+
+
 def count_wins(check: str, seeds: range) -> None:
-    for name, run in MARKETS[check].items():
-        runs = pd.json_normalize([run(seed) for seed in seeds])
+    """Print how often each of the check's markets gave a win, and how often a suspect input."""
+    for name, case in CHECKS[check].items():
+        runs = pd.json_normalize([results_of(case, seed) for seed in seeds])
         suspect = runs.suspect_inputs.map(bool).sum()
         sharpe = runs["strategies.dqn.sharpe"].mean()
         print(
@@ -77,7 +97,7 @@ def count_wins(check: str, seeds: range) -> None:
 
 
 def count_suspects(seeds: range) -> None:
-    """A suspect column rules a win out whatever is learnt, so nothing is trained."""
+    """Print how often each column is suspect. That alone rules out a win, so nothing is trained."""
     counts: Counter[str] = Counter()
     for seed in seeds:
         hours = walk(2400, seed, bar="h")
@@ -93,15 +113,14 @@ def count_suspects(seeds: range) -> None:
 
 
 def main() -> None:
+    """Run one check, on a market for each seed."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("check", choices=[*MARKETS, "leaks"])
-    parser.add_argument("--seeds", type=int, nargs=2, default=[21, 40], help="the first and last")
-    args = parser.parse_args()
-    seeds = range(args.seeds[0], args.seeds[1] + 1)
+    parser.add_argument("check", choices=[*CHECKS, "leaks"], help="the question, as listed above")
+    args = parse_with_seeds(parser, first=21, last=40)
     if args.check == "leaks":
-        count_suspects(seeds)
+        count_suspects(args.seeds)
     else:
-        count_wins(args.check, seeds)
+        count_wins(args.check, args.seeds)
 
 
 if __name__ == "__main__":

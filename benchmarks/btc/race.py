@@ -2,28 +2,37 @@
 
 python -m benchmarks.btc.race   # needs stable-baselines3
 
-Both train on the first half of the bars and are checked on the second, after about every five
+Both train on the first half of the bars and are checked on the second, after every three to five
 updates. The checks are not timed. TUNED is the best of 25 random settings on seeds 101 to 103.
 """
 
 import copy
 import math
+import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from stable_baselines3 import DQN
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import dqn_btc
+from benchmarks.btc.common import DEFAULTS, after_each_epoch
 from rigs.btc_gym import MarketEnv
 from rigs.btc_markets import walk
 
-BARS, HALF, LIMIT = 3000, 1500, 10
-TUNED: dict[str, Any] = {
+SEEDS = range(1, 6)
+BARS = 3000
+TRAIN_BARS = 1500
+ECHO = 0.3  # the share of a return that comes again in the next bar
+GOAL = 0.8  # of the Sharpe ratio of being long after each rise
+LONGEST_RACE = 10  # CPU seconds
+UPDATES_PER_CHECK = 5  # of Stable-Baselines3. dqn_btc is checked after each epoch
+THEIR_STEPS = 100_000  # which also sets how fast their exploration falls
+TUNED_ENVS = 8
+TUNED: dqn_btc.Saved = {
     "learning_rate": 0.003,
     "batch_size": 256,
     "gamma": 0.5,
@@ -34,70 +43,79 @@ TUNED: dict[str, Any] = {
 }
 
 
-def ours(market: dqn_btc.Market, seed: int, goes_on: Callable) -> None:
-    args = dqn_btc.parse_args([])
-    rng = np.random.default_rng(seed)
-    torch.manual_seed(seed)
-    history = dqn_btc.try_every_action(market)
-    replay = dqn_btc.ReplayBuffer([history], market.candles.index[HALF], None)
-    learner = dqn_btc.Learner(args, replay)
-    for epoch in range(args.epochs):
-        learner.schedule(epoch / args.epochs)
-        for _ in range(args.updates):
-            dqn_btc.update(replay.sample(args.batch_size, rng, "cpu"), learner, args.gamma)
-            dqn_btc.follow(learner.target, learner.online, args.tau)
-        if not goes_on(lambda: dqn_btc.trade(learner.online, market, HALF, BARS)):
+class Race:
+    """One seed's market and goal, and a clock that stands still during the checks."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        candles = walk(BARS, seed, echo=ECHO)
+        self.market = dqn_btc.Market(candles, "made up", DEFAULTS.fee, DEFAULTS.slippage)
+        rose = (candles.close > candles.open).to_numpy(int)
+        self.goal = GOAL * self.sharpe(rose[TRAIN_BARS - 1 : -1])  # each is held a bar later
+        self.has_reached_goal = False
+        self.seconds = 0.0
+        self.resumed_at = time.process_time()
+
+    def sharpe(self, held: ArrayLike) -> float:
+        """That of holding these positions in the unseen bars."""
+        return dqn_btc.measure([dqn_btc.open_account(self.market, TRAIN_BARS, held)])["sharpe"]
+
+    def goes_on(self, positions: Callable[[], ArrayLike]) -> bool:
+        """Check an agent. `positions` is a function, so that it too runs off the clock."""
+        self.seconds += time.process_time() - self.resumed_at
+        self.has_reached_goal = self.sharpe(positions()) >= self.goal
+        self.resumed_at = time.process_time()
+        return not self.has_reached_goal and self.seconds < LONGEST_RACE
+
+
+def ours(race: Race) -> None:
+    """Train dqn_btc's agent until the race ends."""
+    for agent in after_each_epoch(dqn_btc, race.market, TRAIN_BARS, race.seed):
+        if not race.goes_on(partial(dqn_btc.trade, agent, race.market, TRAIN_BARS, BARS)):
             break
 
 
-def theirs(count: int, flags: dict, market: dqn_btc.Market, seed: int, goes_on: Callable) -> None:
-    env = MarketEnv(market, HALF)
-    envs = DummyVecEnv([lambda: copy.copy(env)] * count)
-    model = DQN("MlpPolicy", envs, seed=seed, device="cpu", **flags)
-    every = count * 4 * math.ceil(5 / model.gradient_steps)
+def theirs(race: Race, num_envs: int, settings: dqn_btc.Saved) -> None:
+    """Train Stable-Baselines3's DQN until the race ends."""
+    env = MarketEnv(race.market, TRAIN_BARS)
+    envs = DummyVecEnv([lambda: copy.copy(env)] * num_envs)
+    model = DQN("MlpPolicy", envs, seed=race.seed, device="cpu", **settings)
+    steps_per_round = num_envs * model.train_freq.frequency  # after which it updates
+    check_every = steps_per_round * math.ceil(UPDATES_PER_CHECK / model.gradient_steps)
 
-    def positions() -> np.ndarray:
-        return env.positions(lambda obs: model.predict(obs, deterministic=True)[0], HALF)
+    def positions() -> ArrayLike:
+        """What the greedy policy holds in the unseen bars."""
+        return env.positions(lambda obs: model.predict(obs, deterministic=True)[0], TRAIN_BARS)
 
-    def callback(*_: Any) -> bool:
+    def keeps_training(*_: object) -> bool:
+        """Stable-Baselines3 asks this at every step."""
         steps = model.num_timesteps
-        return steps <= model.learning_starts or steps % every > 0 or goes_on(positions)
+        is_due = steps > model.learning_starts and steps % check_every == 0
+        return race.goes_on(positions) if is_due else True
 
-    model.learn(100_000, callback)
+    model.learn(THEIR_STEPS, keeps_training)
 
 
-def seconds(player: Callable, seed: int) -> float:
-    """Infinite past the limit."""
-    candles = walk(BARS, seed, echo=0.3)
-    market = dqn_btc.Market(candles, "", 0.001, 0.0005)
-
-    def sharpe(held: np.ndarray) -> float:
-        return dqn_btc.measure([dqn_btc.open_account(market, HALF, held)])["sharpe"]
-
-    goal = 0.8 * sharpe((candles.close > candles.open).to_numpy(int)[HALF - 1 : -1])
-    spent, reached, since = 0.0, False, time.process_time()
-
-    def goes_on(positions: Callable) -> bool:
-        nonlocal spent, reached, since
-        spent += time.process_time() - since
-        reached, since = sharpe(positions()) >= goal, time.process_time()
-        return not reached and spent < LIMIT
-
-    player(market, seed, goes_on)
-    return spent if reached else math.inf
+def seconds_to_goal(player: Callable[[Race], None], seed: int) -> float:
+    """It is infinite if the player never gets there."""
+    race = Race(seed)
+    player(race)
+    return race.seconds if race.has_reached_goal else math.inf
 
 
 def main() -> None:
+    """Print each player's median time, and its range."""
     torch.set_num_threads(1)
     torch.optim.Adam([torch.zeros(1)])  # the first optimiser imports much of torch
-    players: dict[str, Callable] = {
+    players: dict[str, Callable[[Race], None]] = {
         "dqn_btc.py, defaults": ours,
-        "Stable-Baselines3, defaults": partial(theirs, 1, {}),
-        "Stable-Baselines3, tuned": partial(theirs, 8, TUNED),
+        "Stable-Baselines3, defaults": partial(theirs, num_envs=1, settings={}),
+        "Stable-Baselines3, tuned": partial(theirs, num_envs=TUNED_ENVS, settings=TUNED),
     }
     for name, player in players.items():
-        low, _, median, _, high = sorted(seconds(player, seed) for seed in range(1, 6))
-        print(f"{name}: {median:.2f} ({low:.2f} to {high:.2f})", flush=True)
+        seconds = [seconds_to_goal(player, seed) for seed in SEEDS]
+        median = statistics.median(seconds)
+        print(f"{name}: {median:.2f} ({min(seconds):.2f} to {max(seconds):.2f})", flush=True)
 
 
 if __name__ == "__main__":
