@@ -40,6 +40,7 @@ import shlex
 import shutil
 import signal
 import sys
+import textwrap
 import threading
 import time
 import zipfile
@@ -421,10 +422,10 @@ def kdj(candles: DataFrame) -> DataFrame:
     return DataFrame({"K": k, "D": d, "J": 3 * k - 2 * d})
 
 
+@np.errstate(divide="ignore", invalid="ignore")
 def log_ratio(top: Series, bottom: Series) -> Series:
-    """It is blank where the ratio is not above 0."""
-    ratio = top / bottom
-    return np.log(ratio.where(ratio > 0))
+    """It is infinite where either is 0, as a volume may be. `make_features` blanks those."""
+    return np.log(top / bottom)
 
 
 def make_features(candles: DataFrame) -> DataFrame:
@@ -925,7 +926,7 @@ def random_positions(account: Account, rng: Generator) -> Array:
 # ---- Inputs that know the future ----
 
 RANDOM_CUTS = 16
-AROUND_A_CUT = 3000  # bars on each side
+AROUND_A_CUT = 3000  # bars on each side, at least
 # Rank correlations with coming returns that an honest column does not reach.
 MAX_AT_ONE_LAG = 0.3
 MAX_FOR_LEVELS = 0.5
@@ -967,8 +968,9 @@ def looking_ahead(market: Market) -> list[str]:
     features_of = lru_cache(2)(lambda first, end: make_features(market.candles[first:end]))
     found = []
     for last in bars // 2 + cuts:
-        first = max(last - AROUND_A_CUT, 0)
-        whole = features_of(first, min(last + AROUND_A_CUT, bars))  # in a short file, all of it
+        # Nearby cuts share one stretch of bars, so its features are made only once.
+        first = max(last // AROUND_A_CUT - 1, 0) * AROUND_A_CUT
+        whole = features_of(first, first + 3 * AROUND_A_CUT)  # in a short file, all of it
         cut = features_of(first, last + 1)
         same = np.isclose(cut.reindex(columns=whole.columns), whole[: len(cut)], equal_nan=True)
         found += list(whole.columns[~same.all(axis=0)])
@@ -2088,6 +2090,9 @@ FORMS = {
     "exposure": "{:.0%}".format,
 }
 POINTS = 4000  # in a line of the picture; more would not show
+# As shares of the picture. To work them out would take as long as to draw it.
+MARGINS = {"left": 0.1, "right": 0.97, "bottom": 0.04, "top": 0.87, "hspace": 0.17}
+LONGEST_SOURCE = 180  # characters, so that the title fits above the top margin
 HUGE = 1e9  # a return past this would fill the screen
 
 
@@ -2138,9 +2143,11 @@ def thinned(series: Series) -> Series:
 def draw_report(outcome: Outcome, path: Path) -> None:
     """Prices with positions, equity and drawdown, with a dotted line where each fold starts."""
     results = outcome.results
-    figure = Figure(figsize=(11, 8.5), layout="constrained")  # in inches
-    price, wealth, fall = figure.subplots(3, sharex=True, height_ratios=[2, 2, 1])
-    title = as_label("{source}, on unseen bars\n{verdict}".format(**results))
+    figure = Figure(figsize=(11, 8.5))  # in inches
+    panels = figure.subplots(3, sharex=True, height_ratios=[2, 2, 1], gridspec_kw=MARGINS)
+    price, wealth, fall = panels
+    source = textwrap.shorten(results["source"], LONGEST_SOURCE)
+    title = as_label(f"{source}, on unseen bars\n{results['verdict']}")
     figure.suptitle(title, wrap=True, size=11, color="r" if results["suspect_inputs"] else "k")
     draw_prices(price, outcome.strategies["dqn"])
 
