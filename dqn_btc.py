@@ -1739,6 +1739,7 @@ def read_flags(parser: argparse.ArgumentParser, argv: list[str] | None) -> Names
         args.since = typed.start
         args.start = parser.get_default("start")
         args.end = typed.end
+        args.data_is_typed = bool(typed.data)
     if args.features and not args.data:
         parser.error("--features needs --data")
     if args.resume and args.epochs < parser.get_default("epochs"):
@@ -1869,7 +1870,9 @@ def training_markets(args: Namespace) -> tuple[list[Market], StoredCandles]:
 
 # ---- A saved policy ----
 
-DESCRIBED = ["features", "suspects", "until", "bar", "simulated"]  # the keys of `describe`
+DESCRIBED = ["features", "suspects", "until", "bar", "simulated", "rises"]  # see `describe`
+KEPT_RISES = 200  # of each asset's last training bars, by which its file is known again
+OTHER_ASSET = 0.05  # more of those go the other way in another asset, even a close kin
 
 
 def probe_features(headings: list[str]) -> Array:
@@ -1877,6 +1880,11 @@ def probe_features(headings: list[str]) -> Array:
     names = COLUMNS + [EXTRA + name for name in headings]
     noise = np.random.RandomState(0).lognormal(0, 0.1, (500, len(names)))
     return make_features(DataFrame(noise, simulate_candles(500).index, names)).tail(7).to_numpy()
+
+
+def rises(market: Market) -> Series:
+    """Whether each bar closed above its open, by its time in ms. No split or dividend alters it."""
+    return Series(market.close > market.open, market.candles.index.as_unit("ms").asi8)
 
 
 def describe(markets: list[Market], suspects: list[str]) -> Saved:
@@ -1887,6 +1895,7 @@ def describe(markets: list[Market], suspects: list[str]) -> Saved:
         "until": str(calendar(markets)[-1]),
         "bar": str(markets[0].bar),
         "simulated": markets[0].name == SIMULATED,
+        "rises": [rises(market).tail(KEPT_RISES).to_dict() for market in markets],
     }
 
 
@@ -1941,7 +1950,18 @@ def later_markets(args: Namespace, saved: Saved) -> list[Market]:
         blank = market.features.columns[market.features.iloc[-1].isna()]
         if len(blank):
             say(f"The last bar of {market.name} lacks {', '.join(blank)}: training means stand in.")
+    if args.data and not args.data_is_typed:
+        refuse_other_files(markets, saved)
     return markets
+
+
+def refuse_other_files(markets: list[Market], saved: Saved) -> None:
+    """A run knows its files by name, and a name such as data.csv may now be another asset's."""
+    for market, learnt in zip(markets, saved.get("rises", []), strict=False):
+        then, now = Series(learnt).align(rises(market), join="inner")
+        if (then != now).sum() > 1 + OTHER_ASSET * len(then):  # the last may have been forming
+            cause = f"{market.name} has other prices than the model learnt from"
+            raise UsageError(f"{cause}: name the file that you mean with --data")
 
 
 def closed_bars(
@@ -2032,8 +2052,13 @@ def calls_by_bar(calls: DataFrame, market: Market, candles: DataFrame) -> DataFr
     That is the first open after the call, give or take GRACE. So what a call knew cannot pay.
     """
     last = candles.index.get_indexer(calls.last_bar)
-    # A file may have been renamed since, or its prices adjusted.
-    is_ours = (calls.asset == market.name) | (calls.close.to_numpy() == market.close[last])
+    scale = calls.close / market.close[last]
+    is_ours = scale == 1  # even if the file has been renamed
+    # Prices that have been adjusted since keep a steady scale. Those of another asset do not.
+    has_our_name = (calls.asset == market.name) & (last >= 0)
+    wanders = scale[has_our_name].pct_change().abs().median() > ROUNDING
+    if not wanders:
+        is_ours |= has_our_name
     bar = candles.index.searchsorted(calls.called_at - GRACE * market.bar)
     has_closed = (last >= 0) & (bar < len(candles))  # -1 is a time that the candles lack
     calls = calls.assign(bar=bar, is_late=bar > last + 1)[is_ours & has_closed]

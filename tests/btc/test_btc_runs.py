@@ -163,6 +163,19 @@ def test_calls_are_logged_and_scored_once_their_bars_have_closed(tmp_path, monke
     assert outputs(folder / "evaluation")[1]["test_bars"] == 69
 
 
+def test_a_call_is_scored_on_adjusted_prices_but_not_on_another_asset_of_its_name():
+    last = CANDLES[700:710]
+    calls = pd.DataFrame({"last_bar": last.index, "close": last.close.to_numpy(), "asset": "a.csv"})
+    calls["called_at"] = calls.last_bar + pd.Timedelta(days=1)
+
+    def scored(candles, name):
+        return len(dqn_btc.calls_by_bar(calls, dqn_btc.Market(candles, name, 0, 0), candles))
+
+    adjusted = CANDLES.mul(np.where(np.arange(800) < 705, 0.49, 0.5), axis=0).round(2)
+    assert scored(CANDLES, "renamed.csv") == scored(adjusted, "a.csv") == 10
+    assert scored(walk(800, seed=6), "a.csv") == 0
+
+
 def test_a_stopped_run_has_no_model_and_ends_as_an_unbroken_one(tmp_path, monkeypatch, capsys):
     whole, check, calls = train(tmp_path / "whole")[0], dqn_btc.latest_return, iter(range(-16, 99))
 
@@ -237,6 +250,29 @@ def test_evaluate_predict_and_load_policy_agree_past_the_runs_end(tmp_path, caps
     assert "needs bars of 1 days" in refusal(capsys, "--evaluate", folder, "--data", data)
 
 
+def test_another_file_of_the_same_name_is_used_only_if_typed(tmp_path, monkeypatch, capsys):
+    train(folder := tmp_path / "run", CANDLES, "--end", "2016", "--epochs", "1")
+    (shared := tmp_path / "shared").mkdir()
+    shutil.copy(folder / "policy.pt", shared)
+    monkeypatch.chdir(tmp_path)
+    kin = CANDLES.mul(walk(800, seed=6).close ** 0.5, axis=0)
+    kin["open"] = kin.close.shift().bfill().clip(kin.low, kin.high)
+    for other in kin, CANDLES.shift(30, "D"):  # the second would be scored on bars that it learnt
+        other.to_csv("run.csv")
+        assert "other prices" in refusal(capsys, "--evaluate", shared)
+        assert "other prices" in refusal(capsys, "--predict", folder)
+    assert not (shared / "evaluation").exists() and not (folder / "predictions.csv").exists()
+    run("--predict", shared, "--data", "run.csv")
+
+    revised = CANDLES / 10  # as after a split, and its last training bar was still forming
+    last = revised.index[730]
+    revised.loc[last, ["open", "close"]] = revised.loc[last, ["close", "open"]].to_numpy()
+    for same in revised, revised[730:], revised[750:]:
+        same.to_csv("run.csv")
+        run("--predict", shared)
+    assert len(pd.read_csv(shared / "predictions.csv")) == 4
+
+
 def test_a_leak_is_no_win_anywhere(tmp_path, capsys):
     leaky = CANDLES.assign(soon=CANDLES.close.pct_change().shift(-1))
     flags = ["--features", "soon", "--learning-rate", "0.02", "--end", "2016"]
@@ -269,21 +305,25 @@ def test_a_flag_in_doubt_is_refused(capsys, flag):
     assert flag.split("=")[0] in refusal(capsys, flag)
 
 
-def test_no_file_of_the_users_is_replaced(tmp_path, capsys):
-    train(folder := tmp_path / "run", CANDLES, "--end", "2016", "--epochs", "1")
+@pytest.fixture(scope="module")
+def brief_run(tmp_path_factory):
+    train(folder := tmp_path_factory.mktemp("brief") / "run", CANDLES, "--end=2016", "--epochs=1")
+    return folder
+
+
+def test_no_file_of_the_users_is_replaced(brief_run, tmp_path, capsys):
     CANDLES.to_csv(mine := tmp_path / "trades.csv")
-    for flags in (["--data", mine], ["--evaluate", folder]):
+    for flags in (["--data", mine], ["--evaluate", brief_run]):
         assert "pick another" in refusal(capsys, *flags, "--run-dir", tmp_path)
     assert mine.read_text() == CANDLES.to_csv(lineterminator="\n")
     assert "too short" in refusal(capsys, "--data", mine, "--end=2015", "--run-dir", tmp_path / "b")
     assert not (tmp_path / "b").exists()
 
 
-def test_a_copy_with_other_features_is_refused(tmp_path, capsys):
-    train(folder := tmp_path / "run", CANDLES, "--end", "2016", "--epochs", "1")
+def test_a_copy_with_other_features_is_refused(brief_run, tmp_path, capsys):
     mine = edited("dqn_btc", tmp_path, {"rolling(20": "rolling(100"})
     for flag in ("--evaluate", "--resume", "--predict"):
-        assert "script.py" in refusal(capsys, flag, folder, script=mine)
+        assert "script.py" in refusal(capsys, flag, brief_run, script=mine)
 
 
 def test_any_module_serves_as_the_network(tmp_path, monkeypatch):
