@@ -31,6 +31,7 @@ GOAL = 0.8  # of the Sharpe ratio of being long after each rise
 LONGEST_RACE = 10  # CPU seconds
 UPDATES_PER_CHECK = 5  # of Stable-Baselines3. dqn_btc is checked after each epoch
 THEIR_STEPS = 100_000  # which also sets how fast their exploration falls
+STEPS_PER_ROUND = 4  # of each environment, between their updates: the default train_freq
 TUNED_ENVS = 8
 TUNED: dqn_btc.Saved = {
     "learning_rate": 0.003,
@@ -80,7 +81,7 @@ def theirs(race: Race, num_envs: int, settings: dqn_btc.Saved) -> None:
     env = MarketEnv(race.market, TRAIN_BARS)
     envs = DummyVecEnv([lambda: copy.copy(env)] * num_envs)
     model = DQN("MlpPolicy", envs, seed=race.seed, device="cpu", **settings)
-    steps_per_round = num_envs * model.train_freq.frequency  # after which it updates
+    steps_per_round = num_envs * STEPS_PER_ROUND
     check_every = steps_per_round * math.ceil(UPDATES_PER_CHECK / model.gradient_steps)
 
     def positions() -> ArrayLike:
