@@ -40,6 +40,7 @@ import shlex
 import shutil
 import signal
 import sys
+import textwrap
 import threading
 import time
 import zipfile
@@ -421,10 +422,10 @@ def kdj(candles: DataFrame) -> DataFrame:
     return DataFrame({"K": k, "D": d, "J": 3 * k - 2 * d})
 
 
+@np.errstate(divide="ignore", invalid="ignore")
 def log_ratio(top: Series, bottom: Series) -> Series:
-    """It is blank where the ratio is not above 0."""
-    ratio = top / bottom
-    return np.log(ratio.where(ratio > 0))
+    """It is infinite where either is 0, as a volume may be. `make_features` blanks those."""
+    return np.log(top / bottom)
 
 
 def make_features(candles: DataFrame) -> DataFrame:
@@ -925,7 +926,7 @@ def random_positions(account: Account, rng: Generator) -> Array:
 # ---- Inputs that know the future ----
 
 RANDOM_CUTS = 16
-AROUND_A_CUT = 3000  # bars on each side
+AROUND_A_CUT = 3000  # bars on each side, at least
 # Rank correlations with coming returns that an honest column does not reach.
 MAX_AT_ONE_LAG = 0.3
 MAX_FOR_LEVELS = 0.5
@@ -967,8 +968,9 @@ def looking_ahead(market: Market) -> list[str]:
     features_of = lru_cache(2)(lambda first, end: make_features(market.candles[first:end]))
     found = []
     for last in bars // 2 + cuts:
-        first = max(last - AROUND_A_CUT, 0)
-        whole = features_of(first, min(last + AROUND_A_CUT, bars))  # in a short file, all of it
+        # Nearby cuts share one stretch of bars, so its features are made only once.
+        first = max(last // AROUND_A_CUT - 1, 0) * AROUND_A_CUT
+        whole = features_of(first, first + 3 * AROUND_A_CUT)  # in a short file, all of it
         cut = features_of(first, last + 1)
         same = np.isclose(cut.reindex(columns=whole.columns), whole[: len(cut)], equal_nan=True)
         found += list(whole.columns[~same.all(axis=0)])
@@ -1737,6 +1739,7 @@ def read_flags(parser: argparse.ArgumentParser, argv: list[str] | None) -> Names
         args.since = typed.start
         args.start = parser.get_default("start")
         args.end = typed.end
+        args.data_is_typed = bool(typed.data)
     if args.features and not args.data:
         parser.error("--features needs --data")
     if args.resume and args.epochs < parser.get_default("epochs"):
@@ -1867,7 +1870,9 @@ def training_markets(args: Namespace) -> tuple[list[Market], StoredCandles]:
 
 # ---- A saved policy ----
 
-DESCRIBED = ["features", "suspects", "until", "bar", "simulated"]  # the keys of `describe`
+DESCRIBED = ["features", "suspects", "until", "bar", "simulated", "rises"]  # see `describe`
+KEPT_RISES = 200  # of each asset's last training bars, by which its file is known again
+OTHER_ASSET = 0.05  # more of those go the other way in another asset, even a close kin
 
 
 def probe_features(headings: list[str]) -> Array:
@@ -1875,6 +1880,11 @@ def probe_features(headings: list[str]) -> Array:
     names = COLUMNS + [EXTRA + name for name in headings]
     noise = np.random.RandomState(0).lognormal(0, 0.1, (500, len(names)))
     return make_features(DataFrame(noise, simulate_candles(500).index, names)).tail(7).to_numpy()
+
+
+def rises(market: Market) -> Series:
+    """Whether each bar closed above its open, by its time in ms. No split or dividend alters it."""
+    return Series(market.close > market.open, market.candles.index.as_unit("ms").asi8)
 
 
 def describe(markets: list[Market], suspects: list[str]) -> Saved:
@@ -1885,6 +1895,7 @@ def describe(markets: list[Market], suspects: list[str]) -> Saved:
         "until": str(calendar(markets)[-1]),
         "bar": str(markets[0].bar),
         "simulated": markets[0].name == SIMULATED,
+        "rises": [rises(market).tail(KEPT_RISES).to_dict() for market in markets],
     }
 
 
@@ -1939,7 +1950,18 @@ def later_markets(args: Namespace, saved: Saved) -> list[Market]:
         blank = market.features.columns[market.features.iloc[-1].isna()]
         if len(blank):
             say(f"The last bar of {market.name} lacks {', '.join(blank)}: training means stand in.")
+    if args.data and not args.data_is_typed:
+        refuse_other_files(markets, saved)
     return markets
+
+
+def refuse_other_files(markets: list[Market], saved: Saved) -> None:
+    """A run knows its files by name, and a name such as data.csv may now be another asset's."""
+    for market, learnt in zip(markets, saved.get("rises", []), strict=False):
+        then, now = Series(learnt).align(rises(market), join="inner")
+        if (then != now).sum() > 1 + OTHER_ASSET * len(then):  # the last may have been forming
+            cause = f"{market.name} has other prices than the model learnt from"
+            raise UsageError(f"{cause}: name the file that you mean with --data")
 
 
 def closed_bars(
@@ -2030,8 +2052,13 @@ def calls_by_bar(calls: DataFrame, market: Market, candles: DataFrame) -> DataFr
     That is the first open after the call, give or take GRACE. So what a call knew cannot pay.
     """
     last = candles.index.get_indexer(calls.last_bar)
-    # A file may have been renamed since, or its prices adjusted.
-    is_ours = (calls.asset == market.name) | (calls.close.to_numpy() == market.close[last])
+    scale = calls.close / market.close[last]
+    is_ours = scale == 1  # even if the file has been renamed
+    # Prices that have been adjusted since keep a steady scale. Those of another asset do not.
+    has_our_name = (calls.asset == market.name) & (last >= 0)
+    wanders = scale[has_our_name].pct_change().abs().median() > ROUNDING
+    if not wanders:
+        is_ours |= has_our_name
     bar = candles.index.searchsorted(calls.called_at - GRACE * market.bar)
     has_closed = (last >= 0) & (bar < len(candles))  # -1 is a time that the candles lack
     calls = calls.assign(bar=bar, is_late=bar > last + 1)[is_ours & has_closed]
@@ -2088,6 +2115,9 @@ FORMS = {
     "exposure": "{:.0%}".format,
 }
 POINTS = 4000  # in a line of the picture; more would not show
+# As shares of the picture. To work them out would take as long as to draw it.
+MARGINS = {"left": 0.1, "right": 0.97, "bottom": 0.04, "top": 0.87, "hspace": 0.17}
+LONGEST_SOURCE = 180  # characters, so that the title fits above the top margin
 HUGE = 1e9  # a return past this would fill the screen
 
 
@@ -2138,9 +2168,11 @@ def thinned(series: Series) -> Series:
 def draw_report(outcome: Outcome, path: Path) -> None:
     """Prices with positions, equity and drawdown, with a dotted line where each fold starts."""
     results = outcome.results
-    figure = Figure(figsize=(11, 8.5), layout="constrained")  # in inches
-    price, wealth, fall = figure.subplots(3, sharex=True, height_ratios=[2, 2, 1])
-    title = as_label("{source}, on unseen bars\n{verdict}".format(**results))
+    figure = Figure(figsize=(11, 8.5))  # in inches
+    panels = figure.subplots(3, sharex=True, height_ratios=[2, 2, 1], gridspec_kw=MARGINS)
+    price, wealth, fall = panels
+    source = textwrap.shorten(results["source"], LONGEST_SOURCE)
+    title = as_label(f"{source}, on unseen bars\n{results['verdict']}")
     figure.suptitle(title, wrap=True, size=11, color="r" if results["suspect_inputs"] else "k")
     draw_prices(price, outcome.strategies["dqn"])
 
