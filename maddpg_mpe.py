@@ -652,7 +652,9 @@ def train(args: Namespace, task: Task, envs: Envs, seats: list[int], opponents: 
             obs, legal = online.view(envs)
             team.see.include(obs, legal)
             # Until some reward has varied, and so has a unit, there is nothing to learn from.
-            is_ready = replay.unit.any() and state.progress >= args.random_fraction
+            # A smoke run may meet no reward at all, and must still try the exploring actors.
+            has_learnt = replay.unit.any() or (args.smoke and state.updates > 0)
+            is_ready = has_learnt and state.progress >= args.random_fraction
             players = online if is_ready else at_random
             action = players(obs, legal, args.exploration_noise)
             step = envs.step(action.numpy(force=True))
@@ -675,8 +677,9 @@ def train(args: Namespace, task: Task, envs: Envs, seats: list[int], opponents: 
             warm_up = warm_up_left(team, args.gamma, state.progress)  # 0 if it is continuous
             gamma = args.gamma - warm_up * (args.gamma - WARM_UP_GAMMA)
             while state.updates < (state.steps - args.learning_starts) // args.train_frequency:
+                is_first = not losses  # also after a resume, which must measure `hope_stop` again
                 awaits_unit = state.updates < FIT_EVERY and not replay.unit.any()
-                if awaits_unit or state.updates % FIT_EVERY == 0:
+                if is_first or awaits_unit or state.updates % FIT_EVERY == 0:
                     replay.fit_scale()
                 batch = replay.sample(args.batch_size, args.device, gamma)
                 losses |= update(batch, online, target, optimizer, warm_up)
@@ -1024,6 +1027,7 @@ FORMAT_VERSION = 2  # of this script's run folders
 
 LONGEST_VIDEO = 1000  # steps in one episode of it
 REPLAY_GIGABYTES = 8  # at most
+REPEATS = 5  # times that an episode must come out the same, lest a random game do so by luck
 MASK = "action_mask"
 NO_TURNS = "all must act at every step, until they leave"
 
@@ -1343,12 +1347,13 @@ class LatePay:
 
     def credit(self, copies: list[int], rows: Tensor, paid: np.ndarray) -> None:
         """Take the rewards (copies, learners) of a step, which replay has put in these rows."""
+        running = torch.tensor(copies)  # as an index, a list would be converted at every use
         stored = Batch(*self.replay.columns)
         acted = stored.legal[rows][:, self.replay.seats].any(dim=2)  # (copies, learners)
-        self.last_row[copies] = torch.where(acted, rows.unsqueeze(1), self.last_row[copies])
-        self.discount[copies] = torch.where(acted, 1, self.replay.gamma * self.discount[copies])
-        late = self.discount[copies] * torch.tensor(paid) * ~acted
-        stored.reward.scatter_add_(0, self.last_row[copies], late)
+        self.last_row[running] = torch.where(acted, rows.unsqueeze(1), self.last_row[running])
+        self.discount[running] = torch.where(acted, 1, self.replay.gamma * self.discount[running])
+        late = self.discount[running] * torch.tensor(paid) * ~acted
+        stored.reward.scatter_add_(0, self.last_row[running], late)
 
 
 # ---- Tag and spread in many worlds at once ----
@@ -1495,7 +1500,10 @@ def moves_alike(ours: Particles, real: Copies, seed: int) -> bool:
 
 
 def inspect_task(args: Namespace) -> Task:
-    """Refuse a game that MADDPG cannot play, and find out what training needs to know."""
+    """Refuse a game that MADDPG cannot play, and find out what training needs to know.
+
+    If copies of the game cannot play side by side, this lowers `args.num_envs` to 1.
+    """
     if args.env_id not in MPE and ":" not in args.env_id:
         raise UsageError(
             f"--env-id is not module:function or module:GymID, nor one of {', '.join(MPE)}"
@@ -1504,6 +1512,11 @@ def inspect_task(args: Namespace) -> Task:
         agents = describe_agents(args)
         is_batched = args.env_id in BATCHED and not args.evaluate and physics_matches(args, agents)
         side_by_side = args.num_envs > 1 and not args.smoke and seed_decides(args, agents)
+        trains_on_copies = args.num_envs > 1 and not args.evaluate
+        is_trusted = side_by_side or args.env_id in MPE
+        if trains_on_copies and not is_trusted and copies_interfere(args, agents):
+            say(f"Copies of {args.env_id} disturb each other, so training uses only one")
+            args.num_envs = 1
     except Exception as error:  # a game may raise anything
         place = traceback.extract_tb(error.__traceback__)[-1]
         where = f"{Path(place.filename).name}, line {place.lineno}"
@@ -1549,26 +1562,45 @@ def describe(args: Namespace, env: ParallelEnv, name: Name, info: Saved) -> Agen
     return Agent(name, obs_size, *action, str(space.dtype), layout, MASK in info, stride)
 
 
+def walk(args: Namespace, agents: list[Agent], env: ParallelEnv, seed: int = 0) -> Iterator[bytes]:
+    """The observations and rewards at each step of an episode, whose random actions are fixed."""
+    rng = np.random.default_rng(seed)
+    game = Copy(env, agents, seed)
+    while game.acting and len(game.episode.rewards) < args.max_episode_steps:
+        step = game.step(rng.random(game.legal.shape) * game.legal)
+        yield step.next_obs.tobytes() + step.reward.tobytes()
+
+
 def seed_decides(args: Namespace, agents: list[Agent]) -> bool:
     """Whether a copy that has been used, a little and then a lot, still plays as a new one does."""
-
-    def walk(env: ParallelEnv) -> Iterator[tuple[bytes, bytes]]:
-        """The observations and rewards at each step of one random episode."""
-        rng = np.random.default_rng(0)
-        game = Copy(env, agents, seed=0)
-        while game.acting and len(game.episode.rewards) < args.max_episode_steps:
-            step = game.step(rng.random(game.legal.shape) * game.legal)
-            yield step.next_obs.tobytes(), step.reward.tobytes()
-
     with closing(make_env(args)) as used, closing(make_env(args)) as new:
-        list(walk(used))
+        list(walk(args, agents, used))
         for resets in 0, args.eval_episodes:  # a curriculum may move on only after many
             for seed in range(resets):
                 used.reset(seed=seed)
-            by_turns = itertools.zip_longest(walk(used), walk(new))  # to reveal a shared engine
+            # They step by turns, to reveal a shared engine.
+            by_turns = itertools.zip_longest(walk(args, agents, used), walk(args, agents, new))
             if any(first != second for first, second in by_turns):
                 return False
     return True
+
+
+def copies_interfere(args: Namespace, agents: list[Agent]) -> bool:
+    """Whether a copy repeats its episode when it plays alone, but not while another plays too."""
+
+    def seeded_walk(env: ParallelEnv, seed: int = 0) -> Iterator[bytes]:
+        """Copies that merely share `random` do no harm, so it is seeded before every step."""
+        seed_games(seed)
+        for count, step in enumerate(walk(args, agents, env, seed), start=1):
+            yield step
+            seed_games(seed + count)
+
+    with closing(make_env(args)) as env, closing(make_env(args)) as other:
+        alone = list(seeded_walk(env))
+        by_turns = zip(alone, seeded_walk(env), seeded_walk(other, seed=1), strict=False)
+        if all(expected == step for expected, step, _ in by_turns):
+            return False
+        return all(list(seeded_walk(env)) == alone for _ in range(REPEATS))
 
 
 # ---- Who plays whom ----

@@ -95,6 +95,8 @@ class Flawed(Signs):
         obs, infos = super().view()
         if self.flaw == "careless":  # it ignores its seed
             return {name: x + self.tilt * random.random() for name, x in obs.items()}, None
+        if self.flaw == "photo":
+            return dict.fromkeys(obs, np.zeros(self.sees.shape, "f")), infos
         spoilt = {"unseen": None, "short": [0], "nan": [np.nan] * 3}
         masks = {"waits": [0, 0, 0], "short mask": [1]}
         obs |= {"player_0": spoilt[self.flaw]} if self.flaw in spoilt else {}

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete, Tuple
-from maddpg_helpers import call, flawed, game, replay, smoke, task_of
+from maddpg_helpers import call, flawed, game, parts, replay, smoke, task_of
 from pettingzoo.utils import BaseParallelWrapper, conversions
 from trainers import read_json
 
@@ -57,6 +57,27 @@ class Engine(Ones):
 
     def __init__(self):
         super().__init__(lives=(5, 5), cut=True)
+
+
+class Global(Ones):
+    """It seeds NumPy's global generator, and draws from that."""
+
+    def reset(self, seed=None, options=None):
+        np.random.seed(seed)
+        return super().reset(seed)
+
+    def look(self, seat):
+        return np.random.rand(2).astype("f")
+
+
+class NoisyEngine(Engine):
+    def look(self, seat):
+        return np.array([np.random.rand(), self.time], "f")
+
+
+class TwoDays(Days):
+    def start(self):
+        self.day = (self.day + 1) % 2
 
 
 class Arrays(Ones):
@@ -135,16 +156,51 @@ def test_true_scores(flags, right):
     assert results["team_return"] == 2 * right and results["eval_cut"] == 0
 
 
-def test_only_a_game_that_its_seed_decides_is_scored_side_by_side():
-    games = game("Reach"), here("Days"), here("Engine"), flawed("careless")
-    tasks = [m.inspect_task(m.parse_args(flags)) for flags in games]
-    assert [task.seed_decides for task in tasks] == [True, False, False, False]
+@pytest.mark.parametrize(
+    ("flags", "side_by_side", "copies"),
+    [
+        (game("Reach"), True, 16),
+        *((here(name), False, 16) for name in ("Days", "TwoDays", "Global")),
+        (flawed("careless"), False, 16),
+        *((here(name), False, 1) for name in ("Engine", "NoisyEngine")),
+    ],
+)
+def test_which_games_are_scored_side_by_side_and_which_keep_copies(flags, side_by_side, copies):
+    args = m.parse_args(flags)
+    assert m.inspect_task(args).seed_decides == side_by_side
+    assert args.num_envs == copies
 
 
-def test_a_check_does_not_disturb_the_training_of_one_engine(tmp_path):
-    results = smoke(tmp_path, *here("Engine"), "--num-envs", 1, "--check-every", 12)
+def test_one_engine_trains_on_one_copy_which_a_check_does_not_disturb(tmp_path, capsys):
+    results = smoke(tmp_path, *here("Engine"), "--check-every", 12)
+    assert capsys.readouterr().out.count("disturb each other") == 1
     assert results["eval_return"] == results["best_check_return"] == 5
     assert replay(tmp_path).next_obs[:, 0, 1].tolist() == [1, 2, 3, 4, 5] * 20
+
+
+def test_a_smoke_run_explores_even_if_no_reward_varies(tmp_path, monkeypatch):
+    forward, explored = m.Team.forward, []
+
+    def spy(team, obs, legal, noise=None):
+        explored.append(team.plan["hidden"] and noise)
+        return forward(team, obs, legal, noise)
+
+    monkeypatch.setattr(m.Team, "forward", spy)
+    smoke(tmp_path, *here("Ones", cut=True))
+    assert any(explored) and not parts(tmp_path)["replay"][1].any()
+
+
+def test_a_resume_in_a_warm_up_measures_the_chance_to_stop_again(tmp_path, monkeypatch):
+    smoke(tmp_path, *game())
+    sample, stops = m.ReplayBuffer.sample, []
+
+    def spy(memory, *words):
+        stops.extend(memory.hope_stop.tolist())
+        return sample(memory, *words)
+
+    monkeypatch.setattr(m.ReplayBuffer, "sample", spy)
+    call("--resume", tmp_path, *game(), "--total-timesteps", 104)
+    assert stops == pytest.approx([0.5, 0.5], abs=0.03)  # every second step ends an episode
 
 
 class Reversed(BaseParallelWrapper):

@@ -66,6 +66,6 @@ def test_matd3_takes_the_lower_of_two_values_and_lets_the_actors_wait(tmp_path):
     online, batch = build(*game(), script=script)
     online.critics.twin[-1].bias.data -= 100
     assert (script.td_target(batch, online) < -80).all()
-    for wait in True, False:
-        script.update(batch, online, online, torch.optim.SGD(online.parameters(), 0), 0, wait)
-        assert (online.team.actors[0].weight.grad is None) == wait
+    for learn in False, True:
+        script.update(batch, online, online, torch.optim.SGD(online.parameters(), 0), 0, learn)
+        assert (online.team.actors[0].weight.grad is not None) == learn
