@@ -62,6 +62,9 @@ class Engine(Ones):
 class Global(Ones):
     """It seeds NumPy's global generator, and draws from that."""
 
+    def __init__(self):
+        super().__init__(lives=(5, 5))
+
     def reset(self, seed=None, options=None):
         np.random.seed(seed)
         return super().reset(seed)
