@@ -635,6 +635,8 @@ FORMAT_VERSION = 2  # of this script's run folders
 SMOKE_CUT = 200  # steps, for a task with no time limit
 USUAL_CUT = 10_000
 LONGEST_TRIAL = 100_000  # steps of random play, to see whether such a task ends by itself
+SHORT_TRIAL = 100  # steps, to see whether copies disturb each other
+REPEATS = 5  # times that an episode must come out the same, lest a random task do so by luck
 REPLAY_ROWS = 100_000
 REPLAY_BYTES = 1_000_000_000
 SMALLEST_PICTURE = 5  # pixels on a side
@@ -874,7 +876,10 @@ def register_tasks(env_id: str) -> None:
 
 
 def inspect_task(args: Namespace) -> Task:
-    """Refuse a task that DQN cannot play, and fill in the flags that depend on the task."""
+    """Refuse a task that DQN cannot play, and fill in the flags that depend on the task.
+
+    If its copies cannot play side by side, this lowers `args.num_envs` to 1.
+    """
     register_tasks(args.env_id)
     bad_keyword = (KeyError, TypeError, ValueError) if args.env_kwargs else ()
     try:
@@ -884,7 +889,14 @@ def inspect_task(args: Namespace) -> Task:
     with env:
         task = describe(env, args)
         fill_in_flags(args, env, task)
-    return task._replace(seed_decides=args.num_envs > 1 and seed_decides(args, task))
+    if args.num_envs == 1:
+        return task
+    if seed_decides(args, task):
+        return task._replace(seed_decides=True)
+    if not (args.evaluate or args.processes) and copies_interfere(args, task):
+        say(f"Copies of {args.env_id} disturb each other, so training uses only one")
+        args.num_envs = 1
+    return task
 
 
 def describe(env: gym.Env, args: Namespace) -> Task:
@@ -970,6 +982,24 @@ def seed_decides(args: Namespace, task: Task) -> bool:
 def play_alike(first: Flat, second: Flat) -> bool:
     """Whether two copies play the same episode. They step by turns, to reveal a shared engine."""
     return all(a == b for a, b in itertools.zip_longest(walk(first), walk(second)))
+
+
+def copies_interfere(args: Namespace, task: Task) -> bool:
+    """Whether a copy repeats its episode when it plays alone, but not while another plays too."""
+
+    def seeded_walk(env: Flat, seed: int = 0) -> Iterator[tuple[bytes, float]]:
+        """Copies that merely share `random` do no harm, so it is seeded before every step."""
+        seed_everything(args.seed + seed)
+        for count, step in zip(range(SHORT_TRIAL), walk(env, seed=seed), strict=False):
+            yield step
+            seed_everything(args.seed + seed + count)
+
+    with Flat(make_env(args), task) as env, Flat(make_env(args), task) as other:
+        alone = list(seeded_walk(env))
+        by_turns = zip(alone, seeded_walk(env), seeded_walk(other, seed=1), strict=False)
+        if all(expected == step for expected, step, _ in by_turns):
+            return False
+        return all(list(seeded_walk(env)) == alone for _ in range(REPEATS))
 
 
 def walk(env: Flat, act: Actor | None = None, seed: int = 0) -> Iterator[tuple[bytes, float]]:
@@ -1490,6 +1520,7 @@ def main(argv: list[str] | None = None) -> None:
     torch.set_num_threads(1)  # more only slow down matrices this small
     seed_everything(args.seed)
     task = inspect_task(args)
+    torch.manual_seed(args.seed)  # again, so that those trials do not change the first weights
     if args.evaluate:
         results = evaluate(args, task)
     else:

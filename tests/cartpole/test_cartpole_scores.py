@@ -98,6 +98,18 @@ class OneEngine(Paying):
 
 
 @task
+class GlobalDice(Paying):
+    """Seeds NumPy's global generator, and draws from that."""
+
+    def reset(self, seed=None, options=None):
+        np.random.seed(seed)
+        return super().reset()
+
+    def pay(self, action, ended):
+        return np.random.rand()
+
+
+@task
 class Seats(Counter):
     taken = 0
 
@@ -203,6 +215,19 @@ def test_both_scores_are_true(train, name, right, copies):
     scores = results(train(f"--env-id {name}-v0 --num-envs {copies} {flags}"))
     assert scores["eval_return"] == scores["random_return"] == pytest.approx(right)
     assert name in ("OwnDice", "Curriculum") or scores["best_check_return"] == right
+
+
+def test_one_engine_is_trained_on_one_copy(train, capsys):
+    stored = replay(train("--env-id OneEngine-v0 --n-step 1 --total-timesteps 300"))
+    assert "disturb each other" in capsys.readouterr().out
+    assert ((stored["next_obs"] - stored["obs"]) == 1).all()
+
+
+@pytest.mark.parametrize("name", ["Days", "OwnDice", "Curriculum", "GlobalDice"])
+def test_other_tasks_that_a_seed_does_not_decide_keep_their_copies(name):
+    args = dqn_cartpole.parse_args(["--env-id", f"{name}-v0"])
+    assert not dqn_cartpole.inspect_task(args).seed_decides
+    assert args.num_envs == 32
 
 
 def test_side_by_side_gives_the_episodes_that_one_copy_plays_in_turn(train, capsys):
