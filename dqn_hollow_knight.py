@@ -127,6 +127,7 @@ CURVES = ["win_rate", "return", "loss", "q_values"]
 # The defaults of --smoke.
 SMOKE = {
     "practice": True,
+    "masks": 3,
     "total_timesteps": 200,
     "learning_starts": 100,
     "eval_episodes": 2,

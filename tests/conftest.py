@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -5,6 +6,14 @@ from pathlib import Path
 
 import matplotlib
 import pytest
+
+
+def pytest_configure():
+    gc.set_threshold(100_000)  # as the scripts do: sweeping torch's many objects costs seconds
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # and so do the last sweeps
 
 
 def pytest_addoption(parser):

@@ -13,6 +13,7 @@ import shutil
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -44,7 +45,8 @@ def check_trainer(script):
     results = json.loads((folder / "results.json").read_bytes())
 
     # Its updates count: the same run with next to no learning rate ends with other weights.
-    script.main(["--smoke", "--seed", "3", "--learning-rate", "1e-12", "--run-dir", "still"])
+    with mock.patch("matplotlib.figure.Figure.savefig"):  # only its weights are looked at
+        script.main(["--smoke", "--seed", "3", "--learning-rate", "1e-12", "--run-dir", "still"])
     trained = weights(folder / "policy.pt")
     assert trained.isfinite().all()
     assert (trained - weights("still/policy.pt")).abs().max() > 1e-5, "the weights did not change"
