@@ -221,7 +221,12 @@ def parse_args(argv: list[str] | None = None) -> Namespace:
     flag("--mirror", type=share, default=0.5, help="share of a batch that is flipped left to right")
     flag("--tau", type=number(float, 1e-6, 1), default=0.02, help="how fast the target follows")
     flag("--end-e", type=share, default=0.05, help="the share of random choices at the end")
-    flag("--learning-starts", type=number(int, 0), default=1500, help="steps before any update")
+    flag(
+        "--learning-starts",
+        type=number(int, 0),
+        default=1500,
+        help="steps before any update, unless there are --fights",
+    )
     flag("--train-frequency", type=count, default=1, help="steps that are played for each update")
     return fill_in_flags(parse_run(parser, argv, task=task_name))
 
@@ -511,8 +516,8 @@ def transitions(fight: Fight, controls: Controls, n_step: int, gamma: float) -> 
     # Early fights are mostly wounds. Square roots keep them from drowning out the smaller hits.
     rewards = np.sign(fight.rewards) * np.abs(fight.rewards) ** 0.5
     # Hits and wounds are told by the net reward, so a trade of blows counts as only one of them.
-    # If you add a reward for every step, that must count as neither. The median finds its size,
-    # and with a delayed reward the first step gets it twice.
+    # If you add a reward for every step, the median is that reward, and it must count as neither.
+    # An event is beyond twice the median, since `Outcome.delay` gives the first step two of them.
     ordinary = 2 * np.median(fight.rewards)
     is_hit = fight.rewards > max(ordinary, 0)
     is_wound = fight.rewards < min(ordinary, 0)
@@ -566,6 +571,8 @@ class ReplayBuffer:
     def __init__(self, args: Namespace, controls: Controls) -> None:
         self.args = args
         self.controls = controls
+        # A frame may be flipped only if the actions can be, which takes the names in MIRRORED.
+        self.has_sides = any(choice in MIRRORED for choices in controls for choice in choices)
         self.steps: list[Transition] = []
         self.priorities = np.zeros(0)  # one for each of `steps`
         self.drawn = np.zeros(0, int)  # the indexes of `steps` that the latest batch began with
@@ -616,7 +623,12 @@ class ReplayBuffer:
             imitate=self.tensor(imitate, torch.bool),
             weight=self.tensor(weight),
         )
-        self.mirror(batch, flip=np.flatnonzero(np.random.random(len(rows)) < self.args.mirror))
+        # A person mostly repeats their last action, and imitation could learn just that, and never
+        # look at the screen. So half of the imitated rows get another row's recent actions.
+        misled = batch.imitate.nonzero().flatten()[::2]
+        batch.recent[misled] = batch.recent[misled - 1]
+        if self.has_sides:
+            self.mirror(batch, flip=np.flatnonzero(np.random.random(len(rows)) < self.args.mirror))
         return batch
 
     def tensor(self, column: ArrayLike, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -647,7 +659,7 @@ class ReplayBuffer:
 class Outcome(NamedTuple):
     """What a step led to."""
 
-    frame: np.ndarray  # (3, HEIGHT, WIDTH) uint8, as `observe` makes it from a screenshot
+    frame: np.ndarray  # (3, HEIGHT, WIDTH) uint8, as `observe` makes it from any RGB picture
     reward: float
     won: bool | None  # None while the fight goes on
     delay: int = 0  # the reward, and any ending, belong to the action this many steps before
@@ -662,8 +674,8 @@ class Env(Protocol):
     def reset(self) -> np.ndarray:
         """Start a fight. Returns its first frame."""
 
-    def press(self, action: Action) -> str:
-        """Play one step. Returns the choices' names, joined by spaces, such as "left attack"."""
+    def press(self, action: Action) -> None:
+        """Play one step, with the choice `controls[branch][action[branch]]` in each branch."""
 
     def outcome(self) -> Outcome:
         """What that step led to."""
@@ -711,8 +723,8 @@ def train(args: Namespace, env: Env) -> dict[str, float]:
         type(optimizer).__name__: optimizer,
     }
     run = Run(args, state, parts, about={"shape": agent_args, "task": task_name(args)})
-    # Replay starts with the stored fights. The backlog counts steps that are owed their updates,
-    # and is below 0 until --learning-starts steps have been played.
+    # Replay starts with the stored fights. The backlog is the steps in it, less --learning-starts
+    # and those that have had their updates. Above 0 the agent learns, and otherwise it plays.
     backlog = refill(replay, args, state)
     losses: dict[str, Tensor] = {}
 
@@ -886,8 +898,8 @@ class Referee:
         if any(self.bars):  # the boss still had health
             return False
         if self.boss >= LOW_BAR:
-            # A pop-up may have covered the last blows. Then the knight kept its masks until the
-            # white, and nobody was hit during the game's wait, of which half is proof enough.
+            # The bar was too full for a win, unless a pop-up covered the last blows. If so, the
+            # masks stayed until the white screen, and nobody was hit in the game's wait before it.
             return set(gap) == {"white"} and self.quiet_steps > VICTORY_STEPS / 2
         # A boss that is all but dead has a bar too short to read, so the knight may have died
         # after all. Then its masks were left empty, and not just hidden.
@@ -934,7 +946,7 @@ class BossFight:
         if not self.wait_until(lambda: read_menu(self.frame) == line, seconds=10, tap="down"):
             self.fail(f"the down key did not reach {self.args.difficulty}, which may be locked")
 
-    def press(self, action: Action) -> str:
+    def press(self, action: Action) -> None:
         """Play one step: the move is held throughout, and the act is tapped."""
         moves, acts = self.controls
         move = moves[action[0]]
@@ -950,7 +962,6 @@ class BossFight:
         self.jump_steps_left = max(self.jump_steps_left - 1, 0)
         self.hold(held | tapped, PRESS_SHARE * STEP_SECONDS)
         self.hold(held, (1 - PRESS_SHARE) * STEP_SECONDS)
-        return f"{move} {act}".strip()
 
     def outcome(self) -> Outcome:
         """Look at what the step led to. If the HUD has gone, wait and see why."""
@@ -1089,7 +1100,7 @@ class BossFight:
 def make_env(args: Namespace, stream: int = 0) -> Env:
     """The game to play. For another, return your own Env, seeded by `args.seed` and `stream`.
 
-    Training plays stream 0, and a score comes from stream 1.
+    Training plays stream 0, and a score comes from stream 1. Change `task_name` too.
     """
     return BossFight(open_game(args, stream), args)
 
@@ -1121,7 +1132,9 @@ def play_from(first_frame: np.ndarray, env: Env, policy: Policy, limit: int) -> 
     steps = limit
     for step in range(limit):
         action = policy(np.stack(frames[-STACK:]))
-        buttons.append(env.press(action))
+        env.press(action)
+        names = [env.controls[branch][choice] for branch, choice in enumerate(action)]
+        buttons.append(" ".join(names).strip())
         outcome = Outcome(*env.outcome())  # so an Env may return a plain tuple
         frames.append(outcome.frame.copy())
         earned_at = max(step - outcome.delay, 0)
@@ -1322,7 +1335,7 @@ class Recorder(BossFight):
         self.down: set[str] = set()  # the buttons at the latest look,
         self.used: set[str] = set()  # at any look,
         self.steps: list[set[str]] = []  # and of each step so far
-        fight = play(self, policy=lambda obs: ())
+        fight = play(self, policy=lambda obs: ())  # its buttons are filled in below
         if fight is None:
             return
         # A controller gives no attack. With other keys, such as WASD, a button is missed.
@@ -1340,20 +1353,20 @@ class Recorder(BossFight):
 
     def open_menu(self) -> None:
         """Wait for the player to open it. Any difficulty will do."""
-        watcher = Referee()
+        looks_with_bar = 0  # in a row, since one reading proves nothing
         self.look()
         while not self.shows_menu():
-            watcher.judge(self.hud)
-            if self.latest_win and watcher.has_seen_bar():
+            looks_with_bar = looks_with_bar + 1 if self.hud.boss else 0
+            if self.latest_win and looks_with_bar > 2:
                 self.take_back_win()
             self.game.wait(LOOK_SECONDS)
             self.look()
         self.latest_win = ""
 
     def take_back_win(self) -> None:
-        """A boss has come back with no menu, so the calm was only a long one between phases."""
+        """Store the latest win as unfinished: the boss is back, so only a phase had ended."""
         fight = load_fight(self.args.folder / self.latest_win, self.args)
-        fight.rewards[-1] -= self.referee.reward(0, 0, ending=1)
+        fight.rewards[-1] -= self.referee.reward(0, 0, ending=1)  # the phase's bar stays paid for
         unfinished = fight._replace(terminated=False, won=False)
         save_fight(self.args.folder, unfinished, task_name(self.args), self.latest_win)
         self.latest_win = ""
@@ -1363,7 +1376,7 @@ class Recorder(BossFight):
         """Only wait."""
         self.game.wait(seconds)
 
-    def press(self, action: Action) -> str:
+    def press(self, action: Action) -> None:
         """Watch a step. Its buttons are those that go down, and the directions at half time."""
         buttons = set()
         for look in range(KEY_LOOKS):
@@ -1380,7 +1393,6 @@ class Recorder(BossFight):
             self.steps[-1] = (self.steps[-1] - {"jump"}) | {"long-jump"}
             buttons.add("long-jump")
         self.steps.append(buttons)
-        return ""  # `record` fills the buttons in, since a later step may change them
 
 
 # ---- Reading the screen. Positions are those of 1280x720, whatever its size ----

@@ -3,7 +3,8 @@
     pip install ale-py
     python -m benchmarks.hollow_knight.atari Boxing --eval-episodes 20
 
-The script's flags follow the game's name. The rules are the Atari 100k benchmark's: a step is 4
+The script's flags follow the game's name. Give `--mirror 0` to a game whose sides differ, as in
+Pong, where "left" moves the bat down. The rules are the Atari 100k benchmark's: a step is 4
 frames, actions do not stick, and a game starts with up to 30 idle frames. In training, a reward
 is cut to its sign and a lost life is an ending. A score is the raw score of a whole game.
 """
@@ -63,8 +64,8 @@ class Atari:
         self.lives = self.ale.lives()
         return hk.observe(self.ale.getScreenRGB())
 
-    def press(self, action: hk.Action) -> str:
-        """Play one step. Returns the choices' names, such as "left fire"."""
+    def press(self, action: hk.Action) -> None:
+        """Play one step."""
         moves, acts = self.controls
         move = moves[action[0]]
         act = acts[action[1]]
@@ -75,7 +76,6 @@ class Atari:
         self.before = self.ale.getScreenRGB()
         self.points += self.ale.act(pressed)
         self.score += self.points
-        return f"{move} {act}".strip()
 
     def outcome(self) -> hk.Outcome:
         """What that step led to. An ending is a win if the game's score is above 0."""

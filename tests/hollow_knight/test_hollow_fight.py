@@ -137,7 +137,7 @@ def test_a_button_with_no_key_is_refused_in_practice_too(key, monkeypatch):
 def test_a_move_is_kept_an_act_is_tapped_and_a_long_jump_lasts(fight):
     env = fight(arena := Watched())
     for act in ("attack", "long-jump attack", "", "long-jump", "jump"):
-        assert env.press((1, hk.ACTS["basic"].index(act))) == f"left {act}".strip()
+        env.press((1, hk.ACTS["basic"].index(act)))
     assert all("left" in held for _, held in arena.log)
     seen = ",".join(" ".join(sorted(held - {"left"})) for _, held in arena.log)
     assert seen == "attack,,attack jump,jump,jump,jump,jump,,jump,"

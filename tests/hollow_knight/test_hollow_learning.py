@@ -92,6 +92,24 @@ def test_stacks_shift_as_one_lose_their_scenery_and_are_mirrored_with_their_move
     assert agent.see([fight.frames[:1]]).nonzero().tolist() == [[0, 0, 2, 28, 48]]
 
 
+def test_a_game_with_no_left_and_right_is_never_mirrored():
+    controls = [["", "west", "east"]]
+    fight = made_up([0, 0], ["west"], [0])
+    fight.frames[..., :38] = 200
+    replay = hk.ReplayBuffer(hk.parse_args([]), controls)
+    replay.add(fight)
+    assert replay.sample(hk.Agent(controls, 2), 0).obs[..., 0].all()
+
+
+def test_half_of_the_imitated_rows_get_another_rows_recent_actions():
+    moves = hk.MOVES * 20
+    fight = made_up(range(61), moves, [0] * 60, recorded=True)
+    batch = replay_of("--mirror 0 --batch-size 400", fight).sample(hk.Agent(CONTROLS, 2), 0)
+    step = batch.obs[:, -1, 0, 0, 0]
+    is_true = (batch.recent[:, -1, 0] == (step - 1).clamp(min=0) % 3).float()
+    assert is_true[1::2].all() and is_true[::2].mean() == pytest.approx(1 / 3, abs=0.1)
+
+
 @pytest.mark.parametrize("recorded", [False, True])
 def test_updates_carry_a_reward_back_or_copy_the_player(recorded):
     """Of two steps, the second pays for going right. The recorded player goes left."""
@@ -268,7 +286,6 @@ def test_another_game_needs_only_the_methods_of_env_and_may_be_paused(tmp_path, 
 
         def press(self, action):
             self.side = self.controls[0][action[0]]
-            return self.side
 
         def outcome(self):
             return np.zeros(FRAME, np.uint8), float(self.side == "tails"), self.side == "tails"
@@ -295,7 +312,6 @@ class Counter:
 
     def press(self, action):
         self.screen += 1
-        return ""
 
     def outcome(self):
         return self.screen, 0, True if self.screen.max() == 2 else None

@@ -215,10 +215,11 @@ def test_each_flawless_win_is_recorded(rest, env):
     assert all(len(x["buttons"]) == len(x["rewards"]) < 45 for x in stored)
 
 
-def test_a_long_calm_between_phases_is_not_left_stored_as_a_win(env):
+@pytest.mark.parametrize("bar", [0.9, 0.3])
+def test_a_long_calm_between_phases_is_not_left_stored_as_a_win(bar, env):
     first_phase = [*ENTER, Shot(3), *beat(), WHITE, Shot(20)]
     win = [*ENTER, Shot(3), *beat(1), WHITE, HALL]
-    stored = recorded(env([*first_phase, *die(9, 0.9), *win], kind=hk.Recorder))
+    stored = recorded(env([*first_phase, *die(9, bar), *win], kind=hk.Recorder))
     endings = [(x["terminated"], x["won"], round(x["rewards"].sum())) for x in stored]
     assert endings == [(False, False, 25), (True, True, 24)]
     assert all(x["recorded"] for x in stored)
