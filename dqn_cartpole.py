@@ -994,7 +994,9 @@ def copies_interfere(args: Namespace, task: Task) -> bool:
             yield step
             seed_everything(args.seed + seed + count)
 
-    with Flat(make_env(args), task) as env, Flat(make_env(args), task) as other:
+    env = Flat(make_env(args), task)
+    other = Flat(make_env(args), task)
+    with closing(env), closing(other):
         alone = list(seeded_walk(env))
         by_turns = zip(alone, seeded_walk(env), seeded_walk(other, seed=1), strict=False)
         if all(expected == step for expected, step, _ in by_turns):

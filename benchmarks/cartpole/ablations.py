@@ -67,7 +67,8 @@ def main() -> None:
             copy.write_text(changed_source(copy.stem), "utf-8")
         sweep = [sys.executable, "benchmarks/sweep.py", SCRIPT, *copies, *sweep_flags]
         report = ["--out", args.out / env_id, "--metric", "eval_return", "cpu_seconds"]
-        subprocess.run([*sweep, *report, "--", "--env-id", env_id, *FLAGS], check=True)
+        command = [*sweep, *report, "--", "--env-id", env_id, *FLAGS]
+        subprocess.run([str(word) for word in command], check=True)
 
 
 if __name__ == "__main__":
