@@ -3273,9 +3273,18 @@ def write_summary(path: Path, rows: list[Row]) -> None:
     data = as_csv(map(as_cell, line) for line in lines)
     earlier = path.read_bytes().splitlines() if path.is_file() else []
     if set(earlier).difference(data.splitlines()):
-        print("the earlier summary is kept as", shutil.copyfile(path, f"{path}.bak"))
+        print("the earlier summary is kept as", back_up(path))
     with atomic(path) as file:
         file.write(data)
+
+
+def back_up(path: Path) -> Path:
+    """Copy a file to NAME.bak. An earlier backup first moves to NAME.bak1, or the next number."""
+    backup = Path(f"{path}.bak")
+    if backup.exists():
+        older = (Path(f"{backup}{n}") for n in count(1))
+        backup.rename(next(name for name in older if not name.exists()))
+    return shutil.copyfile(path, backup)
 
 
 # ---- The review ----

@@ -159,6 +159,14 @@ def test_a_folder_its_summary_and_a_second_night(capsys, unpainted):
     assert Path("sheets/0007_2.png").read_bytes() == kept
 
 
+def test_every_earlier_summary_is_kept(unpainted):
+    for night in "abcd":
+        write(FLUX, AXIS, path=f"{night}.fits")
+        assert run(f"{night}.fits") == 0
+    kept = [rows_of(f"sheets/summary.csv{end}") for end in (".bak1", ".bak2", ".bak", "")]
+    assert [row["ID"] for (row,) in kept] == list("abcd")
+
+
 def test_every_fibre_that_is_not_blank_gets_a_sheet(unpainted):
     write([FLUX, FLUX * 0, FLUX * 2], AXIS | {"Z": 0.2, "QOP": 4}, table(NAME=["a", "b", "a"]))
     assert run("a.fits --index all") == 0 and len([*Path().glob("sheets/a_1*.png")]) == 2
