@@ -2682,6 +2682,7 @@ def plain_exits() -> Iterator[None]:
 @plain_exits()
 def main(argv: list[str] | None = None) -> None:
     """Train and backtest, or use a saved run."""
+    gc.set_threshold(100_000)  # searching torch's many objects for garbage costs seconds
     args = parse_args(argv)
     torch.set_num_threads(1)  # more only slow down matrices this small
     torch.manual_seed(args.seed)
@@ -2699,6 +2700,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    gc.set_threshold(100_000)  # sweeping torch's many objects for garbage costs seconds
     main([] if IN_NOTEBOOK else None)
-    gc.freeze()  # and so does a last sweep at exit

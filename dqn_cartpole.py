@@ -1518,6 +1518,7 @@ def plain_exits() -> Iterator[None]:
 @plain_exits()
 def main(argv: list[str] | None = None) -> None:
     """Train and score, or only score, and print the results."""
+    gc.set_threshold(100_000)  # searching torch's many objects for garbage costs seconds
     args = parse_args(argv)
     torch.set_num_threads(1)  # more only slow down matrices this small
     seed_everything(args.seed)
@@ -1542,6 +1543,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    gc.set_threshold(100_000)  # sweeping torch's many objects for garbage costs seconds
     main([] if IN_NOTEBOOK else None)
-    gc.freeze()  # and so does a last sweep at exit

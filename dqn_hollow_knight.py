@@ -36,6 +36,7 @@ import argparse
 import copy
 import csv
 import ctypes
+import gc
 import io
 import json
 import linecache
@@ -2481,6 +2482,7 @@ def plain_exits() -> Iterator[None]:
 @plain_exits()
 def main(argv: list[str] | None = None) -> None:
     """Calibrate or record; or else train and score, or only score, and print the results."""
+    gc.set_threshold(100_000)  # searching torch's many objects for garbage costs seconds
     args = parse_args(argv)
     torch.set_num_threads(1)  # the other cores are the game's
     random.seed(args.seed)

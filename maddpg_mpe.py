@@ -2175,6 +2175,7 @@ def plain_exits() -> Iterator[None]:
 @plain_exits()
 def main(argv: list[str] | None = None) -> None:
     """Train and score, or only score, and print the results."""
+    gc.set_threshold(100_000)  # searching torch's many objects for garbage costs seconds
     args = parse_args(argv)
     if args.total_timesteps < args.learning_starts + args.train_frequency:
         raise UsageError("--total-timesteps ends before learning starts")
@@ -2208,6 +2209,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    gc.set_threshold(100_000)  # sweeping torch's many objects for garbage costs seconds
     main([] if IN_NOTEBOOK else None)
-    gc.freeze()  # and so does a last sweep at exit

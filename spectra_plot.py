@@ -3635,8 +3635,7 @@ def main(argv: list[str] | None = None) -> None:
     """Run the command. Its status is 1 if a file was skipped, and 2 for a bad flag or table."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # so that any path can be printed
-    if argv is None:  # the process is ours, so spare it from searching the imports for garbage
-        gc.freeze()
+    gc.set_threshold(100_000)  # searching the imports' many objects for garbage is slow
     args = parse_args(argv)
     # Unless workers are forked, each imports the calling script, and so might call this again.
     if argv is not None and multiprocessing.get_start_method() != "fork":

@@ -9,11 +9,11 @@ import pytest
 
 
 def pytest_configure():
-    gc.set_threshold(100_000)  # as the scripts do: sweeping torch's many objects costs seconds
+    gc.set_threshold(100_000)  # as each main does: searching torch's many objects costs seconds
 
 
 def pytest_sessionfinish():
-    gc.freeze()  # and so do the last sweeps
+    gc.freeze()  # and so does the search at exit
 
 
 def pytest_addoption(parser):

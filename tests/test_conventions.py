@@ -3,7 +3,6 @@
 import ast
 import importlib
 import re
-import shutil
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
@@ -62,11 +61,26 @@ def test_help_shows_commands(script, capsys):
     assert f"python {script}.py" in capsys.readouterr().out
 
 
+def run_with_a_log_left_open(script, folder, *flags):
+    """Run a copy that writes a file of its own, and leaves it to Python to close at exit."""
+    start_of_run = 'if __name__ == "__main__":'
+    own_lines = 'LOG = open("mine.log", "w")\nLOG.write("kept")\n'
+    text = source(script).replace(start_of_run, own_lines + start_of_run)
+    (folder / "mine.py").write_text(text, "utf-8")
+    output = finish(start("mine.py", *flags, cwd=folder))
+    assert (folder / "mine.log").read_text() == "kept"
+    return output
+
+
+@pytest.mark.slow
+def test_a_copy_of_spectra_plot_runs_alone(tmp_path):
+    assert "4 of 4 drawn" in run_with_a_log_left_open("spectra_plot", tmp_path)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("script", TRAINERS)
 def test_the_same_seed_gives_the_same_run_in_another_process(script, tmp_path):
-    shutil.copy(ROOT / f"{script}.py", tmp_path / "mine.py")
-    output = finish(start("mine.py", "--smoke", "--seed", "3", cwd=tmp_path))
+    output = run_with_a_log_left_open(script, tmp_path, "--smoke", "--seed", "3")
     (folder,) = (tmp_path / "runs").iterdir()
     assert f"__{script}__3__" in folder.name and folder.name in output
     config, results = read_json(folder / "config.json"), read_json(folder / "results.json")
