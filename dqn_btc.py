@@ -53,7 +53,7 @@ from functools import lru_cache, partial, reduce
 from http import HTTPStatus
 from importlib import metadata
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TextIO
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TextIO
 from urllib.error import HTTPError, URLError
 from urllib.request import urlopen
 
@@ -62,15 +62,16 @@ import numpy as np
 import pandas as pd
 import torch
 from filelock import FileLock, Timeout
-from matplotlib import rc_context
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from numpy import ndarray as Array
 from numpy.random import Generator
 from numpy.typing import ArrayLike
 from pandas import DataFrame, DatetimeIndex, Series, Timedelta, Timestamp
 from torch import Tensor, nn
 from tqdm import tqdm
+
+if TYPE_CHECKING:  # matplotlib is slow to import, so that waits until there is something to draw
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 BUY, HOLD, SELL, GO_SHORT = 0, 1, 2, 3  # the actions; the last needs --short
 IN_CASH, LONG, SHORT = 0, 1, -1  # the positions
@@ -2164,11 +2165,20 @@ def thinned(series: Series) -> Series:
     return series.iloc[:: len(series) // POINTS + 1]
 
 
-@rc_context({"axes.formatter.min_exponent": 9, "axes.xmargin": 0})
 def draw_report(outcome: Outcome, path: Path) -> None:
+    """Write the backtest's picture."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    with rc_context({"axes.formatter.min_exponent": 9, "axes.xmargin": 0}):
+        figure = Figure(figsize=(11, 8.5))  # in inches
+        draw_panels(figure, outcome)
+        figure.savefig(path)
+
+
+def draw_panels(figure: Figure, outcome: Outcome) -> None:
     """Prices with positions, equity and drawdown, with a dotted line where each fold starts."""
     results = outcome.results
-    figure = Figure(figsize=(11, 8.5))  # in inches
     panels = figure.subplots(3, sharex=True, height_ratios=[2, 2, 1], gridspec_kw=MARGINS)
     price, wealth, fall = panels
     source = textwrap.shorten(results["source"], LONGEST_SOURCE)
@@ -2191,7 +2201,6 @@ def draw_report(outcome: Outcome, path: Path) -> None:
     fall.yaxis.set_major_formatter("{x:.0%}")
     for axes, edge in itertools.product(figure.axes, outcome.edges[1:-1]):
         axes.axvline(edge, color="grey", ls=":")
-    figure.savefig(path)
 
 
 def draw_prices(axes: Axes, accounts: list[Account]) -> None:

@@ -974,17 +974,18 @@ def evaluate(args: Namespace, task: Task, players: Players) -> Saved:
 def measure(task: str, env: ParallelEnv) -> dict[str, float]:
     """What the latest step of a particle task adds to the paper's measures of its episode."""
     world = env.unwrapped.world
-    is_last_step = not env.agents
-    pos = np.array([complex(*agent.state.p_pos) for agent in world.agents])  # x + iy
-    touching = np.triu(touches(pos, np.array([agent.size for agent in world.agents])), 1)
-    distances = {mark: abs(pos - complex(*mark.state.p_pos)) for mark in world.landmarks}
-    first = world.agents[0]  # the adversary, or the speaker
+    pos = np.array([complex(*agent.state.p_pos.tolist()) for agent in world.agents])  # x + iy
+    touching = touches(pos, np.array([agent.size for agent in world.agents]))
     if task in ("simple_tag", "simple_world_comm"):
         hunts = np.array([agent.adversary for agent in world.agents])
         return {"touches": touching[hunts][:, ~hunts].sum()}
+
+    is_last_step = not env.agents
+    distances = {mark: abs(pos - complex(*mark.state.p_pos)) for mark in world.landmarks}
+    first = world.agents[0]  # the adversary, or the speaker
     if task == "simple_spread":
         to_nearest = np.mean([each.min() for each in distances.values()])
-        return {"distance": is_last_step * to_nearest, "collisions": touching.sum()}
+        return {"distance": is_last_step * to_nearest, "collisions": np.triu(touching, 1).sum()}
     if task == "simple_adversary" and is_last_step:
         adversary_is_near, *agents_are_near = distances[first.goal_a] < NEAR_GOAL
         return {"success": any(agents_are_near), "adversary_success": int(adversary_is_near)}
@@ -1043,6 +1044,7 @@ def open_game(env_id: str, kwargs: Saved) -> ParallelEnv:
     """The game that --env-id names, as a parallel environment."""
     if env_id in MPE:  # as its parallel_env, but without the slow checks
         game = MPE[env_id].raw_env(**{"continuous_actions": True} | kwargs)
+        game.last = partial(game.last, observe=False)  # or each observation would be made twice
     elif "-" in env_id:  # which no name in Python has
         game = gym.make(env_id, disable_env_checker=True, **kwargs)
     else:
@@ -1177,8 +1179,8 @@ def game_action(agent: Agent, row: np.ndarray) -> np.ndarray | int:
     """A row of the networks' actions, as the game takes it."""
     row = row[: agent.action_size]
     if agent.kind == "force":  # mpe2 takes [unused, left, right, down, up, *message], in [0, 1]
-        x, y = row[:2]
-        message = (row[2:] + 1) / 2
+        x, y, *words = row.tolist()
+        message = [(word + 1) / 2 for word in words]
         return np.array([0, -x, x, -y, y, *message], np.float32).clip(0, 1)
     if isinstance(agent.low, int):  # a Discrete
         return agent.low + int(row.argmax())
