@@ -2024,7 +2024,8 @@ def predict(args: Namespace) -> None:
         for before, action in zip(POSITIONS, actions, strict=False):
             after = NEXT_POSITION[before, action]
             order = f"{'buy' if after > before else 'sell'}, to be {POSITION_NAMES[after]}"
-            say(f"  if you are {POSITION_NAMES[before]}:", "hold" if after == before else order)
+            advice = "do nothing" if after == before else order
+            say(f"  if you are {POSITION_NAMES[before]}: {advice}")
             call[CALL_COLUMNS[before]] = ACTION_NAMES[HOLD if after == before else action]
         calls.append(call)
     if saved["suspects"]:
@@ -2216,9 +2217,10 @@ def draw_prices(axes: Axes, accounts: list[Account]) -> None:
                 close.index[-1], close.iloc[-1], name, size=8, ha="right", backgroundcolor="w"
             )
         axes.semilogy(close, "k", lw=0.8)
-        longs = axes.plot(close[bars.position > 0], "g.", ms=4)
-        shorts = axes.plot(close[bars.position < 0], "r.", ms=4)
-    axes.legend(longs + shorts, ["Long", "Short"], loc=(0, 1), ncols=2, frameon=False)
+        dots = axes.plot(close[bars.position > 0], "g.", ms=4, label="Long")
+        if account.market.short:
+            dots += axes.plot(close[bars.position < 0], "r.", ms=4, label="Short")
+    axes.legend(handles=dots, loc=(0, 1), ncols=2, frameon=False)
 
 
 def figures_table(strategies: Saved) -> str:
@@ -2251,7 +2253,8 @@ def report(outcome: Outcome, folder: Path | None) -> None:
             say(
                 f"The ticks or spread of {market.name} raise its slippage to {slip:.3%} on average."
             )
-    say(f"{win_rate or 0:.0%} of {len(trips):,} round trips won.\n{results['verdict']}")
+    say(f"Round trips: {len(trips):,}, of which {win_rate or 0:.0%} made money.")
+    say(results["verdict"])
 
 
 # ---- The run folder: the same text in every trainer, from here to main ----
@@ -2604,7 +2607,7 @@ class Run:
                 if word in key:  # a dollar sign would start a formula
                     points = [(row["step"] / 1000, row[key]) for row in self.rows if key in row]
                     axes.plot(*np.transpose(points), ".-", label=key.replace("$", r"\$"))
-                    axes.legend(handles=axes.lines[:8])
+                    axes.legend(handles=axes.lines[:8], fontsize="small", framealpha=0.3)
         with suppress(OSError), replacing(self.folder / "curves.png") as file:
             figure.savefig(file, format="png")
 

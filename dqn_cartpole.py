@@ -747,7 +747,7 @@ def flatten(obs: Observation, layout: Layout) -> np.ndarray:
         return np.asarray(obs).ravel()
     if isinstance(layout, dict):
         return np.concatenate([flatten(obs[key], part) for key, part in layout.items()])
-    return np.arange(*layout) == obs
+    return np.equal.outer(obs, np.arange(*layout)).ravel()  # a one-hot
 
 
 def legal_actions(obs: Observation, mask: ArrayLike | None, every_action: np.ndarray) -> np.ndarray:
@@ -1050,6 +1050,8 @@ def load_policy(run_dir: str | Path) -> Callable[..., int]:
     def policy(obs: Observation, mask: ArrayLike | None = None) -> int:
         """The best legal action, as the task numbers it."""
         row = flatten(obs, spaces["obs"])
+        if len(row) != len(agent.mean):
+            raise UsageError("the observation does not fit: pass it just as the task gives it")
         legal = legal_actions(obs, mask, np.ones(len(actions), bool))
         return actions[agent.act(np.array([row]), legal).item()]
 
@@ -1431,7 +1433,7 @@ class Run:
                 if word in key:  # a dollar sign would start a formula
                     points = [(row["step"] / 1000, row[key]) for row in self.rows if key in row]
                     axes.plot(*np.transpose(points), ".-", label=key.replace("$", r"\$"))
-                    axes.legend(handles=axes.lines[:8])
+                    axes.legend(handles=axes.lines[:8], fontsize="small", framealpha=0.3)
         with suppress(OSError), replacing(self.folder / "curves.png") as file:
             figure.savefig(file, format="png")
 

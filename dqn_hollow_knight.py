@@ -372,6 +372,8 @@ class AgentPolicy:
 
     def __call__(self, obs: np.ndarray) -> Action:
         """Each branch takes its best choice after noise, or with chance epsilon a random one."""
+        if obs.dtype != np.uint8 or obs.shape != (STACK, *self.agent.scenery.shape):
+            raise UsageError(f"the agent needs a stack of {STACK} frames, as `observe` makes them")
         values = self.agent.values(obs, self.recent)
         best = [int((q + self.noise * torch.randn_like(q)).argmax()) for q in values]
         explores = np.random.random(len(best)) < self.epsilon
@@ -1350,7 +1352,9 @@ class Recorder(BossFight):
         fight = fight._replace(buttons=buttons, recorded=True)
         name = save_fight(self.args.folder, fight, task_name(self.args))
         self.latest_win = name if fight.won else ""
-        say(f"Stored a {'win' if fight.won else 'loss'}, with", *sorted(self.used))
+        stored = f"Stored a {'win' if fight.won else 'loss'}"
+        count = len(list(self.args.folder.glob("*.npz")))
+        say(f"{stored}, as fight {count}. Buttons seen:", *sorted(self.used))
 
     def open_menu(self) -> None:
         """Wait for the player to open it. Any difficulty will do."""
@@ -2040,7 +2044,8 @@ def record(args: Namespace) -> None:
     args.folder = args.record
     recorder = Recorder(open_game(args, stream=time.time_ns()), args)
     args.folder.mkdir(parents=True, exist_ok=True)
-    say("Up, then jump, starts a fight. The keys are", bind_keys(args.keys))
+    keys = [f"{button}={key}" for button, key in bind_keys(args.keys).items()]
+    say("Up, then jump, starts a fight. The keys are", *keys)
     while True:
         recorder.record()
 
@@ -2395,7 +2400,7 @@ class Run:
                 if word in key:  # a dollar sign would start a formula
                     points = [(row["step"] / 1000, row[key]) for row in self.rows if key in row]
                     axes.plot(*np.transpose(points), ".-", label=key.replace("$", r"\$"))
-                    axes.legend(handles=axes.lines[:8])
+                    axes.legend(handles=axes.lines[:8], fontsize="small", framealpha=0.3)
         with suppress(OSError), replacing(self.folder / "curves.png") as file:
             figure.savefig(file, format="png")
 

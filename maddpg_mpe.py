@@ -2090,7 +2090,7 @@ class Run:
                 if word in key:  # a dollar sign would start a formula
                     points = [(row["step"] / 1000, row[key]) for row in self.rows if key in row]
                     axes.plot(*np.transpose(points), ".-", label=key.replace("$", r"\$"))
-                    axes.legend(handles=axes.lines[:8])
+                    axes.legend(handles=axes.lines[:8], fontsize="small", framealpha=0.3)
         with suppress(OSError), replacing(self.folder / "curves.png") as file:
             figure.savefig(file, format="png")
 

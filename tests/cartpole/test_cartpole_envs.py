@@ -44,6 +44,14 @@ def test_an_illegal_action_is_never_played_or_bootstrapped_from(train, task):
         assert policy(given[0], np.roll(mask, 1)) == (action + 1) % 3
 
 
+@pytest.mark.parametrize(
+    ("task", "wrong"), [("CartPole-v1", 0.1), ("FrozenLake-v1", np.eye(16)[3])]
+)
+def test_a_policy_refuses_an_observation_of_another_shape(train, task, wrong):
+    with pytest.raises(ValueError, match="does not fit"):
+        load_policy(train(f"{SMALL} --env-id {task}"))(wrong)
+
+
 def default_target(task):
     args = dqn_cartpole.parse_args(["--env-id", task])
     dqn_cartpole.inspect_task(args)

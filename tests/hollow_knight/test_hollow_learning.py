@@ -441,3 +441,10 @@ def test_an_upgraded_run_acts_as_it_did_and_resumes_whole(name, tmp_path):
     optimizer = new["parts"].get("Muon") or new["parts"]["Adam"]
     updates = old["state"]["updates"] + 8 // args.train_frequency
     assert optimizer["state"][1]["step"] == new["state"]["updates"] == updates
+
+
+@pytest.mark.parametrize("wrong", [np.ones((4, 3, 43, 76)), np.ones((4, 1, 43, 76), np.uint8)])
+def test_a_policy_refuses_frames_of_floats_or_in_grey(wrong, tmp_path):
+    policy = hk.load_policy(stored_run("v3/hollow_knight", tmp_path))
+    with pytest.raises(ValueError, match="stack of 4 frames"):
+        policy(wrong)
