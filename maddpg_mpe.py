@@ -87,6 +87,7 @@ CRITIC_PASSES = 2  # valuing every option takes only as many rows as cost this m
 # The warm-up is an early phase with a lower gamma and another loss: see `warm_up_left`.
 WARM_UP = [0.4, 0.8]  # it fades out between these shares of the budget
 WARM_UP_GAMMA = 0.9  # the discount during it. With a --gamma no higher, there is none
+RARE = 0.05  # nor is there one unless rewards come in less than this share of the first steps
 BARRED = -1e30  # the logit of an illegal option. With -inf, an agent that has none would get NaN
 
 
@@ -598,6 +599,7 @@ class State:
     best_return: float = -math.inf  # earned in the check that chose the kept policy
     wrappers_share: float = 0.0  # the part of that which was not the game's own reward
     samples: bool = False  # the kept policy draws its discrete actions from their softmax
+    warms_up: bool = False  # `warm_up_left` decides this at the first update
     offset: Sequence[float] = (0,)  # each learner's, from `find_offset`
     offset_steps: int = 0  # for how many steps of an episode that is paid
 
@@ -673,9 +675,9 @@ def train(args: Namespace, task: Task, envs: Envs, seats: list[int], opponents: 
             state.progress = max(state.progress, state.steps / args.total_timesteps)
             for group, rate in zip(optimizer.param_groups, first_rates, strict=True):
                 group["lr"] = rate * max(1 - state.progress, LAST_RATE)
-            warm_up = warm_up_left(team, args.gamma, state.progress)  # 0 if it is continuous
-            gamma = args.gamma - warm_up * (args.gamma - WARM_UP_GAMMA)
             while state.updates < (state.steps - args.learning_starts) // args.train_frequency:
+                warm_up = warm_up_left(team, replay, state)  # 0 for continuous actions
+                gamma = args.gamma - warm_up * (args.gamma - WARM_UP_GAMMA)
                 is_first = not losses  # also after a resume, which must measure `hope_stop` again
                 awaits_unit = state.updates < FIT_EVERY and not replay.unit.any()
                 if is_first or awaits_unit or state.updates % FIT_EVERY == 0:
@@ -774,14 +776,18 @@ def choices_of(agents: list[Agent]) -> Tensor:
     return torch.tensor(owner == every_choice[:, None])
 
 
-def warm_up_left(team: Team, gamma: float, progress: float) -> float:
-    """From 1 down to 0 as training goes on, for a discrete team whose gamma is high. Otherwise 0.
+def warm_up_left(team: Team, replay: ReplayBuffer, state: State) -> float:
+    """From 1 down to 0 as training goes on, for a team that needs a warm-up. Otherwise 0.
 
-    With gamma near 1, a wasted step costs so little that a new critic cannot tell the options
-    apart. So such a team starts with a lower gamma, and heeds even the smallest differences.
+    With gamma near 1 and rare rewards, a wasted step costs so little that a new critic cannot tell
+    the options apart. So such a team starts with a lower gamma, and heeds even the smallest
+    differences. Where rewards are frequent, that would only hold it back.
     """
-    needs_one = team.has_discrete and gamma > WARM_UP_GAMMA
-    return float(np.interp(progress, WARM_UP, [1, 0])) if needs_one else 0.0
+    if state.updates == 0 and team.has_discrete and replay.gamma > WARM_UP_GAMMA:
+        rewards = Batch(*replay.columns).reward[: replay.added]  # (rows, learners)
+        is_unusual = rewards != rewards.median(dim=0).values  # a cost at every step is no news
+        state.warms_up = is_unusual.double().mean().item() < RARE
+    return float(np.interp(state.progress, WARM_UP, [1, 0])) if state.warms_up else 0.0
 
 
 def choose(team: Team, logits: Tensor, own_legal: Tensor, sample: bool) -> Tensor:

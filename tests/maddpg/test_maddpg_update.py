@@ -66,7 +66,11 @@ def test_an_actor_takes_a_rare_large_gain_that_only_its_critic_sees_coming(monke
     assert logits.grad.argmin() == 0
 
 
-def test_only_a_discrete_team_warms_up_with_a_shorter_horizon(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("flags", "first"),
+    [(game("Delay", bait=0), 0.9), (game(hands=["pick", "pick"]), 0.98), (game("Reach"), 0.98)],
+)
+def test_only_a_discrete_team_with_rare_rewards_warms_up(flags, first, tmp_path, monkeypatch):
     update, gammas = m.update, []
 
     def spy(batch, *rest):
@@ -74,11 +78,9 @@ def test_only_a_discrete_team_warms_up_with_a_shorter_horizon(tmp_path, monkeypa
         return update(batch, *rest)
 
     monkeypatch.setattr(m, "update", spy)
-    for hand, first in ("pick", 0.9), ("slide", 0.98):
-        gammas.clear()
-        flags = ["--total-timesteps", 24, "--learning-starts", 0]
-        smoke(tmp_path / hand, *game(hands=[hand, hand]), *flags)
-        assert [gammas[0], gammas[-1]] == pytest.approx([first, 0.98])
+    budget = ["--total-timesteps", 400, "--learning-starts", 128, "--train-frequency", 16]
+    smoke(tmp_path, *flags, *budget, "--max-episode-steps", 40)
+    assert [gammas[0], gammas[-1]] == pytest.approx([first, 0.98])
 
 
 def test_an_option_replaces_only_its_own_choice_of_a_multidiscrete_action():
