@@ -391,7 +391,7 @@ class State:
 
     epsilon: float
     unit: float  # rewards are divided by this; it is 0 until one has been seen
-    steps: int = 0  # it rises by num_envs at a time, so time anything periodic by `updates`
+    steps: int = 0  # it rises by num_envs at once, so schedule by `updates` instead
     updates: int = 0
     rewards_seen: int = 0  # steps whose reward was not 0
     checked_at: int = 0  # the step of the latest check
@@ -414,7 +414,7 @@ def train(args: Namespace, task: Task, envs: Envs) -> dict[str, float]:
     state = State(epsilon=args.start_e, unit=args.reward_unit or 0)
 
     # A Run saves `state` and `parts`, and on a resume has loaded them by the time that it returns.
-    # Add anything with a state_dict. Keyed by its class, another optimiser cannot resume.
+    # Add anything with a state_dict. The optimiser's key is its class, so no other can resume.
     parts = {"online": online, "target": target, "policy": kept, "replay": replay}
     parts[type(optimizer).__name__] = optimizer
     run = Run(args, state, parts, about={"shape": agent_args, "spaces": task.spaces})

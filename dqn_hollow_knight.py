@@ -718,7 +718,7 @@ def train(args: Namespace, env: Env) -> dict[str, float]:
     state = State(epsilon=args.end_e if args.fights else 1)  # fights take random play's place
 
     # A Run saves `state` and `parts`, and on a resume has loaded them by the time that it returns.
-    # Add anything with a state_dict. Keyed by its class, another optimiser cannot resume.
+    # Add anything with a state_dict. The optimiser's key is its class, so no other can resume.
     parts = {
         "online": online,
         "player": player,

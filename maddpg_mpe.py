@@ -74,16 +74,17 @@ LARGEST_INPUT = 5.0  # a standardised observation is clipped at this many deviat
 FIT_EVERY = 200  # updates between looks at the size of the rewards
 REFIT_GROWTH = 30  # the rewards' unit is measured again if it has grown this many times
 # A discount can be read as a chance to go on. The horizon is then 1 / the chance to stop.
-LEAST_STOP = 1e-3  # in scaling the rewards, it stands for a chance of 0
-HOPE_STOP = 0.12  # an optimistic Q starts min(horizon, 1 / this) units too high: see `fit_scale`
+LEAST_STOP = 1e-3  # that chance is raised to at least this, so that nothing divides by 0
+# Critics start too high by a margin, called the hope: a unit for each step of the horizon.
+HOPE_STOP = 0.12  # the hope is at most 1 / this units
 OFFSET_TRIALS = 5  # random episodes that must be equally long for an offset to be taken off
-CHECK_SHARE = 0.2  # times --check-every, the steps that a check plays at least
+CHECK_SHARE = 0.2  # a check plays at least this share of --check-every steps
 TEST_SEED = 2**31  # training draws its seeds below this, and the final score from it upwards
 
 # For discrete actions alone:
 TEMPERATURE = 0.5  # of the softmax that actors copy in a warm-up, in deviations of the values
 BLIND_SHARE = 0.2  # times --exploration-noise, the chance that an agent explores at random
-CRITIC_PASSES = 2  # valuing every option takes only as many rows as cost this many batches
+CRITIC_PASSES = 2  # each option needs a critic's pass, so rows are cut to cost this many batches
 # The warm-up is an early phase with a lower gamma and another loss: see `warm_up_left`.
 WARM_UP = [0.4, 0.8]  # it fades out between these shares of the budget
 WARM_UP_GAMMA = 0.9  # the discount during it. With a --gamma no higher, there is none
@@ -239,7 +240,7 @@ def mlp(
     """The actors, or the critics: from (batch, agents, inputs) to (batch, agents, outputs).
 
     Any other layer's weights would be shared by all the agents. For a LayerNorm that has none, add
-    nn.LayerNorm(hidden, elementwise_affine=False).
+    nn.LayerNorm(hidden, elementwise_affine=False). BatchNorm1d would take the agents for channels.
     """
     return nn.Sequential(
         Linears(kinds, inputs, hidden),
@@ -387,7 +388,7 @@ class Players(nn.Module):
         self.opponents = opponents
         if critics:
             self.critics = critics
-        self.seats = team.members  # that it plays: after self-play, it may be scored on one side
+        self.seats = team.members  # to score. After self-play, these may be only one side's
         self.eval()  # only `update` turns on any Dropout or BatchNorm that you add
 
     @torch.no_grad()
@@ -454,7 +455,7 @@ def actor_loss(seen: Tensor, action: Tensor, own_legal: Tensor, online: Players)
 def update(
     batch: Batch, online: Players, target: Players, optimizer: Optimizer, warm_up: float
 ) -> dict[str, Tensor]:
-    """One gradient step for critics and actors. A check logs the latest of each figure."""
+    """One gradient step for critics and actors. A check logs each figure's latest mean."""
     team = online.team
     own_legal = batch.legal.index_select(1, team.seats)  # (batch, learners, action_width)
     is_playing = own_legal.any(dim=2)  # (batch, learners)
@@ -540,7 +541,7 @@ class ReplayBuffer:
                 self.refit_above[learner] = REFIT_GROWTH * unit
 
     def centre_at(self, gamma: float) -> Tensor:
-        """The centre for a warm-up's lower gamma, at which values shrink but the hope does not."""
+        """The centre for a warm-up's lower gamma. Values shrink with the horizon, but not hope."""
         value = self.centre - self.unit / self.hope_stop
         share_lost = (self.gamma - gamma) / max(1 - gamma, LEAST_STOP)
         return self.centre - share_lost * value
@@ -592,7 +593,7 @@ class State:
     """The values that a checkpoint keeps. Add your own counters here."""
 
     opponents: Saved  # their plan
-    steps: int = 0  # it rises by up to num_envs at a time, so time anything periodic by `updates`
+    steps: int = 0  # it rises by up to num_envs at once, so schedule by `updates` instead
     updates: int = 0
     progress: float = 0.0  # from 0 to 1. It never falls, even if a resume raises the budget
     checked_at: int = 0  # the step of the latest check
@@ -600,7 +601,7 @@ class State:
     wrappers_share: float = 0.0  # the part of that which was not the game's own reward
     samples: bool = False  # the kept policy draws its discrete actions from their softmax
     warms_up: bool = False  # `warm_up_left` decides this at the first update
-    offset: Sequence[float] = (0,)  # each learner's, from `find_offset`
+    offset: Sequence[float] = (0,)  # what every step pays each learner, if episodes have one length
     offset_steps: int = 0  # for how many steps of an episode that is paid
 
 
@@ -627,7 +628,7 @@ def train(args: Namespace, task: Task, envs: Envs, seats: list[int], opponents: 
     state = State(opponents.plan)
 
     # A Run saves `state` and `parts`, and on a resume has loaded them by the time that it returns.
-    # Add anything with a state_dict. Keyed by its class, another optimiser cannot resume.
+    # Add anything with a state_dict. The optimiser's key is its class, so no other can resume.
     parts = {"online": online, "target": target, "policy": kept, "replay": replay}
     parts[type(optimizer).__name__] = optimizer
     run = Run(args, state, parts, about=blueprint(kept))
@@ -663,7 +664,8 @@ def train(args: Namespace, task: Task, envs: Envs, seats: list[int], opponents: 
             if not envs.running:
                 recent = envs.episodes()
 
-            # Remember. `without_offset` and `late_pay` change nothing in most games.
+            # Remember. `without_offset` takes a constant off the rewards, and `late_pay` credits a
+            # reward to an agent that has left. In most games, neither changes anything.
             discount = args.gamma * step.next_legal[:, seats].any(axis=2)  # (copies, learners)
             paid = learners_pay(step, seats, args.team_reward)
             reward = without_offset(paid, discount, envs.episode_steps, state, args.gamma)
@@ -727,7 +729,7 @@ def check(
     """Play without exploring, always from the same seeds. Returns episodes, and figures to log.
 
     A greedy agent that walks into a wall sees the same state again, and is stuck for good. So a
-    discrete team also plays by sampling, and its plan is left at the way that scores higher.
+    discrete team also plays by sampling, and plan["samples"] is set to the better way.
     """
     plan = online.team.plan
     at_once = args.num_envs if task.seed_decides else 1
@@ -748,7 +750,7 @@ def check(
 
 
 def may_be_rivals(args: Namespace, opponents: Team, episodes: list[Episode]) -> bool:
-    """Whether one learner's gain may be another's loss, so that their mean shows no skill."""
+    """Whether the learners may compete. If so, their mean return cannot rank policies."""
     if args.opponent == "learning":
         return True
     are_one_side = args.env_id in MPE or opponents.members or args.team_reward
@@ -802,7 +804,7 @@ def choose(team: Team, logits: Tensor, own_legal: Tensor, sample: bool) -> Tenso
 def choice_loss(
     seen: Tensor, action: Tensor, own_legal: Tensor, online: Players, warm_up: float
 ) -> Tensor:
-    """`actor_loss` for options, which have no slope: -Q's exact mean under the actor's softmax.
+    """Options have no gradient, so their actor's loss is minus the mean Q under its softmax.
 
     That learns little from small differences, or where the actor is sure and wrong. So in a
     warm-up the actor copies a softmax of the values instead. The loss is (rows, learners).
@@ -854,7 +856,7 @@ TEAMS = {  # how the learners' names start, unless --team is given. Elsewhere, e
 }
 NEAR_GOAL = 0.4  # the distance that counts as a success, which the paper does not give
 SCORING_COPIES = 16
-RANDOM_EPISODES = 200  # suffice for the score of random play, if any episodes will do
+RANDOM_EPISODES = 200  # at most, for the score of random play, if a seed decides an episode
 OWN_FIGURES = ["return", "cut", "episodes"]  # in an info, these become info_return and so on
 
 
@@ -955,7 +957,7 @@ def evaluate(args: Namespace, task: Task, players: Players) -> Saved:
     seats = players.seats
     say("Scoring", *(task.agents[seat].name for seat in seats))
     seed = TEST_SEED + args.seed * 100_003 % 2**30  # runs lie far apart, and within 32 bits
-    # A game that replays recorded days, say, is played in turn, or each copy would repeat day 1.
+    # Unless a seed decides an episode, use one copy. Many might all replay the same recorded day.
     copies = min(count, SCORING_COPIES) if task.seed_decides else 1
     at_random = Players(Team(task.agents, seats), players.opponents)
     with closing(Copies(args, task.agents, copies)) as envs:
