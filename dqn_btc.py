@@ -1805,7 +1805,8 @@ def make_markets(args: Namespace, assets: dict[str, DataFrame]) -> list[Market]:
             raise UsageError(f"{name} is too short: it has {len(times)} bars")
         market = Market(candles, name, args.fee, args.slippage, args.short, args.borrow_rate)
         span = f"{times[0]:%F} to {times[-1]:%F}, longest gap {times.diff().max() - market.bar}"
-        about = f"{len(times):,} bars of {market.bar}, {span}".replace(" 00:00:00", "")
+        about = f"{len(times):,} bars of {market.bar}, {span}"
+        about = about.replace(" 00:00:00", "").replace(" of 0 days", " of")  # from a Timedelta
         say(f"{name}: {about}; inputs", ", ".join(market.features))
         markets.append(market)
         if not same_length(market.bar, markets[0].bar):
