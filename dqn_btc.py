@@ -2121,6 +2121,7 @@ POINTS = 4000  # in a line of the picture; more would not show
 # As shares of the picture. To work them out would take as long as to draw it.
 MARGINS = {"left": 0.1, "right": 0.97, "bottom": 0.04, "top": 0.87, "hspace": 0.17}
 LONGEST_SOURCE = 180  # characters, so that the title fits above the top margin
+MOST_NAMED = 10  # assets in a legend: with more, the colours repeat
 HUGE = 1e9  # a return past this would fill the screen
 
 
@@ -2206,22 +2207,19 @@ def draw_panels(figure: Figure, outcome: Outcome) -> None:
 
 
 def draw_prices(axes: Axes, accounts: list[Account]) -> None:
-    """Each asset's closes, with a dot where it is held. Several start from 1, and are named."""
-    axes.set_ylabel("Price" if len(accounts) == 1 else "Price, over the first")
+    """Each asset's closes, on a band where it is held. Several start from 1, and are named."""
+    several = len(accounts) > 1
+    axes.set_ylabel("Price, over the first" if several else "Price")
+    lines = []
     for account in accounts:
         bars = thinned(ledger(account).set_index("time"))
-        close = bars.close
-        if len(accounts) > 1:
-            close = close / close.iloc[0]
-            name = as_label(account.market.name)
-            axes.text(
-                close.index[-1], close.iloc[-1], name, size=8, ha="right", backgroundcolor="w"
-            )
-        axes.semilogy(close, "k", lw=0.8)
-        dots = axes.plot(close[bars.position > 0], "g.", ms=4, label="Long")
+        close = bars.close / bars.close.iloc[0] if several else bars.close
+        lines += axes.semilogy(close, lw=0.8, zorder=3, label=as_label(account.market.name))
+        bands = axes.plot(close[bars.position > 0], "o", c="palegreen", label="Long")
         if account.market.short:
-            dots += axes.plot(close[bars.position < 0], "r.", ms=4, label="Short")
-    axes.legend(handles=dots, loc=(0, 1), ncols=2, frameon=False)
+            bands += axes.plot(close[bars.position < 0], "o", c="pink", label="Short")
+    named = lines if 1 < len(lines) <= MOST_NAMED else []
+    axes.legend(handles=bands + named, loc=(0, 1), ncols=4, frameon=False, fontsize="small")
 
 
 def figures_table(strategies: Saved) -> str:

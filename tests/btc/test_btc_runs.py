@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from btc_runs import CANDLES, broker, outputs, refusal, run, train
+from matplotlib.figure import Figure
 from trainers import ROOT, edited, read_json, stored_run, weights, with_recipe
 
 import dqn_btc
@@ -110,6 +111,17 @@ def test_the_ledger_of_several_assets_agrees_with_a_broker(tmp_path, capsys):
     assert "different times" in refusal(capsys, "--data", *files)
     walk(800, seed=1, bar="h").to_csv(files[1])
     assert "differ in length" in refusal(capsys, "--data", *files)
+
+
+def test_the_report_names_each_asset_in_a_legend_that_covers_no_price():
+    names = ["a.csv", "_b.csv"]
+    markets = [dqn_btc.Market(CANDLES, name, 0, 0) for name in names]
+    axes = Figure().subplots()
+    dqn_btc.draw_prices(axes, [dqn_btc.open_account(each, 400, [1] * 400) for each in markets])
+    legend = axes.get_legend()
+    assert [text.get_text() for text in legend.texts] == ["Long", *names]
+    assert len({line.get_color() for line in legend.get_lines()}) == 3
+    assert legend.get_window_extent().y0 >= axes.bbox.y1 - 1 and not axes.texts
 
 
 def test_a_split_applies_to_the_asset_that_it_names(tmp_path):
