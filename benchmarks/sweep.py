@@ -52,7 +52,7 @@ class Job(NamedTuple):
     script: str
     flags: list[str]
     folder: Path
-    rival: str | None = None  # the variant that has these flags and the first script
+    rival: str | None = None  # the variant to compare with: the first script, with these flags
 
     @property
     def log(self) -> Path:
@@ -71,7 +71,7 @@ class Job(NamedTuple):
         return [sys.executable, self.script, *self.flags, folder_flag, str(self.folder)]
 
     def start(self) -> subprocess.Popen[bytes]:
-        """The run's process. If its script was edited while it waited, that fails and says so."""
+        """Start the run. If its script or an input has changed, only log that, and fail."""
         command = self.command()
         complaint = edited(Path(self.script), self.flags, self.folder.parent)
         if complaint:
@@ -81,10 +81,11 @@ class Job(NamedTuple):
 
 
 def inputs(script: Path, flags: list[str]) -> dict[str, str]:
-    """The name of each file that a flag names, or that holds a `module:name` task, by its hash."""
+    """{hash: name} of the files that the flags name, and of a `module:name` task's module."""
     files = [word.split("=", 1)[-1] for word in flags]
     source = script.read_text(errors="replace")  # a copy may have its task as a default
     python_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    # This finds my_module in "my_module:MyEnv-v0". A printed list has quotes round each flag too.
     for module in re.findall(r"""['"=]([\w.]+):\w""", f"{flags} {source}"):
         for folder in str(script.parent), *python_path, "":
             files.append(os.path.join(folder, *module.split(".")) + ".py")
@@ -180,7 +181,8 @@ def check_flags(args: argparse.Namespace, fixed: list[str]) -> None:
 
 def claim_folder(args: argparse.Namespace, fixed: list[str]) -> None:
     """Make --out and record what fills it, unless it holds the runs of some other sweep."""
-    several = len(args.scripts) > 1  # then each has folders of its own, and more may join
+    # With several scripts, "*" stands in place of a name, so that a later call may add one.
+    several = len(args.scripts) > 1
     made_by = ["*" if several else args.scripts[0].name, *fixed]
     record = args.out / "flags.json"
     has_runs = record.is_file() and any(args.out.glob("*/*/config.json"))
@@ -286,7 +288,8 @@ def run_on_node(job: Job) -> None:
     """Run one job, and requeue it if its time runs out. Slurm then calls this anew."""
     if job.finished:
         return
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # for the run to inherit: Slurm warns it too
+    # Slurm's warning would kill the trainer, which gets it too. The trainer inherits this setting.
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     process = job.start()
     warned = threading.Event()
 

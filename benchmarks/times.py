@@ -1,4 +1,4 @@
-"""The CPU seconds of each documented command, as a whole process, at two sizes.
+"""The CPU seconds of the main commands, as whole processes, at two sizes where they have one.
 
     python -m benchmarks.times
     python -m benchmarks.times dqn_btc spectra_plot
@@ -57,7 +57,7 @@ def agent(script: str, run: Path, flags: list[str], steps: int, episodes: int) -
 
 
 def cartpole(folder: Path, scale: int) -> Iterator[Command]:
-    """CartPole is solved in about the smaller number of steps. The target is lifted, to go on."""
+    """CartPole is solved at about the smaller size, so its target is put out of reach."""
     flags = ["--target-return", "1e9", "--check-episodes", "10"]
     yield from start_up("dqn_cartpole", ["--run-dir", folder / "smoke"])
     yield from agent("dqn_cartpole", folder / "run", flags, 25_600 * scale, 100 * scale)
@@ -96,7 +96,7 @@ def trading(folder: Path, scale: int) -> Iterator[Command]:
 
 
 def spectra(folder: Path, scale: int) -> Iterator[Command]:
-    """A night's cool stars, at random velocities and depths."""
+    """A night's cool stars, at random velocities and signal-to-noise ratios."""
     count = 20 * scale
     night = folder / "night"
     night.mkdir()
@@ -134,7 +134,7 @@ def table_rows(job: str) -> Iterator[str]:
     for scale in SCALES:
         with tempfile.TemporaryDirectory() as folder:
             for command in JOBS[job](Path(folder), scale):
-                if command.size or command.name not in cells:
+                if command.size or command.name not in cells:  # with no size, time it once
                     seconds = timed(*command.words).seconds
                     cells.setdefault(command.name, []).extend([command.size, f"{seconds:.1f}"])
     for name, figures in cells.items():

@@ -54,7 +54,7 @@ def old_files(folder: Path) -> Saved:
 
 
 def load_script(name: str, recipes: list[str]) -> ModuleType:
-    """Today's script, with the recipes that hold whatever has left it."""
+    """Today's script, patched with recipes that restore the features which an old run needs."""
     source = (HERE.parent / f"{name}.py").read_text("utf-8")
     patched = runpy.run_path(str(HERE / "apply_recipe.py"))["patched"]
     for recipe in recipes:
@@ -71,7 +71,7 @@ def load_script(name: str, recipes: list[str]) -> ModuleType:
 
 
 def place_of_originals(folder: Path, names: list[str], version: int) -> Path:
-    """The folder that keeps these very files, or a free one if they have changed since."""
+    """The backup folder: one that already has these same files, or else the first unused name."""
     for number in itertools.count(1):
         place = folder / (f"format{version}" if number == 1 else f"format{version}-{number}")
         same, _, _ = filecmp.cmpfiles(folder, place, names, shallow=False)
@@ -93,10 +93,10 @@ def keep_originals(folder: Path, place: Path) -> None:
 
 def upgrade(folder: Path, env_id: str | None = None) -> str:
     """Upgrade a run, unless another process is using it. Returns what to tell the user."""
-    stale = old_files(folder)
-    if not stale:
+    old = old_files(folder)
+    if not old:
         return "is up to date"
-    first = next(iter(stale.values()))
+    first = next(iter(old.values()))
     version = first["format_version"]
     converter = runpy.run_path(str(HERE / f"format{version}" / CONVERTERS[first["script"]]))
     recipes = converter["recipes"](first) if "recipes" in converter else []
@@ -120,7 +120,8 @@ def convert(
     old = old_files(folder)
     stale = list(old)
     originals = place_of_originals(folder, stale, version)
-    if "checkpoint.pt" in old:  # its converter may need the policy that a stopped call replaced
+    if "checkpoint.pt" in old:
+        # An interrupted upgrade may have replaced policy.pt, so take the old one from the backup.
         old = old_files(originals) | old
     new = converter(old, script, folder, may_import)
 
@@ -175,7 +176,9 @@ def main(argv: list[str] | None = None) -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("folders", type=Path, nargs="+", help="runs, or folders of them")
-    parser.add_argument("--env-id", help="allows a run's module:ID to be imported, if need be")
+    parser.add_argument(
+        "--env-id", help="the run's task, if it is module:ID. This lets that module be imported"
+    )
     args = parser.parse_args(argv)
     runs = find_runs(args.folders)
     if not runs:
