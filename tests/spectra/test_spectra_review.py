@@ -19,8 +19,8 @@ HERE, GRADES = Path(__file__).parent, Path("grades.csv")
 @pytest.fixture(autouse=True)
 def night(in_empty_folder):
     """The spectra from which every release wrote the files in stored/."""
-    for i in (1, 2, 3):
-        write(star(1000 * i, i), AXIS, path=f"night/00{i}.fits")
+    # These have fingerprints there. Made anew, their last bits would depend on the processor.
+    shutil.copytree(HERE / "stored/night", "night")
     write([star(1000 * i, i) for i in range(4, 11)], AXIS, path="field.fits")
 
 
