@@ -938,6 +938,8 @@ BROAD_PIXEL = 240  # km/s: broad lines are sought in pixels binned to this
 BROAD_SIGMA = 7.5  # a broad line's width, in those pixels
 CORE_WIDTHS = (2, 3.3, 5.3, 8.7, 14, 23)  # the sigmas that centre a peak, in cells
 OXYGEN_DOUBLET = (3726.03, 3728.82)
+# Near rest, these often have two peaks: hydrogen and helium in a star's disc, and the sky's sodium.
+DOUBLE_AT_REST = (4340.46, 4861.33, 5875.62, 5892.94, 6562.80, 6678.15)
 MAX_MOVE = 8  # cells by which centring may move a peak
 
 
@@ -1366,7 +1368,8 @@ def examine(peak: Peak, grid: Array, profile: Profile) -> None:
     # Among so many redshifts, any two features fit somewhere. Stars and quasars have fewer to try.
     features_dropped = 1 if is_star(peak.x_shift) or template.broad else 2
     peak.support = height_without(match, power, features_dropped)
-    if peak.lines[0] == OXYGEN_DOUBLET[1] and is_doublet(peak.pixels, peak.x_shift):
+    rests_on_oxygen = peak.lines[0] == OXYGEN_DOUBLET[1]
+    if rests_on_oxygen and not has_other_cause(peak) and is_doublet(peak.pixels, peak.x_shift):
         peak.support = peak.height  # its shape is enough to name it
     if template.lyman_break:
         peak.step = lyman_break(peak.pixels, peak.x_shift, template)
@@ -1454,6 +1457,20 @@ def lyman_break(pixels: Pixels, x_shift: float, template: Template) -> float:
 def gaussian(x: Array) -> Array:
     """A bell of height 1 and sigma 1."""
     return np.exp(-0.5 * x**2)
+
+
+def has_other_cause(peak: Peak) -> bool:
+    """Whether two peaks at [O II]'s place may be a line at rest, or two of many stray lines."""
+    pixels = peak.pixels
+    place = position(OXYGEN_DOUBLET[1]) + peak.x_shift
+    if any(is_star(place - position(line)) for line in DOUBLE_AT_REST):
+        return True
+    lines = position(np.array([*peak.template.bright])) + peak.x_shift
+    reach = 1000  # km/s
+    is_explained = inside(pixels.x, [(line - reach, line + reach) for line in lines])
+    own_height = pixels.residual[abs(pixels.x - place) < reach].max(initial=0)
+    is_tall = pixels.residual > max(own_height / 2, 5)  # sigmas, which noise does not reach
+    return bool((is_tall & ~is_explained & (pixels.weight > 0)).any())
 
 
 def is_doublet(pixels: Pixels, x_shift: float) -> bool:
@@ -1742,7 +1759,8 @@ def positive_values(values: Array) -> Array:
     if known.size < MIN_PIXELS or runs_below_zero or is_blank(known):
         raise UsageError(f"its axis is constant or runs below zero; try {SET_AXIS}")
     if known.min() == 1 and np.all(np.diff(known) == 1):
-        raise UsageError(f"its axis is pixel numbers; try {SET_AXIS}")
+        naming = "name its columns, as in --set TTYPE2=wave TTYPE3=flux"
+        raise UsageError(f"its axis is pixel numbers; try {SET_AXIS}, or {naming}")
     return known
 
 

@@ -139,6 +139,20 @@ def test_a_resolved_doublet_is_two_lines_and_a_wide_line_is_one():
     assert measure_velocity(noisy(wave, 1 + 4 * bell(wave, 8536, 130), 0.2)).doubt
 
 
+@pytest.mark.parametrize(("line", "apart"), [(6562.8, 220), (4861.3, 240), (5892.9, 260)])
+def test_two_peaks_on_a_line_at_rest_are_not_taken_for_oxygen(line, apart):
+    wave = np.arange(line - 150, line + 150, 0.2)
+    peaks = sum(bell(wave, line * (1 + side * apart / 2 / C), 55) for side in (-1, 1))
+    assert measure_velocity(noisy(wave, 1 + 3 * peaks, 0.05)).doubt
+
+
+def test_a_doublet_among_stray_lines_is_not_enough():
+    wave = np.arange(8000, 9000, 0.4)
+    doublet = emission(wave, 1.29, 45, [(3726.03, 3), (3728.82, 4)])
+    strays = sum(bell(wave, line, 45) for line in (8101, 8333, 8760))
+    assert measure_velocity(noisy(wave, 1 + doublet + 3 * strays, 0.2)).doubt
+
+
 def test_a_range_settles_one_line_but_does_not_hide_a_better_fit():
     one_line = Spectrum(WAVE, BLANK + 100 * bell(WAVE, 6100, 100))
     assert measure_velocity(one_line, z_range=(0.5, 0.8)).z == pytest.approx(0.636, abs=0.002)
