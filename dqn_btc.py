@@ -1116,7 +1116,11 @@ def read_table(path: Path) -> Table:
         return sheet_table(path)
     text = read_text(path)
     if re.match(r'\s*[\[{]\s*[\[{"]', text):
-        return frame_table(DataFrame(json.loads(text)))
+        frame = DataFrame(json.loads(text))
+        is_nested = frame.tail(1).map(pd.api.types.is_list_like).any(axis=None)
+        if is_nested and text.lstrip().startswith("{"):  # in a list, a bar may have nested extras
+            raise UsageError("its JSON wraps the bars in other fields: save the list of bars alone")
+        return frame_table(frame)
     return text_table(text)
 
 
@@ -1214,7 +1218,9 @@ def match_headings(row: list[str]) -> dict[str, list[int]]:
     if "close" in found:
         symbol = words[found["close"][0]].replace("close", "")  # "X.Adjusted" adjusts "X.Close"
         for i in order:
-            if "adj" in words[i] and re.sub("adj(usted)?|close", "", words[i]) in ("", symbol):
+            is_bare = re.sub("adj(usted)?|close", "", words[i]) in ("", symbol)
+            is_explained = "close" in words[i] and "dividend" in words[i]  # as on a web page
+            if "adj" in words[i] and (is_bare or is_explained):
                 found.setdefault("adjusted", [i])
     return found
 
@@ -1427,6 +1433,7 @@ def year_first(text: Series) -> Series:
 
 ROUNDING = 0.001  # the share by which an open or close may innocently lie outside its range
 FAR_OUTSIDE = 0.1  # past this, the row is dropped in place of widening its range
+ON_LINE = 0.05  # the share of its range by which rounding may bend an interpolated bar
 BAD_TICK = 0.05  # the least by which one is off, in log price
 BAD_RANGES = 4.5  # and in usual ranges of a bar
 SPLIT_JUMP = math.log(1.4)  # the smallest usual split is 3 for 2
@@ -1441,14 +1448,16 @@ def repair(rows: DataFrame, splits: Sequence[str] = (), dates: slice = slice(Non
     sound, widened = sound_bars(rows)
     unique = one_for_each_time(sound)
     refuse_made_up(unique)
-    bars = unique[~bad_ticks(unique)]
+    real = unique[~filled_in(unique)]
+    bars = real[~bad_ticks(real)]
     refuse_jumps(bars, splits)
 
-    repeats = len(sound) - len(unique)
+    unsound = untimed.sum() + len(rows) - len(sound)
     repairs = {
         "bars adjusted": bars.adjusted.sum(),
-        "bad rows dropped": untimed.sum() + len(rows) - len(bars) - repeats,
-        "repeated times dropped": repeats,
+        "bad rows dropped": unsound + len(real) - len(bars),
+        "repeated times dropped": len(sound) - len(unique),
+        "filled-in bars dropped": len(unique) - len(real),
         "highs or lows widened": widened,
     }
     done = [f"{count:,} {what}" for what, count in repairs.items() if count]
@@ -1521,6 +1530,26 @@ def refuse_made_up(bars: DataFrame) -> None:
     share = max(is_averaged[body > 0].mean(), is_brick.mean())
     if len(bars) > 9 and share > 0.6:  # a few bars may look so by chance
         raise UsageError("Heikin-Ashi or Renko prices cannot be traded: export plain candles")
+
+
+def filled_in(bars: DataFrame) -> Series:
+    """Bars that were copied or interpolated into a gap, such as a weekend, as pandas' ffill does.
+
+    Such a bar's open is a price from the past, so an order that filled at it could not lose.
+    """
+    values = bars.reindex(columns=[*PRICES, "volume"])
+    step = values.diff()
+    bend = abs(step.shift(-1) - step)  # 0 on the straight line between a bar's neighbours
+    is_copy = (step[PRICES] == 0).all(axis=1) & (bars.high > bars.low)
+    is_on_line = bend[PRICES].lt(ON_LINE * (bars.high - bars.low), axis=0).all(axis=1)
+
+    # Coarsely rounded prices do both by chance, so the volume must have been made up too.
+    has_volume = values.volume > 0
+    volume_is_copy = (step.volume == 0) | ~has_volume
+    volume_is_on_line = bend.volume < ROUNDING * values.volume
+    # With no volume, four different prices show that the rounding is fine.
+    is_fine = ~has_volume & (np.diff(np.sort(bars[PRICES])) > 0).all(axis=1)
+    return (is_copy & volume_is_copy) | (is_on_line & (volume_is_on_line | is_fine))
 
 
 def bad_ticks(bars: DataFrame) -> Series:
@@ -1814,7 +1843,8 @@ def make_markets(args: Namespace, assets: dict[str, DataFrame]) -> list[Market]:
     # Bars that overlap would each count as a bar of the sum, and flatter its Sharpe ratio.
     overlaps = calendar(markets).diff() < 0.9 * markets[0].bar
     if len(markets) > 1 and overlaps.mean() > 0.01:  # more than a stray stamp
-        raise UsageError("the assets' bars start at different times: align them with --interval")
+        cause = "the assets' bars start at different times"
+        raise UsageError(f"{cause}: align them, as with --interval 1d")
     names = list(dict.fromkeys(name for market in markets for name in market.features))
     for market in markets:
         market.features = market.features.reindex(columns=names)

@@ -16,7 +16,8 @@ TIMES = [(int(time.time() * 1000) // DAY - i) * DAY for i in range(2300, -1, -1)
 
 
 def kline(t):
-    return [t, "10.0", "12.0", "9.0", "10.5", "5", t + DAY - 1, "50", 7, "2", "20", "0"]
+    volume = str(5 + t // DAY % 2)  # or each bar would be a copy of the last
+    return [t, "10.0", "12.0", "9.0", "10.5", volume, t + DAY - 1, "50", 7, "2", "20", "0"]
 
 
 class Binance(BaseHTTPRequestHandler):

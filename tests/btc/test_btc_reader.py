@@ -11,7 +11,7 @@ import pytest
 
 import dqn_btc
 from dqn_btc import PRICES, UsageError, load_candles
-from rigs.btc_markets import heikin_ashi, walk
+from rigs.btc_markets import heikin_ashi, rounded, walk
 
 CANDLES = (walk(40, seed=1) * 10).round(2)
 HEADER = "Date,Open,High,Low,Close,Volume"
@@ -163,7 +163,9 @@ def test_a_clock_column_keeps_the_hours(tmp_path):
     assert list(read(tmp_path, text).index) == list(hours.index)
 
 
-@pytest.mark.parametrize("heading", ["Adj Close", "X.Adjusted"])
+@pytest.mark.parametrize(
+    "heading", ["Adj Close", "X.Adjusted", "Adj Close Adjusted for splits and dividends."]
+)
 def test_an_adjusted_close_undoes_a_split_and_hides_its_size(heading):
     plain = CANDLES.assign(quote_volume=CANDLES.volume * CANDLES.open)
     raw = plain.assign(**{heading: plain.close[3:]})  # a blank takes its neighbour's ratio
@@ -200,6 +202,29 @@ def test_a_bad_close_at_which_the_next_bar_opens_takes_both():
     np.testing.assert_allclose(load_candles(raw), CANDLES.drop(["2015-01-20", "2015-01-21"]))
 
 
+FILLS = {
+    "forward": lambda days: days.ffill(),
+    "forward, with no trade": lambda days: days.fillna({"volume": 0}).ffill(),
+    "interpolated": lambda days: days.interpolate().round(2),
+}
+
+
+@pytest.mark.parametrize("has_volume", [True, False])
+@pytest.mark.parametrize("fill", FILLS)
+def test_weekends_that_were_filled_in_are_dropped(capsys, fill, has_volume):
+    clean = walk(300, seed=2, bar="B").round(2)
+    clean = clean if has_volume else clean.drop(columns="volume")
+    filled = FILLS[fill](clean.asfreq("D"))
+    pd.testing.assert_frame_equal(load_candles(filled), load_candles(clean))
+    assert capsys.readouterr().err == "Repairs: 120 filled-in bars dropped\n"
+
+
+def test_coarse_prices_that_repeat_by_chance_are_kept():
+    candles = rounded(2000, seed=1)
+    assert (candles[PRICES].diff() == 0).all(axis=1).sum() > 100
+    assert not dqn_btc.filled_in(candles).any()
+
+
 def test_repairs_are_counted_in_one_line(tmp_path, capsys):
     header, *rows = PLAIN.splitlines()
     bad = [rows[0], "2014-01-01,0,1,1,1,5", "2014-01-02,null,null,null,null,", ",5,5,5,5,5"]
@@ -223,6 +248,7 @@ def test_features_as_sites_write_them():
 
 STAIRS = np.arange(100, 140)
 REFUSED = {
+    "wraps the bars": json.dumps({"ticker": "X", "results": ROWS}),
     "is the day first in 01/01": "\n".join(export("{t:%d/%m/%Y}").splitlines()[:13]),
     "is the day first in 15/01": export("{t:%y/%m/%d}"),
     "read times .*E": export("{s:.5E}"),
