@@ -397,7 +397,8 @@ class State:
     checked_at: int = 0  # the step of the latest check
     has_masks: bool = False  # some action has been illegal
     best: float = -math.inf  # the mean return in the check that chose the kept policy
-    highest: float = -math.inf  # the highest mean of the earlier checks, which `best` may trail
+    wrappers_pay: float = 0  # what your wrappers' rewards added to that
+    highest: float = -math.inf  # the most that an earlier check earned, with the wrappers' pay
     spread: float = 0  # the standard deviation of the highest check's returns
 
 
@@ -472,7 +473,7 @@ def train(args: Namespace, task: Task, envs: Envs) -> dict[str, float]:
             # Check the target network, which is the steadier. DQN can unlearn, so keep the best.
             if will_check:
                 episodes = check(target, args, task, envs)
-                if judge_check(state, episodes):
+                if judge_check(state, episodes, goal):
                     kept.load_state_dict(target.state_dict())
                 state.checked_at = state.steps
                 figures = averages(episodes, "greedy_") | averages(recent, "episodic_")
@@ -504,25 +505,31 @@ def check(agent: Agent, args: Namespace, task: Task, envs: Envs) -> list[Episode
     return episodes
 
 
-def judge_check(state: State, episodes: list[Episode]) -> bool:
-    """Whether to keep the policy: a later one wins unless it clearly trails the highest check."""
-    returns = np.array([episode["return"] for episode in episodes])
-    mean = returns.mean()
-    state.highest = max(state.highest, state.best)
-    if mean >= state.highest:
-        state.spread = returns.std()
-    standard_error = min(returns.std(), state.spread) / math.sqrt(len(returns))
-    is_tied_or_better = mean >= state.highest - TOLERANCE * standard_error
-    if is_tied_or_better:
-        state.best = mean
-    return is_tied_or_better
+def judge_check(state: State, episodes: list[Episode], goal: float) -> bool:
+    """Whether to keep the policy: a later one wins unless it clearly trails the highest check.
+
+    It goes by the rewards after your wrappers, since those are what the agent strives for.
+    """
+    own = np.array([episode["return"] for episode in episodes])
+    earned = np.array([episode.get("wrapped_return", episode["return"]) for episode in episodes])
+    state.highest = max(state.highest, state.best + state.wrappers_pay)
+    if earned.mean() >= state.highest:
+        state.spread = earned.std()
+    standard_error = min(earned.std(), state.spread) / math.sqrt(len(earned))
+    is_tied_or_better = earned.mean() >= state.highest - TOLERANCE * standard_error
+    is_kept = is_tied_or_better or own.mean() >= goal
+    if is_kept:
+        state.best = own.mean()
+        state.wrappers_pay = earned.mean() - own.mean()
+    return is_kept
 
 
 # ---- The task, and scores ----
 
 Picture = tuple[int, int, int, int]  # stacked frames, height, width and colours
 # An episode's "return" and "length", whether it "completed" its time without terminating (which
-# is success on CartPole and failure on Acrobot), and any numbers in its last info.
+# is success on CartPole and failure on Acrobot), and any numbers in its last info. If `make_env`
+# adds a wrapper, "wrapped_return" is the sum of the rewards that came out of it.
 Episode = dict[str, float]
 Observation = Any  # whatever a task shows: an array, a number, or a dict or tuple of them
 Info = dict[str, Any]
@@ -598,7 +605,7 @@ def evaluate(args: Namespace, task: Task) -> dict[str, float]:
     episodes = score(agent.act, args, task, seed)
     baseline = score(lambda obs, mask: random_actions(mask, rng), args, task, seed)
     # A return that this script's own time limit cut short is not the whole of the task's.
-    was_cut = [episode["length"] == args.max_episode_steps for episode in episodes]
+    was_cut = [each["length"] == args.max_episode_steps and each["completed"] for each in episodes]
     counts = {"eval_cut": float(np.mean(was_cut)), "eval_episodes": args.eval_episodes}
     return averages(episodes, "eval_") | averages(baseline, "random_") | counts
 
@@ -783,6 +790,9 @@ class Flat(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Observation, Info]:
         """Start an episode."""
+        if seed is not None:
+            seed_own_generators(self.unwrapped, seed)
+        self.earned = 0.0
         self.look(*self.env.reset(seed=seed))
         return self.view, {}
 
@@ -792,6 +802,7 @@ class Flat(gym.Wrapper):
             return self.view, 0, False, False, {}
         obs, reward, terminated, truncated, info = self.env.step(self.first_action + int(action))
         self.look(obs, info, terminated)
+        self.earned += np.asarray(reward).item()
         if not (terminated or truncated):
             return self.view, reward, False, False, {}
         episode = {
@@ -799,6 +810,8 @@ class Flat(gym.Wrapper):
             "length": self.get_wrapper_attr("own_length"),
             "completed": float(not terminated),
         }
+        if not isinstance(self.env, OwnReturn):
+            episode["wrapped_return"] = self.earned
         for key, value in info.items():
             if isinstance(value, numbers.Real | np.bool_) and math.isfinite(value):
                 episode[f"info_{key}" if key in episode else str(key)] = float(value)
@@ -862,6 +875,23 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)  # the most that it takes
     torch.manual_seed(seed)
+
+
+def seed_own_generators(env: object, seed: int) -> None:
+    """Seed the generators that an environment, or a part of it, keeps as attributes.
+
+    One that is seeded in `__init__` alone would give every copy the same episodes, and the score
+    would replay those of training.
+    """
+    parts = [env, *vars(env).values()]
+    values = [value for part in parts for value in getattr(part, "__dict__", {}).values()]
+    seeds = random.Random(seed)  # so that no two generators draw alike
+    for value in values:
+        if isinstance(value, np.random.Generator):
+            kind = type(value.bit_generator)
+            value.bit_generator.state = kind(seeds.randrange(TEST_SEED)).state
+        elif isinstance(value, np.random.RandomState | random.Random):
+            value.seed(seeds.randrange(TEST_SEED))
 
 
 # ---- Trying the task, before a run ----
@@ -1005,9 +1035,10 @@ def copies_interfere(args: Namespace, task: Task) -> bool:
 
 
 def walk(env: Flat, act: Actor | None = None, seed: int = 0) -> Iterator[tuple[bytes, float]]:
-    """The observation and the return so far at each step of an episode, by default a random one."""
+    """Each observation of an episode, by default a random one, with the return so far."""
     rng = np.random.default_rng(seed)
     (obs, mask), _ = env.reset(seed=seed)
+    yield obs.tobytes(), 0
     terminated = truncated = False
     while not (terminated or truncated):
         action = act(obs[None], mask[None]) if act else random_actions(mask, rng)

@@ -79,6 +79,7 @@ LEAST_STOP = 1e-3  # that chance is raised to at least this, so that nothing div
 HOPE_STOP = 0.12  # the hope is at most 1 / this units
 OFFSET_TRIALS = 5  # random episodes that must be equally long for an offset to be taken off
 CHECK_SHARE = 0.2  # a check plays at least this share of --check-every steps
+TIE = 1e-9  # returns that are closer than this differ only by rounding
 TEST_SEED = 2**31  # training draws its seeds below this, and the final score from it upwards
 
 # For discrete actions alone:
@@ -741,7 +742,10 @@ def check(
         plan["samples"] = True
         sampled = play(online, envs, args.seed, at_once, steps=steps)
         figures |= averages(sampled, online.seats, "sampled_")
-        if mean_earned(sampled, online.seats) > mean_earned(episodes, online.seats):
+        gain = mean_earned(sampled, online.seats) - mean_earned(episodes, online.seats)
+        # In a zero-sum game the two always tie, and a rival could exploit greedy play.
+        is_zero_sum = abs(gain) < TIE and may_be_rivals(args, online.opponents, sampled)
+        if gain > 0 or is_zero_sum:
             episodes = sampled
         else:
             plan["samples"] = False
@@ -1033,7 +1037,9 @@ THIS_CALL = ["folder", "run_dir", "resume", "evaluate", "device", "render", "cap
 THIS_CALL += ["same_opponent"]
 FORMAT_VERSION = 2  # of this script's run folders
 
-LONGEST_VIDEO = 1000  # steps in one episode of it
+VIDEO_EPISODES = 4
+ENOUGH_FRAMES = 200  # after this many, a video starts no more episodes
+LONGEST_VIDEO = 1000  # steps in one episode of a video
 REPLAY_GIGABYTES = 8  # at most
 REPEATS = 5  # times that an episode must come out the same, lest a random game do so by luck
 MASK = "action_mask"
@@ -1091,6 +1097,8 @@ class FromGymnasium(ParallelEnv):
     def reset(self, seed: int | None = None, options: Saved | None = None) -> tuple[ByAgent, ...]:
         """Start an episode."""
         self.agents = self.possible_agents
+        if seed is not None:
+            seed_own_generators(self.task.unwrapped, seed)
         observations, info = self.task.reset(seed=seed, options=options)
         return self.by_name(observations), split_info(info, self.possible_agents)
 
@@ -1204,6 +1212,7 @@ def game_action(agent: Agent, row: np.ndarray) -> np.ndarray | int:
 
 def first_view(env: ParallelEnv, seed: int) -> tuple[ByAgent, ByAgent]:
     """Start an episode. Returns the observations of those who are in it, and the infos."""
+    seed_own_generators(env.unwrapped, seed)
     view = env.reset(seed=seed)
     if not isinstance(view, tuple):
         raise UsageError("its reset must return (observations, infos)")
@@ -1309,6 +1318,23 @@ def seed_games(seed: int) -> None:
     """A game may ignore its own seed, and draw from these."""
     random.seed(seed)
     np.random.seed(seed)
+
+
+def seed_own_generators(env: object, seed: int) -> None:
+    """Seed the generators that an environment, or a part of it, keeps as attributes.
+
+    One that is seeded in `__init__` alone would give every copy the same episodes, and the score
+    would replay those of training.
+    """
+    parts = [env, *vars(env).values()]
+    values = [value for part in parts for value in getattr(part, "__dict__", {}).values()]
+    seeds = random.Random(seed)  # so that no two generators draw alike
+    for value in values:
+        if isinstance(value, np.random.Generator):
+            kind = type(value.bit_generator)
+            value.bit_generator.state = kind(seeds.randrange(TEST_SEED)).state
+        elif isinstance(value, np.random.RandomState | random.Random):
+            value.seed(seeds.randrange(TEST_SEED))
 
 
 # ---- Offsets, and rewards after leaving. The particle tasks have neither ----
@@ -1734,14 +1760,20 @@ def load_policy(run_dir: str | Path) -> Callable[..., ByAgent | InOrder]:
 
 
 def watch(args: Namespace, task: Task, players: Players, render_mode: str) -> None:
-    """Play up to four episodes, in a window ("human") or into policy.gif."""
+    """Play a few episodes, in a window ("human") or into policy.gif."""
     frames = []
     with closing(Copies(args, task.agents, 1, render_mode=render_mode)) as envs:
         if args.env_id in MPE:  # it waits for a frame after each agent's move, and after ours
             envs.envs[0].unwrapped.metadata = {"render_fps": 10 * (len(task.agents) + 1)}
         envs.longest = LONGEST_VIDEO
-        envs.after_step = lambda env: frames.append(np.array(env.render()))
-        play(players, envs, args.seed, at_once=1, count=4, steps=200)
+        for episode in range(VIDEO_EPISODES):
+            envs.reset(args.seed + episode, 1)
+            frames.append(np.array(envs.envs[0].render()))
+            while envs.running:
+                envs.step(players(*players.view(envs)).numpy(force=True))
+                frames.append(np.array(envs.envs[0].render()))
+            if len(frames) > ENOUGH_FRAMES:
+                break
     if render_mode == "rgb_array":
         first, *rest = map(Image.fromarray, frames)
         path = args.folder / "policy.gif"

@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import random
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -25,6 +27,10 @@ def wrapped(folder, wrapper):
     """A copy of the script whose make_env returns this expression."""
     edit = {END_OF_MAKE_ENV: f"ShapedCartPole(env)\n    return gym.wrappers.{wrapper}\n"}
     return edited("dqn_cartpole", folder, edit)
+
+
+def first_action(obs, mask):
+    return np.zeros(len(obs), int)
 
 
 class Paying(Counter):
@@ -63,14 +69,16 @@ class Curriculum(Paying):
 
 @task
 class OwnDice(Paying):
-    """Seeds itself, and pays a draw at each episode's end."""
+    """Seeds three kinds of generator itself, one in a part, and pays draws from one of them."""
 
-    def __init__(self):
+    def __init__(self, kind=0):
         super().__init__()
-        self.rng = np.random.default_rng(0)
+        self.kind = kind
+        self.rng, self.legacy = np.random.default_rng(0), np.random.RandomState(0)
+        self.simulator = SimpleNamespace(rng=random.Random(0))
 
     def pay(self, action, ended):
-        return self.rng.normal(0, 10) if ended else 0
+        return [self.rng, self.legacy, self.simulator.rng][self.kind].random()
 
 
 @task
@@ -203,7 +211,6 @@ class Process(Counter):
     ("name", "right"),
     [
         ("Days", 4.5),
-        ("OwnDice", np.random.default_rng(0).normal(0, 10, 100).mean()),
         ("Curriculum", 3),
         ("OneEngine", 20),
         ("ArrayReward", 3),
@@ -214,7 +221,21 @@ def test_both_scores_are_true(train, name, right, copies):
     flags = "--eval-episodes 100 --total-timesteps 300 --check-episodes 10"
     scores = results(train(f"--env-id {name}-v0 --num-envs {copies} {flags}"))
     assert scores["eval_return"] == scores["random_return"] == pytest.approx(right)
-    assert name in ("OwnDice", "Curriculum") or scores["best_check_return"] == right
+    assert name == "Curriculum" or scores["best_check_return"] == right
+
+
+@pytest.mark.parametrize("kind", range(3))
+def test_a_task_that_seeds_itself_repeats_no_episode_in_training_or_the_score(train, kind):
+    flags = f"--env-id OwnDice-v0 --env-kwargs kind={kind} --n-step 1"
+    trained = replay(train(flags))["reward"].tolist()
+    assert len(set(trained)) == len(trained)
+    args = dqn_cartpole.parse_args(flags.split())
+    found = dqn_cartpole.inspect_task(args)
+    first, second = (
+        {each["return"] for each in dqn_cartpole.score(first_action, args, found, seed)}
+        for seed in (0, 1000)
+    )
+    assert found.seed_decides and len(first | second) == 2 * args.eval_episodes
 
 
 def test_one_engine_is_trained_on_one_copy(train, capsys):
@@ -223,7 +244,7 @@ def test_one_engine_is_trained_on_one_copy(train, capsys):
     assert ((stored["next_obs"] - stored["obs"]) == 1).all()
 
 
-@pytest.mark.parametrize("name", ["Days", "OwnDice", "Curriculum", "GlobalDice"])
+@pytest.mark.parametrize("name", ["Days", "Curriculum", "GlobalDice"])
 def test_other_tasks_that_a_seed_does_not_decide_keep_their_copies(name):
     args = dqn_cartpole.parse_args(["--env-id", f"{name}-v0"])
     assert not dqn_cartpole.inspect_task(args).seed_decides
@@ -264,6 +285,12 @@ def test_a_task_that_ends_by_itself_is_not_cut(tmp_path):
     assert results(tmp_path)["eval_cut"] == 0
 
 
+def test_an_episode_that_terminates_at_the_limit_is_not_cut(train):
+    scores = results(train("--env-id Counter-v0 --max-episode-steps 3"))
+    assert (scores["eval_length"], scores["eval_cut"]) == (3, 0)
+    assert "eval_wrapped_return" not in scores
+
+
 def test_a_task_that_never_ends_is_cut_and_the_results_say_so(train):
     args = dqn_cartpole.parse_args(
         ["--env-id", "Year-v0", "--env-kwargs", "length=-1", "--num-envs", "1"]
@@ -296,8 +323,18 @@ def test_tiny_first_rewards_do_not_hide_a_large_one(train):
 def test_the_kept_policy_cannot_ratchet_down():
     state, noise = dqn_cartpole.State(epsilon=0, unit=1), itertools.cycle([-20, 20])
     for mean in range(200, -17, -18):  # each fall is within three standard errors
-        dqn_cartpole.judge_check(state, [{"return": mean + next(noise)} for _ in range(10)])
+        dqn_cartpole.judge_check(state, [{"return": mean + next(noise)} for _ in range(10)], 500)
     assert state.best == 182
+
+
+def test_the_policy_is_chosen_by_what_the_wrappers_pay_unless_it_meets_the_target():
+    state = dqn_cartpole.State(epsilon=0, unit=1)
+    checks = [
+        {"return": own, "wrapped_return": paid} for own, paid in [(15, 15), (7, 27), (16, 16)]
+    ]
+    assert [dqn_cartpole.judge_check(state, [each], 20) for each in checks] == [True, True, False]
+    assert state.best == 7
+    assert dqn_cartpole.judge_check(state, [{"return": 20, "wrapped_return": 20}], 20)
 
 
 def test_a_reward_wrapper_changes_what_is_learnt_and_not_what_is_reported(train, tmp_path):
@@ -306,6 +343,7 @@ def test_a_reward_wrapper_changes_what_is_learnt_and_not_what_is_reported(train,
     assert replay(folder)["reward"].unique().tolist() == [2, 3, 4]
     last = pd.read_csv(folder / "metrics.csv").iloc[-1]
     assert results(folder)["eval_return"] == last.greedy_return == last.episodic_return == 6
+    assert results(folder)["eval_wrapped_return"] == last.greedy_wrapped_return == 9
 
 
 def test_stacked_frames_keep_their_one_hots_and_the_newest_mask(train, tmp_path):

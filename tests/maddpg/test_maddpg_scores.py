@@ -88,6 +88,23 @@ class Arrays(Ones):
         return np.ones((2, 1))
 
 
+class OwnDice(Ones):
+    """It seeds its dice in the constructor alone."""
+
+    def __init__(self):
+        super().__init__()
+        self.dice = np.random.default_rng(42)
+
+    def pay(self, actions):
+        return [self.dice.random()] * 2
+
+
+class Pennies(Ones):
+    def pay(self, actions):
+        first, second = actions.values()
+        return [0.1, -0.1] if first == second else [-0.1, 0.1]
+
+
 class Runner(Ones):
     """One agent leaves after two steps, and both are paid 10 after five."""
 
@@ -172,6 +189,19 @@ def test_which_games_are_scored_side_by_side_and_which_keep_copies(flags, side_b
     args = m.parse_args(flags)
     assert m.inspect_task(args).seed_decides == side_by_side
     assert args.num_envs == copies
+
+
+def test_a_game_that_seeds_itself_repeats_no_episode_in_training_or_the_score(tmp_path):
+    smoke(tmp_path, *here("OwnDice"))
+    trained = replay(tmp_path).reward[:, 0].tolist()
+    assert len(set(trained)) == len(trained)
+    first, second = (scores(*here("OwnDice"), "--eval-episodes", 2, "--seed", n) for n in (1, 2))
+    assert first["eval_return"] == first["random_return"] != second["eval_return"]
+
+
+@pytest.mark.parametrize(("name", "policy"), [("Pennies", "sampled"), ("Ones", "greedy")])
+def test_when_the_two_ways_tie_only_rivals_sample(tmp_path, name, policy):
+    assert smoke(tmp_path, *here(name))["policy"] == policy
 
 
 def test_one_engine_trains_on_one_copy_which_a_check_does_not_disturb(tmp_path, capsys):
