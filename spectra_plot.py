@@ -938,8 +938,14 @@ BROAD_PIXEL = 240  # km/s: broad lines are sought in pixels binned to this
 BROAD_SIGMA = 7.5  # a broad line's width, in those pixels
 CORE_WIDTHS = (2, 3.3, 5.3, 8.7, 14, 23)  # the sigmas that centre a peak, in cells
 OXYGEN_DOUBLET = (3726.03, 3728.82)
-# Near rest, these often have two peaks: hydrogen and helium in a star's disc, and the sky's sodium.
-DOUBLE_AT_REST = (4340.46, 4861.33, 5875.62, 5892.94, 6562.80, 6678.15)
+# At rest, these often have two peaks: the gas of a star's disc or shell, and the sky's sodium.
+DOUBLE_AT_REST = (
+    4101.73, 4340.46, 4685.7, 4861.33, 5006.84, 5875.62, 5892.94, 6562.80, 6678.15, 8446.4,
+    10830.3, 12818.1, 21655.3,
+)  # fmt: skip
+# A galaxy's rotation splits H-alpha and [O III] in two as well, but they come with these lines.
+COMPANIONS = {6562.80: (6583.45, 6716.44, 6730.82), 5006.84: (4958.91,)}
+MANY_STRAYS = 3  # fewer unexplained lines may be blemishes, or lines that the template lacks
 MAX_MOVE = 8  # cells by which centring may move a peak
 
 
@@ -1368,8 +1374,7 @@ def examine(peak: Peak, grid: Array, profile: Profile) -> None:
     # Among so many redshifts, any two features fit somewhere. Stars and quasars have fewer to try.
     features_dropped = 1 if is_star(peak.x_shift) or template.broad else 2
     peak.support = height_without(match, power, features_dropped)
-    rests_on_oxygen = peak.lines[0] == OXYGEN_DOUBLET[1]
-    if rests_on_oxygen and not has_other_cause(peak) and is_doublet(peak.pixels, peak.x_shift):
+    if peak.lines[0] == OXYGEN_DOUBLET[1] and is_sure_doublet(peak):
         peak.support = peak.height  # its shape is enough to name it
     if template.lyman_break:
         peak.step = lyman_break(peak.pixels, peak.x_shift, template)
@@ -1459,18 +1464,37 @@ def gaussian(x: Array) -> Array:
     return np.exp(-0.5 * x**2)
 
 
-def has_other_cause(peak: Peak) -> bool:
-    """Whether two peaks at [O II]'s place may be a line at rest, or two of many stray lines."""
-    pixels = peak.pixels
-    place = position(OXYGEN_DOUBLET[1]) + peak.x_shift
-    if any(is_star(place - position(line)) for line in DOUBLE_AT_REST):
+def may_be_another_line(pixels: Pixels, place: float) -> bool:
+    """Whether two peaks about this x may be a line at rest, or a rotating galaxy's split line."""
+    if any(is_star(place - position(line)) for line in DOUBLE_AT_REST):  # within 600 km/s
         return True
-    lines = position(np.array([*peak.template.bright])) + peak.x_shift
+    for line, companions in COMPANIONS.items():
+        centres = place + position(np.array(companions)) - position(line)
+        is_near = inside(pixels.x, [(x - 200, x + 200) for x in centres])  # km/s
+        residual = pixels.residual[is_near & (pixels.weight > 0)]
+        if residual.sum() > 3 * math.sqrt(residual.size):  # they are there, by 3 sigmas
+            return True
+    return False
+
+
+def count_strays(peak: Peak, place: float) -> int:
+    """The lines that the template lacks, and that are half as tall as the one at this x."""
+    pixels = peak.pixels
     reach = 1000  # km/s
-    is_explained = inside(pixels.x, [(line - reach, line + reach) for line in lines])
+    centres = position(np.array([*peak.template.bright])) + peak.x_shift
+    is_explained = inside(pixels.x, [(x - reach, x + reach) for x in centres])
     own_height = pixels.residual[abs(pixels.x - place) < reach].max(initial=0)
-    is_tall = pixels.residual > max(own_height / 2, 5)  # sigmas, which noise does not reach
-    return bool((is_tall & ~is_explained & (pixels.weight > 0)).any())
+    is_tall = pixels.residual > max(own_height / 2, 5)  # noise does not reach 5 sigmas
+    strays = pixels.x[is_tall & ~is_explained & (pixels.weight > 0)]
+    return int(np.sum(np.diff(strays, prepend=0) > reach))  # close pixels are one line
+
+
+def is_sure_doublet(peak: Peak) -> bool:
+    """Whether its line has the shape of [O II], and is no other line, nor one of many strays."""
+    middle = position(np.array(OXYGEN_DOUBLET)).mean() + peak.x_shift
+    if may_be_another_line(peak.pixels, middle) or count_strays(peak, middle) >= MANY_STRAYS:
+        return False
+    return is_doublet(peak.pixels, peak.x_shift)
 
 
 def is_doublet(pixels: Pixels, x_shift: float) -> bool:

@@ -146,11 +146,20 @@ def test_two_peaks_on_a_line_at_rest_are_not_taken_for_oxygen(line, apart):
     assert measure_velocity(noisy(wave, 1 + 3 * peaks, 0.05)).doubt
 
 
-def test_a_doublet_among_stray_lines_is_not_enough():
+def test_a_rotating_galaxys_h_alpha_is_not_taken_for_oxygen():
+    wave = np.arange(6400, 7100, 0.5)
+    lines = [(6562.8, 3), (6583.45, 0.3), (6716.44, 0.3), (6730.82, 0.2)]
+    horns = sum(emission(wave, 0.02 + side * 120 / C, 55, lines) for side in (-1, 1))
+    velocity = measure_velocity(noisy(wave, 1 + horns, 0.1))
+    assert velocity.doubt or velocity.z == pytest.approx(0.02, abs=5e-4)
+
+
+def test_a_doublet_bears_one_stray_line_but_not_many():
     wave = np.arange(8000, 9000, 0.4)
     doublet = emission(wave, 1.29, 45, [(3726.03, 3), (3728.82, 4)])
-    strays = sum(bell(wave, line, 45) for line in (8101, 8333, 8760))
-    assert measure_velocity(noisy(wave, 1 + doublet + 3 * strays, 0.2)).doubt
+    strays = [3 * bell(wave, line, 45) for line in (8101, 8333, 8900)]
+    assert measure_velocity(noisy(wave, 1 + doublet + strays[0], 0.2)).reliable
+    assert measure_velocity(noisy(wave, 1 + doublet + sum(strays), 0.2)).doubt
 
 
 def test_a_range_settles_one_line_but_does_not_hide_a_better_fit():
