@@ -1118,7 +1118,7 @@ def read_table(path: Path) -> Table:
     if re.match(r'\s*[\[{]\s*[\[{"]', text):
         frame = DataFrame(json.loads(text))
         is_nested = frame.tail(1).map(pd.api.types.is_list_like).any(axis=None)
-        if is_nested and text.lstrip().startswith("{"):  # in a list, a bar may have nested extras
+        if is_nested and text.lstrip().startswith("{"):  # a list of bars may have nested fields
             raise UsageError("its JSON wraps the bars in other fields: save the list of bars alone")
         return frame_table(frame)
     return text_table(text)
@@ -1219,7 +1219,8 @@ def match_headings(row: list[str]) -> dict[str, list[int]]:
         symbol = words[found["close"][0]].replace("close", "")  # "X.Adjusted" adjusts "X.Close"
         for i in order:
             is_bare = re.sub("adj(usted)?|close", "", words[i]) in ("", symbol)
-            is_explained = "close" in words[i] and "dividend" in words[i]  # as on a web page
+            # A web page may head it "Adj Close Adjusted for splits and dividends".
+            is_explained = "close" in words[i] and "dividend" in words[i]
             if "adj" in words[i] and (is_bare or is_explained):
                 found.setdefault("adjusted", [i])
     return found
@@ -1433,7 +1434,7 @@ def year_first(text: Series) -> Series:
 
 ROUNDING = 0.001  # the share by which an open or close may innocently lie outside its range
 FAR_OUTSIDE = 0.1  # past this, the row is dropped in place of widening its range
-ON_LINE = 0.05  # the share of its range by which rounding may bend an interpolated bar
+LARGEST_BOUNCE = 0.6  # a gap's correlation with the last move. A bid-ask spread makes up to 0.5
 BAD_TICK = 0.05  # the least by which one is off, in log price
 BAD_RANGES = 4.5  # and in usual ranges of a bar
 SPLIT_JUMP = math.log(1.4)  # the smallest usual split is 3 for 2
@@ -1448,16 +1449,17 @@ def repair(rows: DataFrame, splits: Sequence[str] = (), dates: slice = slice(Non
     sound, widened = sound_bars(rows)
     unique = one_for_each_time(sound)
     refuse_made_up(unique)
-    real = unique[~filled_in(unique)]
+    real = unique[~copied(unique)]
     bars = real[~bad_ticks(real)]
     refuse_jumps(bars, splits)
+    refuse_interpolated(bars)
 
     unsound = untimed.sum() + len(rows) - len(sound)
     repairs = {
         "bars adjusted": bars.adjusted.sum(),
         "bad rows dropped": unsound + len(real) - len(bars),
         "repeated times dropped": len(sound) - len(unique),
-        "filled-in bars dropped": len(unique) - len(real),
+        "copied bars dropped": len(unique) - len(real),
         "highs or lows widened": widened,
     }
     done = [f"{count:,} {what}" for what, count in repairs.items() if count]
@@ -1532,24 +1534,26 @@ def refuse_made_up(bars: DataFrame) -> None:
         raise UsageError("Heikin-Ashi or Renko prices cannot be traded: export plain candles")
 
 
-def filled_in(bars: DataFrame) -> Series:
-    """Bars that were copied or interpolated into a gap, such as a weekend, as pandas' ffill does.
+def copied(bars: DataFrame) -> Series:
+    """Bars that repeat the one before, as when pandas' ffill has padded out the weekends."""
+    # A flat repeat is a bar with no trade, which `has_trades` looks after.
+    repeats = (bars[PRICES].diff() == 0).all(axis=1) & (bars.high > bars.low)
+    # If a tick shows in most of the file, prices repeat by chance, so the volume must repeat too.
+    if repeats.any() and tick_size(bars).notna().mean() > 0.5:
+        volume = bars.reindex(columns=COLUMNS).volume
+        repeats &= (volume > 0) & (volume.diff() == 0)
+    return repeats
 
-    Such a bar's open is a price from the past, so an order that filled at it could not lose.
-    """
-    values = bars.reindex(columns=[*PRICES, "volume"])
-    step = values.diff()
-    bend = abs(step.shift(-1) - step)  # 0 on the straight line between a bar's neighbours
-    is_copy = (step[PRICES] == 0).all(axis=1) & (bars.high > bars.low)
-    is_on_line = bend[PRICES].lt(ON_LINE * (bars.high - bars.low), axis=0).all(axis=1)
 
-    # Coarsely rounded prices do both by chance, so the volume must have been made up too.
-    has_volume = values.volume > 0
-    volume_is_copy = (step.volume == 0) | ~has_volume
-    volume_is_on_line = bend.volume < ROUNDING * values.volume
-    # With no volume, four different prices show that the rounding is fine.
-    is_fine = ~has_volume & (np.diff(np.sort(bars[PRICES])) > 0).all(axis=1)
-    return (is_copy & volume_is_copy) | (is_on_line & (volume_is_on_line | is_fine))
+def refuse_interpolated(bars: DataFrame) -> None:
+    """An interpolated bar's open follows from the bar before, so trading it would be a sure win."""
+    last_moves = {"body": bars.close - bars.open, "change": bars.close.diff()}
+    moves = DataFrame(last_moves).shift().assign(gap=bars.open - bars.close.shift())
+    for _, rows in moves.groupby(bars.index.day_of_week):  # or real days would hide the weekends
+        correlation = rows.corr("spearman").gap.drop("gap").abs().max()
+        if correlation > LARGEST_BOUNCE + 2 / math.sqrt(len(rows)):  # by two standard errors
+            cause = "its opens follow from the bars before them, as when weekends are interpolated"
+            raise UsageError(f"{cause}: export only the bars that were traded")
 
 
 def bad_ticks(bars: DataFrame) -> Series:
@@ -2237,9 +2241,9 @@ def draw_panels(figure: Figure, outcome: Outcome) -> None:
 
 
 def draw_prices(axes: Axes, accounts: list[Account]) -> None:
-    """Each asset's closes, on a band where it is held. Several start from 1, and are named."""
+    """Each asset's closes, marked green while long and pink while short. Several start at 1."""
     several = len(accounts) > 1
-    axes.set_ylabel("Price, over the first" if several else "Price")
+    axes.set_ylabel("Price (start = 1)" if several else "Price")
     lines = []
     for account in accounts:
         bars = thinned(ledger(account).set_index("time"))

@@ -202,27 +202,43 @@ def test_a_bad_close_at_which_the_next_bar_opens_takes_both():
     np.testing.assert_allclose(load_candles(raw), CANDLES.drop(["2015-01-20", "2015-01-21"]))
 
 
-FILLS = {
-    "forward": lambda days: days.ffill(),
-    "forward, with no trade": lambda days: days.fillna({"volume": 0}).ffill(),
-    "interpolated": lambda days: days.interpolate().round(2),
+WEEKDAYS = walk(600, seed=2, bar="B").round(2)
+WEEK = WEEKDAYS.asfreq("D")
+
+
+@pytest.mark.parametrize("volume", [WEEK.volume.ffill(), WEEK.volume.fillna(0), WEEK.volume])
+def test_weekends_that_copy_friday_are_dropped(capsys, volume):
+    filled = WEEK.ffill().assign(volume=volume)
+    pd.testing.assert_frame_equal(load_candles(filled), load_candles(WEEKDAYS))
+    assert capsys.readouterr().err == "Repairs: 240 copied bars dropped\n"
+
+
+INTERPOLATED = {
+    "linear": WEEK.interpolate().round(2),
+    "cubic": WEEK.interpolate("cubic"),
+    "the mean of the neighbours": (WEEK.ffill() + WEEK.bfill()) / 2,
+    "closes alone": WEEK[PRICES].apply(lambda prices: prices.fillna(WEEK.close.interpolate())),
 }
 
 
-@pytest.mark.parametrize("has_volume", [True, False])
-@pytest.mark.parametrize("fill", FILLS)
-def test_weekends_that_were_filled_in_are_dropped(capsys, fill, has_volume):
-    clean = walk(300, seed=2, bar="B").round(2)
-    clean = clean if has_volume else clean.drop(columns="volume")
-    filled = FILLS[fill](clean.asfreq("D"))
-    pd.testing.assert_frame_equal(load_candles(filled), load_candles(clean))
-    assert capsys.readouterr().err == "Repairs: 120 filled-in bars dropped\n"
+@pytest.mark.parametrize("kind", INTERPOLATED)
+def test_weekends_that_were_interpolated_are_refused(kind):
+    with pytest.raises(UsageError, match="interpolated"):
+        load_candles(INTERPOLATED[kind])
 
 
-def test_coarse_prices_that_repeat_by_chance_are_kept():
-    candles = rounded(2000, seed=1)
+@pytest.mark.parametrize("columns", [PRICES, [*PRICES, "volume"]])
+def test_coarse_prices_that_repeat_by_chance_are_kept(columns):
+    candles = rounded(2000, seed=1)[columns]
     assert (candles[PRICES].diff() == 0).all(axis=1).sum() > 100
-    assert not dqn_btc.filled_in(candles).any()
+    assert not dqn_btc.copied(candles).any()
+
+
+@pytest.mark.parametrize("bars", [300, 30_000])
+def test_a_pure_bounce_between_bid_and_ask_is_not_taken_for_interpolation(bars):
+    opens, closes = 100 + np.random.default_rng(0).choice([0, 0.01], (2, bars))
+    candles = walk(bars, seed=1, bar="h").assign(open=opens, close=closes, low=100, high=100.01)
+    assert len(load_candles(candles)) == bars
 
 
 def test_repairs_are_counted_in_one_line(tmp_path, capsys):
