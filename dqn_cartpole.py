@@ -49,6 +49,7 @@ from datetime import datetime
 from functools import partial
 from importlib import metadata
 from pathlib import Path
+from types import ModuleType
 from typing import Any, BinaryIO, NamedTuple, SupportsFloat, TextIO
 
 import gymnasium as gym
@@ -397,9 +398,9 @@ class State:
     checked_at: int = 0  # the step of the latest check
     has_masks: bool = False  # some action has been illegal
     best: float = -math.inf  # the mean return in the check that chose the kept policy
-    wrappers_pay: float = 0  # what your wrappers' rewards added to that
-    highest: float = -math.inf  # the most that an earlier check earned, with the wrappers' pay
+    highest: float = -math.inf  # the highest mean of the earlier checks, which `best` may trail
     spread: float = 0  # the standard deviation of the highest check's returns
+    highest_wrapped: float = -math.inf  # the most that any check earned after your wrappers
 
 
 def train(args: Namespace, task: Task, envs: Envs) -> dict[str, float]:
@@ -473,7 +474,7 @@ def train(args: Namespace, task: Task, envs: Envs) -> dict[str, float]:
             # Check the target network, which is the steadier. DQN can unlearn, so keep the best.
             if will_check:
                 episodes = check(target, args, task, envs)
-                if judge_check(state, episodes, goal):
+                if judge_check(state, episodes):
                     kept.load_state_dict(target.state_dict())
                 state.checked_at = state.steps
                 figures = averages(episodes, "greedy_") | averages(recent, "episodic_")
@@ -505,22 +506,23 @@ def check(agent: Agent, args: Namespace, task: Task, envs: Envs) -> list[Episode
     return episodes
 
 
-def judge_check(state: State, episodes: list[Episode], goal: float) -> bool:
-    """Whether to keep the policy: a later one wins unless it clearly trails the highest check.
+def judge_check(state: State, episodes: list[Episode]) -> bool:
+    """Whether to keep the policy: a later one wins unless it clearly trails the highest check."""
+    returns = np.array([episode["return"] for episode in episodes])
+    mean = returns.mean()
+    state.highest = max(state.highest, state.best)
+    if mean >= state.highest:
+        state.spread = returns.std()
+    # Take the smaller spread, or a policy that fails now and then would widen its own tolerance.
+    standard_error = min(returns.std(), state.spread) / math.sqrt(len(returns))
+    is_tied_or_better = mean >= state.highest - TOLERANCE * standard_error
 
-    It goes by the rewards after your wrappers, since those are what the agent strives for.
-    """
-    own = np.array([episode["return"] for episode in episodes])
-    earned = np.array([episode.get("wrapped_return", episode["return"]) for episode in episodes])
-    state.highest = max(state.highest, state.best + state.wrappers_pay)
-    if earned.mean() >= state.highest:
-        state.spread = earned.std()
-    standard_error = min(earned.std(), state.spread) / math.sqrt(len(earned))
-    is_tied_or_better = earned.mean() >= state.highest - TOLERANCE * standard_error
-    is_kept = is_tied_or_better or own.mean() >= goal
+    # Your wrapper may pay for a goal that costs some of the task's reward, so a record there wins.
+    wrapped = averages(episodes).get("wrapped_return", -math.inf)
+    is_kept = is_tied_or_better or wrapped > state.highest_wrapped
+    state.highest_wrapped = max(state.highest_wrapped, wrapped)
     if is_kept:
-        state.best = own.mean()
-        state.wrappers_pay = earned.mean() - own.mean()
+        state.best = mean
     return is_kept
 
 
@@ -644,6 +646,8 @@ USUAL_CUT = 10_000
 LONGEST_TRIAL = 100_000  # steps of random play, to see whether such a task ends by itself
 SHORT_TRIAL = 100  # steps, to see whether copies disturb each other
 REPEATS = 5  # times that an episode must come out the same, lest a random task do so by luck
+MOST_SEARCHED = 10_000  # objects in an environment, among which its random generators are sought
+MOST_PARTS = 200  # of each, so that a long list of data does not use them all up
 REPLAY_ROWS = 100_000
 REPLAY_BYTES = 1_000_000_000
 SMALLEST_PICTURE = 5  # pixels on a side
@@ -791,7 +795,7 @@ class Flat(gym.Wrapper):
     def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Observation, Info]:
         """Start an episode."""
         if seed is not None:
-            seed_own_generators(self.unwrapped, seed)
+            seed_own_generators(self.env, seed)
         self.earned = 0.0
         self.look(*self.env.reset(seed=seed))
         return self.view, {}
@@ -877,21 +881,42 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-def seed_own_generators(env: object, seed: int) -> None:
-    """Seed the generators that an environment, or a part of it, keeps as attributes.
+def seed_own_generators(env: gym.Env, seed: int) -> None:
+    """Seed the random generators that an environment's constructor made.
 
-    One that is seeded in `__init__` alone would give every copy the same episodes, and the score
-    would replay those of training.
+    Otherwise every copy would play the same episodes, and the score would replay training's.
     """
-    parts = [env, *vars(env).values()]
-    values = [value for part in parts for value in getattr(part, "__dict__", {}).values()]
+    if not hasattr(env.unwrapped, "own_generators"):
+        generators = find_generators(env)
+        vars(env.unwrapped)["own_generators"] = generators
+        if generators:
+            env.reset(seed=0)  # a map that is made at the first reset must be alike in all copies
     seeds = random.Random(seed)  # so that no two generators draw alike
-    for value in values:
-        if isinstance(value, np.random.Generator):
-            kind = type(value.bit_generator)
-            value.bit_generator.state = kind(seeds.randrange(TEST_SEED)).state
-        elif isinstance(value, np.random.RandomState | random.Random):
-            value.seed(seeds.randrange(TEST_SEED))
+    for generator in vars(env.unwrapped)["own_generators"]:
+        own_seed = seeds.getrandbits(32)
+        if isinstance(generator, np.random.Generator):  # it has no `seed`, so copy a new state
+            generator.bit_generator.state = type(generator.bit_generator)(own_seed).state
+        elif isinstance(generator, torch.Generator):
+            generator.manual_seed(own_seed)
+        else:
+            generator.seed(own_seed)
+
+
+def find_generators(env: object) -> list[object]:
+    """Search an object's attributes, their attributes and items, and so on, the nearest first."""
+    seen: dict[int, object] = {}  # by id
+    queue = deque([env])
+    while queue and len(seen) < MOST_SEARCHED:
+        thing = queue.popleft()
+        if id(thing) in seen or isinstance(thing, type | ModuleType):
+            continue
+        seen[id(thing)] = thing
+        contents = getattr(thing, "__dict__", thing)
+        if isinstance(contents, dict | list | tuple):
+            parts = contents.values() if isinstance(contents, dict) else contents
+            queue.extend(itertools.islice(parts, MOST_PARTS))
+    kinds = np.random.Generator, np.random.RandomState, random.Random, torch.Generator
+    return [thing for thing in seen.values() if isinstance(thing, kinds)]
 
 
 # ---- Trying the task, before a run ----
@@ -1018,11 +1043,12 @@ def copies_interfere(args: Namespace, task: Task) -> bool:
     """Whether a copy repeats its episode when it plays alone, but not while another plays too."""
 
     def seeded_walk(env: Flat, seed: int = 0) -> Iterator[tuple[bytes, float]]:
-        """Copies that merely share `random` do no harm, so it is seeded before every step."""
+        """Copies that merely share a generator do no harm, so it is seeded before every step."""
         seed_everything(args.seed + seed)
         for count, step in zip(range(SHORT_TRIAL), walk(env, seed=seed), strict=False):
             yield step
             seed_everything(args.seed + seed + count)
+            seed_own_generators(env, args.seed + seed + count)
 
     env = Flat(make_env(args), task)
     other = Flat(make_env(args), task)

@@ -46,7 +46,7 @@ import threading
 import time
 import traceback
 from argparse import Namespace
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -54,6 +54,7 @@ from datetime import datetime
 from functools import partial
 from importlib import metadata
 from pathlib import Path
+from types import ModuleType
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
 import gymnasium as gym
@@ -697,11 +698,14 @@ def train(args: Namespace, task: Task, envs: Envs, seats: list[int], opponents: 
             if check_is_due(args, state, envs):
                 episodes, figures = check(args, task, online, envs)
                 earned = mean_earned(episodes, seats)
-                if earned >= state.best_return or may_be_rivals(args, opponents, episodes + recent):
+                own = mean_return(episodes, seats)  # a wrapper's bonus may fade, so this counts too
+                own_before = state.best_return - state.wrappers_share
+                is_better = earned >= state.best_return or own > own_before
+                if is_better or may_be_rivals(args, opponents, episodes + recent):
                     kept.team.load_state_dict(team.state_dict())
                     kept.team.plan["samples"] = state.samples = team.plan["samples"]
                     state.best_return = earned
-                    state.wrappers_share = earned - mean_return(episodes, seats)
+                    state.wrappers_share = earned - own
                 state.checked_at = state.steps
                 run.log(figures | averages(recent, seats, "episodic_") | losses)
 
@@ -731,6 +735,7 @@ def check(
 
     A greedy agent that walks into a wall sees the same state again, and is stuck for good. So a
     discrete team also plays by sampling, and plan["samples"] is set to the better way.
+    If rivals do as well either way, they sample.
     """
     plan = online.team.plan
     at_once = args.num_envs if task.seed_decides else 1
@@ -743,9 +748,9 @@ def check(
         sampled = play(online, envs, args.seed, at_once, steps=steps)
         figures |= averages(sampled, online.seats, "sampled_")
         gain = mean_earned(sampled, online.seats) - mean_earned(episodes, online.seats)
-        # In a zero-sum game the two always tie, and a rival could exploit greedy play.
-        is_zero_sum = abs(gain) < TIE and may_be_rivals(args, online.opponents, sampled)
-        if gain > 0 or is_zero_sum:
+        # In a zero-sum game the mean is 0 either way, and a rival could exploit greedy play.
+        rivals_tie = abs(gain) < TIE and may_be_rivals(args, online.opponents, sampled)
+        if gain > 0 or rivals_tie:
             episodes = sampled
         else:
             plan["samples"] = False
@@ -875,7 +880,7 @@ class Task(NamedTuple):
 def make_env(args: Namespace, **extra: object) -> ParallelEnv:
     """One copy of the game. Wrap it to change what the agents see or earn.
 
-    Keep OwnReturn innermost, since scores are read from it. Checks choose by what your wrappers
+    Keep OwnReturn innermost, since scores are read from it. Checks also heed what your wrappers
     pay, but every logged return is the game's own. With any other wrapper, tag and spread train
     for the same budget, but on mpe2's own physics, which takes many times as long.
     """
@@ -1037,6 +1042,8 @@ THIS_CALL = ["folder", "run_dir", "resume", "evaluate", "device", "render", "cap
 THIS_CALL += ["same_opponent"]
 FORMAT_VERSION = 2  # of this script's run folders
 
+MOST_SEARCHED = 10_000  # objects in an environment, among which its random generators are sought
+MOST_PARTS = 200  # of each, so that a long list of data does not use them all up
 VIDEO_EPISODES = 4
 ENOUGH_FRAMES = 200  # after this many, a video starts no more episodes
 LONGEST_VIDEO = 1000  # steps in one episode of a video
@@ -1097,8 +1104,6 @@ class FromGymnasium(ParallelEnv):
     def reset(self, seed: int | None = None, options: Saved | None = None) -> tuple[ByAgent, ...]:
         """Start an episode."""
         self.agents = self.possible_agents
-        if seed is not None:
-            seed_own_generators(self.task.unwrapped, seed)
         observations, info = self.task.reset(seed=seed, options=options)
         return self.by_name(observations), split_info(info, self.possible_agents)
 
@@ -1212,7 +1217,7 @@ def game_action(agent: Agent, row: np.ndarray) -> np.ndarray | int:
 
 def first_view(env: ParallelEnv, seed: int) -> tuple[ByAgent, ByAgent]:
     """Start an episode. Returns the observations of those who are in it, and the infos."""
-    seed_own_generators(env.unwrapped, seed)
+    seed_own_generators(env, seed)
     view = env.reset(seed=seed)
     if not isinstance(view, tuple):
         raise UsageError("its reset must return (observations, infos)")
@@ -1320,21 +1325,42 @@ def seed_games(seed: int) -> None:
     np.random.seed(seed)
 
 
-def seed_own_generators(env: object, seed: int) -> None:
-    """Seed the generators that an environment, or a part of it, keeps as attributes.
+def seed_own_generators(env: ParallelEnv, seed: int) -> None:
+    """Seed the random generators that an environment's constructor made.
 
-    One that is seeded in `__init__` alone would give every copy the same episodes, and the score
-    would replay those of training.
+    Otherwise every copy would play the same episodes, and the score would replay training's.
     """
-    parts = [env, *vars(env).values()]
-    values = [value for part in parts for value in getattr(part, "__dict__", {}).values()]
+    if not hasattr(env.unwrapped, "own_generators"):
+        generators = find_generators(env)
+        vars(env.unwrapped)["own_generators"] = generators
+        if generators:
+            env.reset(seed=0)  # a map that is made at the first reset must be alike in all copies
     seeds = random.Random(seed)  # so that no two generators draw alike
-    for value in values:
-        if isinstance(value, np.random.Generator):
-            kind = type(value.bit_generator)
-            value.bit_generator.state = kind(seeds.randrange(TEST_SEED)).state
-        elif isinstance(value, np.random.RandomState | random.Random):
-            value.seed(seeds.randrange(TEST_SEED))
+    for generator in vars(env.unwrapped)["own_generators"]:
+        own_seed = seeds.getrandbits(32)
+        if isinstance(generator, np.random.Generator):  # it has no `seed`, so copy a new state
+            generator.bit_generator.state = type(generator.bit_generator)(own_seed).state
+        elif isinstance(generator, torch.Generator):
+            generator.manual_seed(own_seed)
+        else:
+            generator.seed(own_seed)
+
+
+def find_generators(env: object) -> list[object]:
+    """Search an object's attributes, their attributes and items, and so on, the nearest first."""
+    seen: dict[int, object] = {}  # by id
+    queue = deque([env])
+    while queue and len(seen) < MOST_SEARCHED:
+        thing = queue.popleft()
+        if id(thing) in seen or isinstance(thing, type | ModuleType):
+            continue
+        seen[id(thing)] = thing
+        contents = getattr(thing, "__dict__", thing)
+        if isinstance(contents, dict | list | tuple):
+            parts = contents.values() if isinstance(contents, dict) else contents
+            queue.extend(itertools.islice(parts, MOST_PARTS))
+    kinds = np.random.Generator, np.random.RandomState, random.Random, torch.Generator
+    return [thing for thing in seen.values() if isinstance(thing, kinds)]
 
 
 # ---- Offsets, and rewards after leaving. The particle tasks have neither ----
@@ -1624,11 +1650,12 @@ def copies_interfere(args: Namespace, agents: list[Agent]) -> bool:
     """Whether a copy repeats its episode when it plays alone, but not while another plays too."""
 
     def seeded_walk(env: ParallelEnv, seed: int = 0) -> Iterator[bytes]:
-        """Copies that merely share `random` do no harm, so it is seeded before every step."""
+        """Copies that merely share a generator do no harm, so it is seeded before every step."""
         seed_games(seed)
         for count, step in enumerate(walk(args, agents, env, seed), start=1):
             yield step
             seed_games(seed + count)
+            seed_own_generators(env, seed + count)
 
     with closing(make_env(args)) as env, closing(make_env(args)) as other:
         alone = list(seeded_walk(env))

@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from cartpole_toys import Counter, checkpoint, replay, results
 from gymnasium import spaces
 from trainers import edited
@@ -69,16 +70,47 @@ class Curriculum(Paying):
 
 @task
 class OwnDice(Paying):
-    """Seeds three kinds of generator itself, one in a part, and pays draws from one of them."""
+    """Seeds four kinds of generator itself, some in its parts, and pays draws from one of them."""
 
     def __init__(self, kind=0):
         super().__init__()
         self.kind = kind
-        self.rng, self.legacy = np.random.default_rng(0), np.random.RandomState(0)
-        self.simulator = SimpleNamespace(rng=random.Random(0))
+        self.rng, self.legacy = np.random.default_rng(0), {"demand": np.random.RandomState(0)}
+        self.customers = [SimpleNamespace(rng=random.Random(0))]
+        self.torch_rng = torch.Generator().manual_seed(0)
 
     def pay(self, action, ended):
-        return [self.rng, self.legacy, self.simulator.rng][self.kind].random()
+        if self.kind == 3:
+            return torch.rand(1, generator=self.torch_rng).item()
+        return [self.rng, self.legacy["demand"], self.customers[0].rng][self.kind].random()
+
+
+@task
+class SharedDice(Paying):
+    """All copies draw from one generator."""
+
+    def __init__(self, rng=np.random.default_rng(0)):  # noqa: B008
+        super().__init__()
+        self.rng = rng
+
+    def pay(self, action, ended):
+        return self.rng.random()
+
+
+@task
+class LateMap(Paying):
+    """Draws its one prize at its first reset."""
+
+    def __init__(self):
+        super().__init__(length=1)
+        self.map_rng, self.prize = np.random.default_rng(7), None
+
+    def reset(self, seed=None, options=None):
+        self.prize = self.prize or self.map_rng.random()
+        return super().reset()
+
+    def pay(self, action, ended):
+        return self.prize
 
 
 @task
@@ -215,16 +247,17 @@ class Process(Counter):
         ("OneEngine", 20),
         ("ArrayReward", 3),
         ("MaskMethod", 0),
+        ("LateMap", np.random.default_rng(7).random()),
     ],
 )
 def test_both_scores_are_true(train, name, right, copies):
     flags = "--eval-episodes 100 --total-timesteps 300 --check-episodes 10"
     scores = results(train(f"--env-id {name}-v0 --num-envs {copies} {flags}"))
     assert scores["eval_return"] == scores["random_return"] == pytest.approx(right)
-    assert name == "Curriculum" or scores["best_check_return"] == right
+    assert name == "Curriculum" or scores["best_check_return"] == pytest.approx(right)
 
 
-@pytest.mark.parametrize("kind", range(3))
+@pytest.mark.parametrize("kind", range(4))
 def test_a_task_that_seeds_itself_repeats_no_episode_in_training_or_the_score(train, kind):
     flags = f"--env-id OwnDice-v0 --env-kwargs kind={kind} --n-step 1"
     trained = replay(train(flags))["reward"].tolist()
@@ -244,7 +277,7 @@ def test_one_engine_is_trained_on_one_copy(train, capsys):
     assert ((stored["next_obs"] - stored["obs"]) == 1).all()
 
 
-@pytest.mark.parametrize("name", ["Days", "Curriculum", "GlobalDice"])
+@pytest.mark.parametrize("name", ["Days", "Curriculum", "GlobalDice", "SharedDice"])
 def test_other_tasks_that_a_seed_does_not_decide_keep_their_copies(name):
     args = dqn_cartpole.parse_args(["--env-id", f"{name}-v0"])
     assert not dqn_cartpole.inspect_task(args).seed_decides
@@ -323,18 +356,22 @@ def test_tiny_first_rewards_do_not_hide_a_large_one(train):
 def test_the_kept_policy_cannot_ratchet_down():
     state, noise = dqn_cartpole.State(epsilon=0, unit=1), itertools.cycle([-20, 20])
     for mean in range(200, -17, -18):  # each fall is within three standard errors
-        dqn_cartpole.judge_check(state, [{"return": mean + next(noise)} for _ in range(10)], 500)
+        dqn_cartpole.judge_check(state, [{"return": mean + next(noise)} for _ in range(10)])
     assert state.best == 182
 
 
-def test_the_policy_is_chosen_by_what_the_wrappers_pay_unless_it_meets_the_target():
+@pytest.mark.parametrize(
+    "checks",
+    [
+        [(15, 15), (7, 27), (6, 26)],  # the wrapper pays for a detour
+        [(0, 1.5), (0.7, 1), (0.1, 0.2)],  # its bonus for exploring fades
+    ],
+)
+def test_a_policy_that_gains_by_either_return_is_kept(checks):
     state = dqn_cartpole.State(epsilon=0, unit=1)
-    checks = [
-        {"return": own, "wrapped_return": paid} for own, paid in [(15, 15), (7, 27), (16, 16)]
-    ]
-    assert [dqn_cartpole.judge_check(state, [each], 20) for each in checks] == [True, True, False]
-    assert state.best == 7
-    assert dqn_cartpole.judge_check(state, [{"return": 20, "wrapped_return": 20}], 20)
+    episodes = [{"return": own, "wrapped_return": wrapped} for own, wrapped in checks]
+    assert [dqn_cartpole.judge_check(state, [each]) for each in episodes] == [True, True, False]
+    assert state.best == checks[1][0]
 
 
 def test_a_reward_wrapper_changes_what_is_learnt_and_not_what_is_reported(train, tmp_path):
