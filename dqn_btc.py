@@ -1434,7 +1434,8 @@ def year_first(text: Series) -> Series:
 
 ROUNDING = 0.001  # the share by which an open or close may innocently lie outside its range
 FAR_OUTSIDE = 0.1  # past this, the row is dropped in place of widening its range
-LARGEST_BOUNCE = 0.6  # a gap's correlation with the last move. A bid-ask spread makes up to 0.5
+# The most that an opening gap may correlate with the last move. A bid-ask spread gives up to 0.5.
+LARGEST_BOUNCE = 0.6
 BAD_TICK = 0.05  # the least by which one is off, in log price
 BAD_RANGES = 4.5  # and in usual ranges of a bar
 SPLIT_JUMP = math.log(1.4)  # the smallest usual split is 3 for 2
@@ -1538,7 +1539,7 @@ def copied(bars: DataFrame) -> Series:
     """Bars that repeat the one before, as when pandas' ffill has padded out the weekends."""
     # A flat repeat is a bar with no trade, which `has_trades` looks after.
     repeats = (bars[PRICES].diff() == 0).all(axis=1) & (bars.high > bars.low)
-    # If a tick shows in most of the file, prices repeat by chance, so the volume must repeat too.
+    # If most prices are coarsely rounded, bars repeat by chance, so the volume must repeat too.
     if repeats.any() and tick_size(bars).notna().mean() > 0.5:
         volume = bars.reindex(columns=COLUMNS).volume
         repeats &= (volume > 0) & (volume.diff() == 0)
@@ -1549,8 +1550,10 @@ def refuse_interpolated(bars: DataFrame) -> None:
     """An interpolated bar's open follows from the bar before, so trading it would be a sure win."""
     last_moves = {"body": bars.close - bars.open, "change": bars.close.diff()}
     moves = DataFrame(last_moves).shift().assign(gap=bars.open - bars.close.shift())
-    for _, rows in moves.groupby(bars.index.day_of_week):  # or real days would hide the weekends
-        correlation = rows.corr("spearman").gap.drop("gap").abs().max()
+    # Test each day of the week alone, or the five real days would dilute the two made-up ones.
+    for _, rows in moves.groupby(bars.index.day_of_week):
+        with_gap = rows.corr("spearman")["gap"]
+        correlation = abs(with_gap[["body", "change"]]).max()
         if correlation > LARGEST_BOUNCE + 2 / math.sqrt(len(rows)):  # by two standard errors
             cause = "its opens follow from the bars before them, as when weekends are interpolated"
             raise UsageError(f"{cause}: export only the bars that were traded")
@@ -2241,7 +2244,10 @@ def draw_panels(figure: Figure, outcome: Outcome) -> None:
 
 
 def draw_prices(axes: Axes, accounts: list[Account]) -> None:
-    """Each asset's closes, marked green while long and pink while short. Several start at 1."""
+    """Each asset's closes, marked green while long and pink while short.
+
+    With several assets, each is divided by its first close.
+    """
     several = len(accounts) > 1
     axes.set_ylabel("Price (start = 1)" if several else "Price")
     lines = []
@@ -2249,11 +2255,11 @@ def draw_prices(axes: Axes, accounts: list[Account]) -> None:
         bars = thinned(ledger(account).set_index("time"))
         close = bars.close / bars.close.iloc[0] if several else bars.close
         lines += axes.semilogy(close, lw=0.8, zorder=3, label=as_label(account.market.name))
-        bands = axes.plot(close[bars.position > 0], "o", c="palegreen", label="Long")
+        marks = axes.plot(close[bars.position > 0], "o", c="palegreen", label="Long")
         if account.market.short:
-            bands += axes.plot(close[bars.position < 0], "o", c="pink", label="Short")
+            marks += axes.plot(close[bars.position < 0], "o", c="pink", label="Short")
     named = lines if 1 < len(lines) <= MOST_NAMED else []
-    axes.legend(handles=bands + named, loc=(0, 1), ncols=4, frameon=False, fontsize="small")
+    axes.legend(handles=marks + named, loc=(0, 1), ncols=4, frameon=False, fontsize="small")
 
 
 def figures_table(strategies: Saved) -> str:

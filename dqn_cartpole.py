@@ -398,9 +398,10 @@ class State:
     checked_at: int = 0  # the step of the latest check
     has_masks: bool = False  # some action has been illegal
     best: float = -math.inf  # the mean return in the check that chose the kept policy
-    highest: float = -math.inf  # the highest mean of the earlier checks, which `best` may trail
+    wrappers_share: float = 0  # what your wrappers' rewards added to that
+    highest: float = -math.inf  # the highest mean of the earlier checks, with the wrappers' share
+    highest_own: float = -math.inf  # and without it
     spread: float = 0  # the standard deviation of the highest check's returns
-    highest_wrapped: float = -math.inf  # the most that any check earned after your wrappers
 
 
 def train(args: Namespace, task: Task, envs: Envs) -> dict[str, float]:
@@ -507,22 +508,25 @@ def check(agent: Agent, args: Namespace, task: Task, envs: Envs) -> list[Episode
 
 
 def judge_check(state: State, episodes: list[Episode]) -> bool:
-    """Whether to keep the policy: a later one wins unless it clearly trails the highest check."""
-    returns = np.array([episode["return"] for episode in episodes])
-    mean = returns.mean()
-    state.highest = max(state.highest, state.best)
-    if mean >= state.highest:
-        state.spread = returns.std()
-    # Take the smaller spread, or a policy that fails now and then would widen its own tolerance.
-    standard_error = min(returns.std(), state.spread) / math.sqrt(len(returns))
-    is_tied_or_better = mean >= state.highest - TOLERANCE * standard_error
+    """Whether to keep the policy: a later one wins unless it clearly trails the highest check.
 
-    # Your wrapper may pay for a goal that costs some of the task's reward, so a record there wins.
-    wrapped = averages(episodes).get("wrapped_return", -math.inf)
-    is_kept = is_tied_or_better or wrapped > state.highest_wrapped
-    state.highest_wrapped = max(state.highest_wrapped, wrapped)
+    That goes by the rewards after your wrappers. But a wrapper's bonus may fade with time, so a
+    policy also wins if the task's own return is the highest yet.
+    """
+    earned = np.array([episode.get("wrapped_return", episode["return"]) for episode in episodes])
+    state.highest = max(state.highest, state.best + state.wrappers_share)
+    if earned.mean() >= state.highest:
+        state.spread = earned.std()
+    # Take the smaller spread, or a policy that fails now and then would widen its own tolerance.
+    standard_error = min(earned.std(), state.spread) / math.sqrt(len(earned))
+    is_tied_or_better = earned.mean() >= state.highest - TOLERANCE * standard_error
+
+    own = float(np.mean([episode["return"] for episode in episodes]))
+    state.highest_own = max(state.highest_own, state.best)
+    is_kept = is_tied_or_better or own > state.highest_own
     if is_kept:
-        state.best = mean
+        state.best = own
+        state.wrappers_share = earned.mean() - own
     return is_kept
 
 
@@ -647,7 +651,7 @@ LONGEST_TRIAL = 100_000  # steps of random play, to see whether such a task ends
 SHORT_TRIAL = 100  # steps, to see whether copies disturb each other
 REPEATS = 5  # times that an episode must come out the same, lest a random task do so by luck
 MOST_SEARCHED = 10_000  # objects in an environment, among which its random generators are sought
-MOST_PARTS = 200  # of each, so that a long list of data does not use them all up
+MOST_PARTS = 200  # items of each list or dict, so that a long one cannot exhaust MOST_SEARCHED
 REPLAY_ROWS = 100_000
 REPLAY_BYTES = 1_000_000_000
 SMALLEST_PICTURE = 5  # pixels on a side
@@ -903,7 +907,7 @@ def seed_own_generators(env: gym.Env, seed: int) -> None:
 
 
 def find_generators(env: object) -> list[object]:
-    """Search an object's attributes, their attributes and items, and so on, the nearest first."""
+    """The random generators among an object's attributes and items, and theirs, and so on."""
     seen: dict[int, object] = {}  # by id
     queue = deque([env])
     while queue and len(seen) < MOST_SEARCHED:
@@ -911,10 +915,11 @@ def find_generators(env: object) -> list[object]:
         if id(thing) in seen or isinstance(thing, type | ModuleType):
             continue
         seen[id(thing)] = thing
-        contents = getattr(thing, "__dict__", thing)
-        if isinstance(contents, dict | list | tuple):
-            parts = contents.values() if isinstance(contents, dict) else contents
-            queue.extend(itertools.islice(parts, MOST_PARTS))
+        if isinstance(thing, list | tuple):
+            queue.extend(thing[:MOST_PARTS])
+        else:
+            by_name = thing if isinstance(thing, dict) else getattr(thing, "__dict__", {})
+            queue.extend(itertools.islice(by_name.values(), MOST_PARTS))
     kinds = np.random.Generator, np.random.RandomState, random.Random, torch.Generator
     return [thing for thing in seen.values() if isinstance(thing, kinds)]
 
@@ -1057,6 +1062,7 @@ def copies_interfere(args: Namespace, task: Task) -> bool:
         by_turns = zip(alone, seeded_walk(env), seeded_walk(other, seed=1), strict=False)
         if all(expected == step for expected, step, _ in by_turns):
             return False
+        # It differed. Blame the other copy only if the episode always repeats alone.
         return all(list(seeded_walk(env)) == alone for _ in range(REPEATS))
 
 

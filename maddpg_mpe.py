@@ -601,6 +601,7 @@ class State:
     checked_at: int = 0  # the step of the latest check
     best_return: float = -math.inf  # earned in the check that chose the kept policy
     wrappers_share: float = 0.0  # the part of that which was not the game's own reward
+    highest_own: float = -math.inf  # the game's own return, at its highest in any kept policy
     samples: bool = False  # the kept policy draws its discrete actions from their softmax
     warms_up: bool = False  # `warm_up_left` decides this at the first update
     offset: Sequence[float] = (0,)  # what every step pays each learner, if episodes have one length
@@ -698,9 +699,10 @@ def train(args: Namespace, task: Task, envs: Envs, seats: list[int], opponents: 
             if check_is_due(args, state, envs):
                 episodes, figures = check(args, task, online, envs)
                 earned = mean_earned(episodes, seats)
-                own = mean_return(episodes, seats)  # a wrapper's bonus may fade, so this counts too
-                own_before = state.best_return - state.wrappers_share
-                is_better = earned >= state.best_return or own > own_before
+                own = mean_return(episodes, seats)  # the game's own, without any wrappers
+                state.highest_own = max(state.highest_own, state.best_return - state.wrappers_share)
+                # A wrapper's bonus may fade with time, so a record in the game's own return counts.
+                is_better = earned >= state.best_return or own > state.highest_own
                 if is_better or may_be_rivals(args, opponents, episodes + recent):
                     kept.team.load_state_dict(team.state_dict())
                     kept.team.plan["samples"] = state.samples = team.plan["samples"]
@@ -1043,7 +1045,7 @@ THIS_CALL += ["same_opponent"]
 FORMAT_VERSION = 2  # of this script's run folders
 
 MOST_SEARCHED = 10_000  # objects in an environment, among which its random generators are sought
-MOST_PARTS = 200  # of each, so that a long list of data does not use them all up
+MOST_PARTS = 200  # items of each list or dict, so that a long one cannot exhaust MOST_SEARCHED
 VIDEO_EPISODES = 4
 ENOUGH_FRAMES = 200  # after this many, a video starts no more episodes
 LONGEST_VIDEO = 1000  # steps in one episode of a video
@@ -1347,7 +1349,7 @@ def seed_own_generators(env: ParallelEnv, seed: int) -> None:
 
 
 def find_generators(env: object) -> list[object]:
-    """Search an object's attributes, their attributes and items, and so on, the nearest first."""
+    """The random generators among an object's attributes and items, and theirs, and so on."""
     seen: dict[int, object] = {}  # by id
     queue = deque([env])
     while queue and len(seen) < MOST_SEARCHED:
@@ -1355,10 +1357,11 @@ def find_generators(env: object) -> list[object]:
         if id(thing) in seen or isinstance(thing, type | ModuleType):
             continue
         seen[id(thing)] = thing
-        contents = getattr(thing, "__dict__", thing)
-        if isinstance(contents, dict | list | tuple):
-            parts = contents.values() if isinstance(contents, dict) else contents
-            queue.extend(itertools.islice(parts, MOST_PARTS))
+        if isinstance(thing, list | tuple):
+            queue.extend(thing[:MOST_PARTS])
+        else:
+            by_name = thing if isinstance(thing, dict) else getattr(thing, "__dict__", {})
+            queue.extend(itertools.islice(by_name.values(), MOST_PARTS))
     kinds = np.random.Generator, np.random.RandomState, random.Random, torch.Generator
     return [thing for thing in seen.values() if isinstance(thing, kinds)]
 
@@ -1662,6 +1665,7 @@ def copies_interfere(args: Namespace, agents: list[Agent]) -> bool:
         by_turns = zip(alone, seeded_walk(env), seeded_walk(other, seed=1), strict=False)
         if all(expected == step for expected, step, _ in by_turns):
             return False
+        # It differed. Blame the other copy only if the episode always repeats alone.
         return all(list(seeded_walk(env)) == alone for _ in range(REPEATS))
 
 

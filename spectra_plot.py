@@ -1465,7 +1465,7 @@ def gaussian(x: Array) -> Array:
 
 
 def may_be_another_line(pixels: Pixels, place: float) -> bool:
-    """Whether two peaks about this x may be a line at rest, or a rotating galaxy's split line."""
+    """Whether the double peak at `place` may be a line at z = 0, or one that rotation splits."""
     if any(is_star(place - position(line)) for line in DOUBLE_AT_REST):  # within 600 km/s
         return True
     for line, companions in COMPANIONS.items():
@@ -1478,7 +1478,7 @@ def may_be_another_line(pixels: Pixels, place: float) -> bool:
 
 
 def count_strays(peak: Peak, place: float) -> int:
-    """The lines that the template lacks, and that are half as tall as the one at this x."""
+    """How many lines that the template lacks are at least half as tall as the one at `place`."""
     pixels = peak.pixels
     reach = 1000  # km/s
     centres = position(np.array([*peak.template.bright])) + peak.x_shift

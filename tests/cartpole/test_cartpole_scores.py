@@ -363,7 +363,8 @@ def test_the_kept_policy_cannot_ratchet_down():
 @pytest.mark.parametrize(
     "checks",
     [
-        [(15, 15), (7, 27), (6, 26)],  # the wrapper pays for a detour
+        [(15, 15), (7, 27), (15, 15)],  # the wrapper pays for a detour
+        [(0, 1), (0, 9), (0, 2)],  # only the wrapper pays
         [(0, 1.5), (0.7, 1), (0.1, 0.2)],  # its bonus for exploring fades
     ],
 )

@@ -258,15 +258,15 @@ def test_the_policy_is_chosen_by_what_the_wrappers_pay(tmp_path, monkeypatch):
     assert results["policy"] == "greedy" and results["best_check_return"] == 0
 
 
-def test_a_bonus_that_fades_does_not_keep_a_worse_policy(tmp_path, monkeypatch):
-    checks = iter([(0, 9), (5, 6), (1, 2), (1, 2)])  # the game's own return, and with the bonus
+def test_a_bonus_that_fades_does_not_pin_the_first_policy(tmp_path, monkeypatch):
+    checks = iter([(0, 9), (5, 6), (1, 7), (2, 2)])  # the game's own return, and with the bonus
 
     def check(*_):
         own, earned = next(checks)
         return [m.Episode(np.full(2, own), [np.full(2, earned)])], {"greedy_return": own}
 
     monkeypatch.setattr(m, "check", check)
-    assert smoke(tmp_path, *here("Ones"), "--check-every", 30)["best_check_return"] == 5
+    assert smoke(tmp_path, *here("Ones"), "--check-every", 30)["best_check_return"] == 1
 
 
 def last_row(folder):
