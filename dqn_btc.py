@@ -2254,7 +2254,8 @@ def draw_prices(axes: Axes, accounts: list[Account]) -> None:
     for account in accounts:
         bars = thinned(ledger(account).set_index("time"))
         close = bars.close / bars.close.iloc[0] if several else bars.close
-        lines += axes.semilogy(close, lw=0.8, zorder=3, label=as_label(account.market.name))
+        label = " " + as_label(account.market.name)  # a leading underscore would hide it
+        lines += axes.semilogy(close, lw=0.8, zorder=3, label=label)
         marks = axes.plot(close[bars.position > 0], "o", c="palegreen", label="Long")
         if account.market.short:
             marks += axes.plot(close[bars.position < 0], "o", c="pink", label="Short")

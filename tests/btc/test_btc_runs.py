@@ -119,7 +119,7 @@ def test_the_report_names_each_asset_in_a_legend_that_covers_no_price():
     axes = Figure().subplots()
     dqn_btc.draw_prices(axes, [dqn_btc.open_account(each, 400, [1] * 400) for each in markets])
     legend = axes.get_legend()
-    assert [text.get_text() for text in legend.texts] == ["Long", *names]
+    assert [text.get_text().strip() for text in legend.texts] == ["Long", *names]
     assert len({line.get_color() for line in legend.get_lines()}) == 3
     assert legend.get_window_extent().y0 >= axes.bbox.y1 - 1 and not axes.texts
 
