@@ -13,7 +13,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from pathlib import Path
 
@@ -28,6 +28,7 @@ WINE = os.environ.get("WINDOWS_PYTHON")
 PYTHON = ["wine", WINE, "-u"] if WINE else [sys.executable, "-u"]
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
 SCRIPT = [ROOT / "dqn_hollow_knight.py", "--masks", "2", "--keys", "jump=space"]
+VIEWABLE = 2  # the state of an X11 window that can take the focus
 no_xdotool = pytest.mark.skipif(not shutil.which("xdotool"), reason="xdotool is not installed")
 pytestmark = [pytest.mark.long if WINE else pytest.mark.slow, no_xdotool]
 
@@ -39,8 +40,10 @@ def xdotool(words):
 def game_window(title="Hollow Knight"):
     desktop = hk.X11Desktop()
     for window in desktop.root.query_tree().children:
-        if window.get_full_text_property(desktop.display.get_atom("_NET_WM_NAME")) == title:
-            return window.id
+        with suppress(desktop.window_closed):  # a game may open and close one as it starts
+            name = window.get_full_text_property(desktop.display.get_atom("_NET_WM_NAME"))
+            if name == title and window.get_attributes().map_state == VIEWABLE:
+                return window.id
 
 
 def until(condition):
